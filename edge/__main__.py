@@ -1,0 +1,5 @@
+"""Runs `python -m edge`."""
+
+from edge.cli.entry import main
+
+main()

@@ -1,0 +1,1 @@
+"""Private: the modules compiled from native/."""

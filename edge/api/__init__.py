@@ -1,0 +1,1 @@
+"""Private: transports and routes."""

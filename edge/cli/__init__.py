@@ -1,0 +1,1 @@
+"""Private: the commands, and the wiring of the parts."""

@@ -1,0 +1,21 @@
+"""The program's entry point, which is also how its child processes start."""
+
+import sys
+
+from edge.ipc.parent import CHILD_ARGUMENT, join_parent
+
+
+def main() -> None:
+    # Imports wait until the role is known: a worker must not pay for the web stack, nor the front load ONNX Runtime.
+    if sys.argv[1:2] != [CHILD_ARGUMENT]:
+        from edge.cli.commands import commands
+
+        commands(prog_name="edge")
+        return
+    role = sys.argv[2]
+    parent = join_parent(sys.argv[3:])
+    if role == "worker":
+        from edge.runtime.main import run
+    else:
+        from edge.payloads.host import run
+    run(parent)

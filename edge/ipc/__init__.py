@@ -1,0 +1,1 @@
+"""Private: what the front and its children share."""

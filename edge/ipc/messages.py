@@ -1,0 +1,84 @@
+"""The control messages between the front and a model worker. Tensors travel in slots, never in a message."""
+
+from typing import Literal
+
+from msgspec import Struct, msgpack
+
+from edge.inference import ModelFacts
+from edge.repository.spec import ModelSpec
+from edge.tensors import Shape
+
+#: Where a tensor lies in a slot: name, shape, offset and size in bytes. Its datatype is the signature's.
+Placement = tuple[str, Shape, int, int]
+
+
+class Start(Struct, frozen=True, tag=True):
+    """The first message to a worker. It is answered with `Loaded` or `LoadFailed`."""
+
+    spec: ModelSpec
+    #: From an earlier worker. While the content hash still matches, the graph is not read or probed again.
+    facts: ModelFacts | None
+    #: The GPU to use, if one is used.
+    device_id: int
+    threads: int
+    #: The threads have their cores to themselves, so they may spin while they wait.
+    may_spin: bool
+    #: For TensorRT engines. It may not exist yet, or be read-only.
+    cache_dir: str
+
+
+class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    """One batch, in the input slot, in signature order. It is answered with `Done` or `Failed`."""
+
+    inputs: list[Placement]
+
+
+class Loaded(Struct, frozen=True, tag=True, array_like=True):
+    facts: ModelFacts
+    #: "cpu", "cuda:0" or "tensorrt:0": the one really in use.
+    device: str
+    #: Why `deviceType: auto` ended on the CPU.
+    fallback_reason: str = ""
+    #: `warmup.json` has expected outputs, and they held.
+    known_answers_held: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+class LoadFailed(Struct, frozen=True, tag=True, array_like=True):
+    """The worker exits after sending this."""
+
+    message: str
+
+
+class RowFailure(Struct, frozen=True, array_like=True):
+    """A handler could not answer one row. The outputs still hold an element for it."""
+
+    row: int
+    #: True for a 400, False for a 500.
+    callers_fault: bool
+    message: str
+
+
+class Done(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    #: In the output slot: every output, in signature order.
+    outputs: list[Placement]
+    run_s: float
+    row_failures: tuple[RowFailure, ...] = ()
+
+
+class Failed(Struct, frozen=True, tag=True, array_like=True):
+    """The batch failed as a whole, and the front finds out whose fault it was.
+
+    `rejected`: the model refused the values. `out_of_memory`: fewer rows may fit. `unsplittable`: rows that the worker
+    added for `padBatchTo` cannot be taken off again. `internal`: anything else that leaves the worker usable.
+    `fatal`: the device is broken, and the worker exits.
+    """
+
+    kind: Literal["rejected", "out_of_memory", "unsplittable", "internal", "fatal"]
+    message: str
+
+
+encode = msgpack.Encoder().encode
+decode_start = msgpack.Decoder(Start).decode
+decode_run = msgpack.Decoder(Run).decode
+decode_report = msgpack.Decoder(Loaded | LoadFailed | Done | Failed).decode

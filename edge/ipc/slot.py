@@ -1,0 +1,50 @@
+"""A growable block of shared memory that carries tensors one way between the front and a worker."""
+
+import fcntl
+import mmap
+import os
+
+#: Every tensor in a slot starts at a multiple of this.
+ALIGNMENT_BYTES = 64
+_INITIAL_BYTES = 64 * 1024
+
+
+def create_memory(name: str, size_bytes: int) -> int:
+    """An anonymous file: nothing in /dev/shm, and gone with its last process.
+
+    It is sealed against shrinking, so that a faulty child cannot make the front's mapping raise SIGBUS.
+    """
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, size_bytes)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    return fd
+
+
+class Slot:
+    """One side writes and the other reads, in turns that the control messages hand over."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = create_memory("edge-slot", _INITIAL_BYTES) if fd is None else fd
+        self._view = memoryview(b"")
+
+    def writable(self, size_bytes: int) -> memoryview:
+        """The whole slot, grown to at least this size. Pages cost memory only once they are written."""
+        if size_bytes >= len(self._view):
+            if size_bytes > os.fstat(self.fd).st_size:
+                os.ftruncate(self.fd, 1 << size_bytes.bit_length())
+            self._map()
+        return self._view
+
+    def readable(self, size_bytes: int) -> memoryview:
+        """The whole slot, which is shorter than this size if the writer did not really grow it."""
+        if size_bytes > len(self._view):
+            self._map()
+        return self._view
+
+    def close(self) -> None:
+        self._view = memoryview(b"")
+        os.close(self.fd)
+
+    def _map(self) -> None:
+        # The old mapping goes when the last array that views it does.
+        self._view = memoryview(mmap.mmap(self.fd, 0))

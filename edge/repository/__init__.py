@@ -1,0 +1,1 @@
+"""Private: from files on disk to model specifications."""

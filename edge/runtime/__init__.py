@@ -1,0 +1,1 @@
+"""Private: the worker's side, around an ONNX Runtime session."""

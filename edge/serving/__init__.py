@@ -1,0 +1,1 @@
+"""Private: which models are served, and what happens to a request between decoding and its reply."""

@@ -1,0 +1,1 @@
+"""Private: metrics, statistics and status, read from the serving core."""

@@ -1,0 +1,1 @@
+"""Private: requests and replies to and from bytes, with no transport."""

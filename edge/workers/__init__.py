@@ -1,0 +1,1 @@
+"""Private: the front's side of child processes."""
