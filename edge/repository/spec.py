@@ -1,6 +1,6 @@
 """What to serve and how: the one description that every layout and config format is read into."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -87,6 +87,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     handler: Annotated[
         str | None, Meta(description="`image_classifier`, `text_embedder` or a `.py` file beside the model.")
     ] = None
+    handler_options: Annotated[dict[str, Any], Meta(description="Free-form values for the handler.")] = {}
     padding: Annotated[Padding | None, Meta(description="Pad inputs to length buckets so that they batch.")] = None
     pad_batch_to: Annotated[
         tuple[Annotated[int, Meta(ge=1)], ...], Meta(description="Fill each batch up to the next of these row counts.")
@@ -157,6 +158,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     declared_batch_size: int | None = None
     warmups: tuple[Warmup, ...] = ()
     session: SessionOptions = SessionOptions()
+    #: The `ModelConfig` message that was read, serialised, so that `/config` can give back what clients rely on.
+    triton_config: bytes = b""
     #: Changes whenever one of this version's files does (names, sizes and times, not contents).
     stamp: str = ""
     #: Settings that were understood and ignored, for the log.

@@ -1,0 +1,177 @@
+"""TorchServe model archives: their manifest, and unpacking them safely."""
+
+import hashlib
+import lzma
+import os
+import shutil
+import stat
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+import msgspec
+
+from edge.errors import LoadError, quoted
+from edge.repository.folders import MANIFEST_FILE
+from edge.repository.names import name_problem
+from edge.repository.text_file import read_text
+
+UNPACKED_LIMIT_BYTES = 16 << 30
+MOST_ENTRIES = 10_000
+_SUFFIXES = (".mar", ".tar.gz", ".tgz")
+_MANIFEST_LIMIT_BYTES = 1 << 20
+# zipfile raises RuntimeError for a password or an unknown compression method.
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+
+#: A file's place in the archive, its size in bytes, and its content.
+_Member = tuple[PurePosixPath, int, IO[bytes]]
+
+
+class Manifest(msgspec.Struct, frozen=True, rename="camel"):
+    model_name: str
+    model_version: str
+    handler: str | None = None
+    serialized_file: str | None = None
+    config_file: str | None = None
+    requirements_file: str | None = None
+
+
+class _ManifestFile(msgspec.Struct, frozen=True):
+    model: Manifest
+
+
+def archive_stem(path: Path) -> str | None:
+    """The file's name without its suffix, if that is an archive's."""
+    return next((path.name[: -len(end)] for end in _SUFFIXES if path.name.lower().endswith(end)), None)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    manifest = _decode(read_text(folder / MANIFEST_FILE, MANIFEST_FILE))
+    problem = name_problem(manifest.model_version, "modelVersion")
+    if manifest.model_version == "all":
+        problem = "modelVersion cannot be 'all', which the management API reserves"
+    for file in (manifest.serialized_file, manifest.config_file):
+        if file and not _stays_inside(file):
+            problem = f"{quoted(file)} is outside the archive"
+    if problem:
+        raise LoadError(f"{MANIFEST_FILE}: {problem}")
+    return manifest
+
+
+def declared_name(path: Path) -> str | None:
+    """The model's name in an archive or an unpacked one. None if there is none to read; loading it will say why."""
+    try:
+        if path.is_dir():
+            return read_manifest(path).model_name
+        if path.is_file():
+            with path.open("rb") as file, closing(_members(file, UNPACKED_LIMIT_BYTES)) as members:
+                for place, _, content in members:
+                    if len(place.parts) <= 3 and place.match(MANIFEST_FILE):
+                        return _decode(content.read(_MANIFEST_LIMIT_BYTES).decode("utf-8-sig")).model_name
+    except (LoadError, OSError, *_DAMAGE):
+        pass
+    return None
+
+
+def unpack(archive: Path, unpack_dir: Path, limit_bytes: int) -> Path:
+    """The folder that holds the archive's manifest. It is named after the content, and appears whole or not at all."""
+    label = quoted(archive.name)
+    if not archive.is_file():
+        raise LoadError(f"{label} is missing")
+    try:
+        with archive.open("rb") as file:
+            before = os.fstat(file.fileno())
+            target = unpack_dir / hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            if not (target / MANIFEST_FILE).exists():
+                unpack_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(dir=unpack_dir, prefix=".unpacking-") as scratch:
+                    root = _extract(file, Path(scratch, "files"), limit_bytes)
+                    if os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
+                        raise LoadError("it changed while it was being read")
+                    _publish(root, target)
+    except LoadError as error:
+        raise LoadError(f"{label}: {error}") from None
+    except _DAMAGE as error:
+        raise LoadError(f"{label} is damaged, half copied or not a model archive: {quoted(error)}") from None
+    except OSError as error:
+        raise LoadError(f"{label} cannot be unpacked: {error.strerror or 'it is damaged'}") from None
+    return target
+
+
+def _decode(text: str) -> Manifest:
+    try:
+        return msgspec.json.decode(text, type=_ManifestFile).model
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise LoadError(f"{MANIFEST_FILE}: {error}") from None
+
+
+def _extract(file: IO[bytes], folder: Path, limit_bytes: int) -> Path:
+    folder.mkdir()
+    with closing(_members(file, limit_bytes)) as members:
+        for place, size_bytes, content in members:
+            if size_bytes > shutil.disk_usage(folder).free:
+                raise LoadError(f"the disk has no room for {quoted(place)} ({size_bytes} bytes)")
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / place).open("wb") as copy:
+                shutil.copyfileobj(content, copy, 1 << 20)
+                copy.flush()
+                # The folder is trusted by its name after a power cut, so its files must be on disk first.
+                os.fsync(copy.fileno())
+    # The tgz format, and a folder zipped by hand, have one more level.
+    for root in (folder, *sorted(folder.iterdir())):
+        if (root / MANIFEST_FILE).is_file():
+            return root
+    raise LoadError(f"no {MANIFEST_FILE} inside; make the archive with torch-model-archiver")
+
+
+def _publish(root: Path, target: Path) -> None:
+    try:
+        root.rename(target)
+    except OSError:
+        # Another load of the same content may have finished first.
+        if not (target / MANIFEST_FILE).exists():
+            raise
+
+
+def _members(file: IO[bytes], limit_bytes: int) -> Generator[_Member, None, None]:
+    """The plain files of a zip or tar archive. Both readers stop at a member's declared size, so sizes hold."""
+    total_bytes = 0
+    for count, (name, size_bytes, is_plain, content) in enumerate(_listing(file), 1):
+        total_bytes += size_bytes
+        if count > MOST_ENTRIES:
+            raise LoadError(f"more than {MOST_ENTRIES} entries")
+        if total_bytes > limit_bytes:
+            raise LoadError(f"larger than the limit of {limit_bytes} bytes when unpacked")
+        if not _stays_inside(name):
+            raise LoadError(f"the entry {quoted(name)} points outside the archive")
+        if not is_plain:
+            raise LoadError(f"the entry {quoted(name)} is a link or a device; only plain files are allowed")
+        if content is not None:
+            yield PurePosixPath(name.replace("\\", "/")), size_bytes, content
+
+
+def _listing(file: IO[bytes]) -> Iterator[tuple[str, int, bool, IO[bytes] | None]]:
+    file.seek(0)
+    is_gzip = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    if is_gzip:
+        with tarfile.open(fileobj=file, mode="r:gz") as tar:
+            for entry in tar:
+                content = tar.extractfile(entry) if entry.isfile() else None
+                yield entry.name, entry.size, entry.isfile() or entry.isdir(), content
+        return
+    with zipfile.ZipFile(file) as zipped:
+        for item in zipped.infolist():
+            is_plain = stat.S_IFMT(item.external_attr >> 16) in (0, stat.S_IFREG, stat.S_IFDIR)
+            with zipped.open(item) as opened:
+                yield item.filename, item.file_size, is_plain, None if item.filename.endswith(("/", "\\")) else opened
+
+
+def _stays_inside(name: str) -> bool:
+    place = PurePosixPath(name.replace("\\", "/"))
+    return not place.is_absolute() and ".." not in place.parts and "\0" not in name

@@ -1,0 +1,150 @@
+"""What a folder holds: whether it is a model, its versions, and each one's `.onnx` file."""
+
+import os
+import re
+from pathlib import Path
+
+from edge.errors import LoadError, quoted
+
+GRAPH_FILE = "model.onnx"
+MANIFEST_FILE = "MAR-INF/MANIFEST.json"
+TRITON_FILE = "config.pbtxt"
+YAML_FILES = ("model-config.yaml", "model-config.yml")
+CONFIG_FILES = (TRITON_FILE, *YAML_FILES)
+
+# Files that belong to one model, and so show that the folder around them is not a repository.
+_SIDECARS = (*CONFIG_FILES, "warmup.json", "config.json", "tokenizer.json", "index_to_name.json")
+_CLUTTER = re.compile(
+    r"[.#].*|~\$.*|.*(~|\.(pyc|swp|tmp|bak|log|part|crdownload)|:Zone\.Identifier)"
+    r"|__pycache__|__MACOSX|@eaDir|lost\+found|node_modules|venv|nohup\.out|Thumbs\.db|desktop\.ini",
+    re.DOTALL,
+)
+_VERSION = re.compile(r"(0|[1-9][0-9]{0,17})(\.[0-9]{1,9}){0,3}")
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".pt2", ".plan", ".h5", ".keras", ".savedmodel")
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, by name, without hidden files and the leavings of editors and tools."""
+    return [folder / name for name in sorted(os.listdir(folder)) if not _CLUTTER.fullmatch(name)]
+
+
+def _visible(folder: Path) -> list[Path]:
+    """As `entries`, for a guess: what cannot be listed holds nothing."""
+    try:
+        return entries(folder)
+    except OSError:
+        return []
+
+
+def is_graph(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def holds_graph(folder: Path) -> bool:
+    return any(map(is_graph, _visible(folder)))
+
+
+def is_version(path: Path) -> bool:
+    return bool(_VERSION.fullmatch(path.name)) and os.path.isdir(path)
+
+
+def is_meant_as_model(folder: Path) -> bool:
+    """Whether a repository's subfolder is a model, sound or not, rather than a stray folder."""
+    if not os.path.isdir(folder):
+        return False
+    if not os.access(folder, os.R_OK | os.X_OK) or os.path.exists(folder / MANIFEST_FILE):
+        return True
+    return any(
+        is_graph(entry)
+        or entry.name in CONFIG_FILES
+        or holds_graph(entry)
+        or (is_version(entry) and any(file.stem == "model" for file in _visible(entry)))
+        for entry in _visible(folder)
+    )
+
+
+def is_one_model(folder: Path) -> bool:
+    """Tells one model's folder from a repository."""
+    if os.path.exists(folder / MANIFEST_FILE):
+        return True
+    inside = entries(folder)
+    names = {entry.name for entry in inside}
+    own = [
+        entry
+        for entry in inside
+        if entry.name == GRAPH_FILE or ((is_version(entry) or entry.name == "onnx") and holds_graph(entry))
+    ]
+    other_models = any(entry.suffix == ".mar" or is_meant_as_model(entry) for entry in inside if entry not in own)
+    if TRITON_FILE in names and any(map(is_version, inside)):
+        return True
+    if own:
+        return not other_models or not names.isdisjoint(_SIDECARS)
+    if any(map(is_graph, inside)):
+        return not other_models and not names.isdisjoint(_SIDECARS)
+    return not other_models and not names.isdisjoint(CONFIG_FILES)
+
+
+def version_folders(folder: Path, *, triton_rules: bool) -> dict[str, Path]:
+    """Each version's folder. A model file outside any version folder is version 1."""
+    inside = entries(folder)
+    versions = {entry.name: entry for entry in inside if is_version(entry)}
+    if triton_rules:
+        versions = {name: path for name, path in versions.items() if name.isdigit()}
+    if not versions:
+        return {"1": folder}
+    if not triton_rules:
+        if "1" in versions and folder / GRAPH_FILE in inside:
+            raise LoadError(f"both {GRAPH_FILE} and the folder 1/ would be version 1; remove one of them")
+        if folder / GRAPH_FILE in inside or sum(map(is_graph, inside)) == 1 or holds_graph(folder / "onnx"):
+            versions.setdefault("1", folder)
+    return versions
+
+
+def find_graph(folder: Path, root: Path, file_name: str = "") -> Path:
+    """The `.onnx` file of the version in `folder`. Errors name files relative to `root`, the model's folder."""
+    if file_name not in ("", GRAPH_FILE):
+        found = folder / file_name
+    else:
+        graphs = [entry for entry in entries(folder) if is_graph(entry)]
+        graphs = graphs or [entry for entry in _visible(folder / "onnx") if is_graph(entry)]
+        if not graphs:
+            raise LoadError(_no_graph(folder, root))
+        found = next((graph for graph in graphs if graph.name == GRAPH_FILE), graphs[0])
+        if len(graphs) > 1 and found.name != GRAPH_FILE:
+            listed = ", ".join(quoted(graph.relative_to(root)) for graph in graphs[:6])
+            raise LoadError(f"several model files ({listed}); name one of them {GRAPH_FILE}, or serve it by its path")
+    if found.is_dir():
+        return find_graph(found, root)
+    check_graph(found, quoted(found.relative_to(root)))
+    return found
+
+
+def check_graph(file: Path, label: str) -> None:
+    """Names the usual reasons for which a model file is not one, which ONNX Runtime would call a protobuf error."""
+    if not file.is_file():
+        raise LoadError(f"{label} is {'a broken link' if file.is_symlink() else 'missing'}")
+    with file.open("rb") as opened:
+        start = opened.read(64)
+    if not start:
+        raise LoadError(f"{label} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise LoadError(f"{label} is a Git LFS pointer, not the model; run 'git lfs pull'")
+    if start.startswith(b"PK\x03\x04"):
+        raise LoadError(export_advice(label))
+
+
+def export_advice(label: str) -> str:
+    return (
+        f"{label} is not an ONNX model, and Edge runs nothing else; export a PyTorch model with "
+        "torch.onnx.export(model, example_inputs, 'model.onnx'), giving it a dynamic batch axis"
+    )
+
+
+def _no_graph(folder: Path, root: Path) -> str:
+    for entry in entries(folder):
+        label = quoted(entry.relative_to(root))
+        if holds_graph(entry):
+            return f"{label} holds a model but is not a version folder; name it with a number, such as 1"
+        if entry.suffix in _OTHER_FORMATS:
+            return export_advice(label)
+    return f"no .onnx file in {'the model folder' if folder == root else quoted(folder.relative_to(root))}"

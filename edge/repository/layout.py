@@ -1,0 +1,121 @@
+"""Finds models on disk, and reads each into one specification per version."""
+
+import os
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from edge.errors import LoadError, StartupError, quoted
+from edge.repository import archive, folders, hub, stamps
+from edge.repository.model_reader import read_archived, read_folder, read_graph
+from edge.repository.names import name_problem, safe_name, version_order
+from edge.repository.spec import ModelSpec
+
+
+class ModelSource(Struct, frozen=True):
+    name: str
+    #: Absolute: a model's folder, an `.onnx` file or an archive.
+    path: str
+    #: What the user gave; for a repository's model, its file name there. TorchServe shows it as `modelUrl`.
+    origin: str
+    #: Other entries of the same repository that have this name. Archives add their versions; the rest is an error.
+    namesakes: tuple[str, ...] = ()
+
+
+def examples_path() -> str:
+    package = Path(__file__).resolve().parent.parent
+    packaged = package / "examples"
+    return str(packaged if packaged.is_dir() else package.parent / "models")
+
+
+def resolve(path: str) -> list[ModelSource]:
+    """The models that a PATH of the command line stands for. It downloads `hf://` ones. Raises StartupError."""
+    if path.startswith(hub.SCHEME):
+        name, graph = hub.download(path)
+        return [ModelSource(safe_name(name), str(graph), path)]
+    if "://" in path and not os.path.exists(path):
+        raise StartupError(f"{path}: expected a folder, an .onnx or .mar file, or hf://owner/repo[/file]")
+    return discover(path)
+
+
+def discover(path: str) -> list[ModelSource]:
+    """The models at a local path, by name, each name once. Their faults are left for `read_model` to report."""
+    place = Path(os.path.abspath(os.path.expanduser(path)))
+    try:
+        if not path or not place.exists():
+            raise StartupError(f"{path or repr(path)}: no such file or folder")
+        if not place.is_dir():
+            if not folders.is_graph(place) and archive.archive_stem(place) is None:
+                raise StartupError(f"{path}: expected a folder, an .onnx file or a model archive (.mar, .tar.gz)")
+            return [source_at(place, path)]
+        if folders.is_one_model(place):
+            return [source_at(place, path)]
+        inside = folders.entries(place)
+    except OSError as error:
+        raise StartupError(f"{path}: {error.strerror}") from None
+    found: dict[str, ModelSource] = {}
+    for entry in inside:
+        if folders.is_graph(entry) or entry.suffix.lower() == ".mar" or folders.is_meant_as_model(entry):
+            source = source_at(entry, entry.name)
+            if first := found.get(source.name):
+                source = structs.replace(first, namesakes=(*first.namesakes, source.path))
+            found[source.name] = source
+    return [found[name] for name in sorted(found)]
+
+
+def source_at(place: Path, origin: str) -> ModelSource:
+    """The one model at an absolute path, named by its manifest, or else after its file or folder."""
+    stem = archive.archive_stem(place)
+    declared = archive.declared_name(place) if stem is not None or os.path.isdir(place) else None
+    name = declared or stem or (place.stem if folders.is_graph(place) else place.name)
+    return ModelSource(safe_name(name), str(place), origin)
+
+
+def stamp(source: ModelSource) -> str:
+    """Changes when any of the model's files does. It reads no file, and never raises."""
+    paths = [Path(path) for path in (source.path, *source.namesakes)]
+    if folders.is_graph(paths[0]) and not os.path.isdir(paths[0]):
+        paths += stamps.companions(paths[0])
+    return stamps.stamp_of(paths)
+
+
+def read_model(
+    source: ModelSource,
+    *,
+    unpack_dir: str,
+    config_json: str | None = None,
+    limit_bytes: int = archive.UNPACKED_LIMIT_BYTES,
+) -> list[ModelSpec]:
+    """The versions to serve, the default (highest) last. It blocks, and raises LoadError.
+
+    `config_json` stands in for `config.pbtxt`, and wins over `model-config.yaml`. `limit_bytes` bounds an unpacked
+    archive.
+    """
+    if problem := name_problem(source.name):
+        raise LoadError(problem)
+    paths = [Path(path) for path in (source.path, *source.namesakes)]
+    clash = f"{' and '.join(quoted(path.name) for path in paths)} are all named {source.name}"
+    specs: list[ModelSpec] = []
+    try:
+        for path in paths:
+            if not path.exists():
+                raise LoadError(f"{quoted(path.name)} is {'a broken link' if path.is_symlink() else 'missing'}")
+            if path.is_dir() and (path / folders.MANIFEST_FILE).exists():
+                specs.append(read_archived(source.name, path, config_json))
+            elif not path.is_dir() and archive.archive_stem(path) is not None:
+                unpacked = archive.unpack(path, Path(os.path.abspath(unpack_dir)), limit_bytes)
+                specs.append(read_archived(source.name, unpacked, config_json))
+            elif source.namesakes:
+                raise LoadError(f"{clash}; rename or remove all but one")
+            elif path.is_dir():
+                specs += read_folder(source.name, path, config_json)
+            else:
+                # A config can name code to run, so one that reached the hub's cache by other means is not read.
+                specs.append(
+                    read_graph(source.name, path, config_json, trusted=not source.origin.startswith(hub.SCHEME))
+                )
+    except OSError as error:
+        raise LoadError(f"cannot read {quoted(Path(error.filename or source.path).name)}: {error.strerror}") from None
+    if len({spec.version for spec in specs}) < len(specs):
+        raise LoadError(f"{clash} and share a version; remove one, or give it another version")
+    return sorted(specs, key=lambda spec: version_order(spec.version))

@@ -1,0 +1,112 @@
+"""Puts one model's files and configs together into specifications."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from edge.errors import LoadError, quoted
+from edge.repository import archive, folders, stamps
+from edge.repository.settings import Layer, combine, yaml_layer
+from edge.repository.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from edge.repository.triton_config import TritonConfig
+
+_ALMOST_CONFIG = re.compile(r"(model[-_ .]?config\.(ya?ml|json)|config\.pb(txt|text))(\.txt)?", re.IGNORECASE)
+
+
+def read_folder(name: str, root: Path, config_json: str | None) -> list[ModelSpec]:
+    triton = _triton_config(name, root, config_json)
+    versions = folders.version_folders(root, triton_rules=(root / folders.TRITON_FILE).exists())
+    specs = []
+    for version in triton.select_versions(list(versions)) if triton else versions:
+        # Taken first, so that a file that changes while it is being read is read again.
+        stamp = stamps.stamp_of(stamps.version_files(root, versions[version]))
+        graph = folders.find_graph(versions[version], root, triton.file_name if triton else "")
+        places = list(dict.fromkeys([graph.parent, versions[version], root]))
+        spec = ModelSpec(name=name, version=version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
+        specs.append(_configure(spec, triton, _yaml_layers(places, root)))
+    return specs
+
+
+def read_graph(name: str, graph: Path, config_json: str | None, *, trusted: bool) -> ModelSpec:
+    places = stamps.sidecar_folders(graph)
+    stamp = stamps.stamp_of(file for file in stamps.companions(graph) if file.name not in folders.CONFIG_FILES)
+    folders.check_graph(graph, quoted(graph.name))
+    triton = _triton_config(name, places[-1], config_json) if trusted or config_json is not None else None
+    spec = ModelSpec(name=name, version="1", path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
+    return _configure(spec, triton, _yaml_layers(places, places[-1]) if trusted else [])
+
+
+def read_archived(name: str, root: Path, config_json: str | None) -> ModelSpec:
+    stamp = stamps.stamp_of([root])
+    manifest = archive.read_manifest(root)
+    if manifest.serialized_file and not folders.is_graph(Path(manifest.serialized_file)):
+        raise LoadError(folders.export_advice(quoted(manifest.serialized_file)))
+    graph = folders.find_graph(root, root, manifest.serialized_file or "")
+    places = list(dict.fromkeys([graph.parent, root]))
+    layers = [_manifest_layer(manifest, root)]
+    if manifest.config_file:
+        layers.append(yaml_layer(root / manifest.config_file, quoted(manifest.config_file), archived=True))
+    else:
+        layers += _yaml_layers([root], root, archived=True)
+    spec = ModelSpec(
+        name=name, version=manifest.model_version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp
+    )
+    return _configure(spec, _triton_config(name, root, config_json), layers)
+
+
+def _manifest_layer(manifest: archive.Manifest, root: Path) -> Layer:
+    # The archiver takes `file.py:function` and a module's bare name too.
+    handler = (manifest.handler or "").partition(":")[0]
+    if (root / f"{handler}.py").is_file():
+        handler += ".py"
+    warnings = []
+    if manifest.requirements_file:
+        warnings.append(f"{quoted(manifest.requirements_file)} is not installed; install what the handler needs")
+    values = {} if handler in ("", "base_handler") else {"handler": handler}
+    return Layer(folders.MANIFEST_FILE, values, tuple(warnings))
+
+
+def _yaml_layers(places: Sequence[Path], root: Path, *, archived: bool = False) -> list[Layer]:
+    """The model's settings and then the version's own, which win."""
+    layers = []
+    for place in reversed(places):
+        inside = folders.entries(place)
+        files = [entry for entry in inside if entry.name in folders.YAML_FILES]
+        if len(files) > 1:
+            raise LoadError(f"there are both {' and '.join(str(file.relative_to(root)) for file in files)}; keep one")
+        layers += [yaml_layer(file, str(file.relative_to(root)), archived=archived) for file in files]
+        for entry in inside:
+            if _ALMOST_CONFIG.fullmatch(entry.name) and entry not in (*files, root / folders.TRITON_FILE):
+                warning = (
+                    f"{quoted(entry.relative_to(root))} is not read; settings belong in {folders.YAML_FILES[0]} "
+                    f"or {folders.TRITON_FILE}, in the model's folder"
+                )
+                layers.append(Layer(entry.name, {}, (warning,)))
+    return layers
+
+
+def _triton_config(name: str, root: Path, config_json: str | None) -> TritonConfig | None:
+    file = root / folders.TRITON_FILE
+    if config_json is None and not file.exists() and not file.is_symlink():
+        return None
+    # protobuf and tritonclient are slow to import.
+    from edge.repository import triton_config
+
+    if config_json is not None:
+        return triton_config.from_json(config_json, name, root)
+    return triton_config.from_file(file, name)
+
+
+def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]) -> ModelSpec:
+    if triton:
+        layers = [*layers, triton.layer] if triton.is_override else [triton.layer, *layers]
+    settings = combine(layers, spec.folders)
+    spec = structs.replace(spec, settings=settings, warnings=tuple(text for layer in layers for text in layer.warnings))
+    return triton.describe(spec) if triton else spec
