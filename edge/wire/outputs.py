@@ -1,0 +1,56 @@
+"""The outputs that a request asked for, with Triton's classification extension."""
+
+import math
+
+from edge.errors import BadRequest, quoted
+from edge.inference import InferRequest
+from edge.tensors import Signature, Tensor, TensorSpec, pack_strings, to_array
+from edge.wire.validate import output_position
+
+MAX_CLASSIFICATION_ELEMENTS = 1_000_000
+
+
+def select_outputs(request: InferRequest, outputs: list[Tensor], signature: Signature) -> list[Tensor]:
+    """Picks from all of the model's outputs, in the request's order."""
+    if not request.outputs:
+        return outputs
+    selected = []
+    for wanted in request.outputs:
+        position = output_position(wanted, request.model, signature)
+        tensor = outputs[position]
+        if wanted.classification:
+            tensor = classify(tensor, signature.outputs[position], wanted.classification)
+        selected.append(tensor)
+    return selected
+
+
+def classify(tensor: Tensor, spec: TensorSpec, count: int) -> Tensor:
+    """The largest values as `value:index[:label]`: of each row if the first axis is variable, else of the whole."""
+    import numpy as np
+
+    by_row = len(tensor.shape) > 1 and (not spec.shape or spec.shape[0] == -1)
+    rows = tensor.shape[0] if by_row else 1
+    columns = math.prod(tensor.shape[1:] if by_row else tensor.shape)
+    count = min(count, columns)
+    if rows * count > MAX_CLASSIFICATION_ELEMENTS:
+        raise BadRequest(
+            f"classification of output {quoted(tensor.name)} would have {rows * count} elements, "
+            f"and the limit is {MAX_CLASSIFICATION_ELEMENTS}"
+        )
+    scores = to_array(tensor).reshape(rows, columns)
+    is_float = "INT" not in tensor.datatype
+    if tensor.datatype == "BF16":
+        scores = scores.astype(np.float32)
+    # Both keys reverse the order without overflow. Ties keep the lower index first, and NaN comes last.
+    order = np.argsort(-scores if is_float else ~scores, axis=1, kind="stable")[:, :count]
+    values = np.take_along_axis(scores, order, axis=1)
+
+    labels = spec.classes or ()
+    labels_repeat = tensor.shape[-1:] == (len(labels),)
+    elements = []
+    for index, value in zip(order.ravel().tolist(), values.ravel().tolist(), strict=True):
+        text = f"{value:f}:{index}" if is_float else f"{value}:{index}"
+        if labels_repeat or index < len(labels):
+            text += f":{labels[index % len(labels)]}"
+        elements.append(text.encode())
+    return Tensor(tensor.name, "BYTES", (rows, count) if by_row else (count,), pack_strings(elements))

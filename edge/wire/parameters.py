@@ -1,0 +1,30 @@
+"""What a request's parameters mean, over HTTP and gRPC alike."""
+
+from edge.errors import Unsupported
+from edge.inference import InferRequest, RequestedOutput
+from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
+
+
+def refuse_shared_memory(parameters: SharedMemoryParameters) -> None:
+    for name in SharedMemoryParameters.__struct_fields__:
+        if getattr(parameters, name) is not None:
+            raise Unsupported(f"shared memory is not supported (parameter '{name}'); send tensors in the request")
+
+
+def apply_parameters(request: InferRequest, parameters: RequestParameters) -> None:
+    if parameters.sequence_id or parameters.sequence_start or parameters.sequence_end:
+        raise Unsupported(
+            "sequences are not supported; leave out the parameters 'sequence_id', 'sequence_start' and 'sequence_end'"
+        )
+    if parameters.binary_data_output:
+        request.binary_outputs = True
+    if parameters.timeout:
+        request.timeout_s = parameters.timeout / 1e6
+
+
+def requested_output(name: str, parameters: OutputParameters | None, binary_default: bool) -> RequestedOutput:
+    if parameters is None:
+        return RequestedOutput(name, binary_default)
+    refuse_shared_memory(parameters)
+    binary = binary_default if parameters.binary_data is None else parameters.binary_data
+    return RequestedOutput(name, binary, parameters.classification or 0)

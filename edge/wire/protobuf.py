@@ -1,0 +1,155 @@
+"""Inference requests and replies to and from the protocol's gRPC messages."""
+
+import struct
+from typing import Any, TypeVar
+
+import msgspec
+from tritonclient.grpc import service_pb2
+
+from edge._native.tensor_json import count_elements
+from edge.errors import BadRequest, quoted
+from edge.inference import InferRequest
+from edge.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings
+from edge.wire.framing import DATATYPE_NAMES, binary_tensor
+from edge.wire.outputs import select_outputs
+from edge.wire.parameters import apply_parameters, refuse_shared_memory, requested_output
+from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
+
+Parameters = TypeVar("Parameters", bound=msgspec.Struct)
+
+#: The field of InferTensorContents and the `struct` code for each datatype. FP16 and BF16 have no field.
+_TYPED_CONTENTS = {
+    "BOOL": ("bool_contents", "?"),
+    "UINT8": ("uint_contents", "B"),
+    "UINT16": ("uint_contents", "H"),
+    "UINT32": ("uint_contents", "I"),
+    "UINT64": ("uint64_contents", "Q"),
+    "INT8": ("int_contents", "b"),
+    "INT16": ("int_contents", "h"),
+    "INT32": ("int_contents", "i"),
+    "INT64": ("int64_contents", "q"),
+    "FP32": ("fp32_contents", "f"),
+    "FP64": ("fp64_contents", "d"),
+    "BYTES": ("bytes_contents", ""),
+}
+# Typed values become Python objects this many at a time, which bounds both memory and each hold on the GIL.
+_SLICE_ELEMENTS = 16384
+# As many as fit in the JSON envelope, near enough; no model has so many.
+_MAX_TENSORS = 16384
+# One more than a shape may have, so that a longer one is refused without being read.
+_AXES_READ = 33
+
+
+def decode_request(message: Any) -> InferRequest:
+    """Decodes a ModelInferRequest. Raises only EdgeError."""
+    if max(len(message.inputs), len(message.outputs)) > _MAX_TENSORS:
+        raise BadRequest(f"a request names at most {_MAX_TENSORS} inputs and as many outputs")
+    request = InferRequest(message.model_name, message.model_version, _read_inputs(message), message.id)
+    if message.parameters:
+        apply_parameters(request, _read_parameters(message.parameters, RequestParameters))
+    if message.outputs:
+        request.outputs = [
+            requested_output(output.name, _read_parameters(output.parameters, OutputParameters), request.binary_outputs)
+            for output in message.outputs
+        ]
+    return request
+
+
+def _read_parameters(parameters: Any, schema: type[Parameters]) -> Parameters:
+    if not parameters:
+        return schema()
+    values = {
+        name: getattr(parameters[name], choice)
+        for name in schema.__struct_fields__
+        if name in parameters and (choice := parameters[name].WhichOneof("parameter_choice"))
+    }
+    try:
+        return msgspec.convert(values, schema)
+    except msgspec.ValidationError as error:
+        raise BadRequest(f"invalid parameter: {error}") from None
+
+
+def _read_inputs(message: Any) -> list[Tensor]:
+    entries, raw = message.inputs, message.raw_input_contents
+    for entry in entries:
+        if entry.parameters:
+            refuse_shared_memory(_read_parameters(entry.parameters, SharedMemoryParameters))
+    if raw and len(raw) != len(entries):
+        raise BadRequest(
+            f"raw_input_contents needs one entry for each of the {len(entries)} inputs, but has {len(raw)}; "
+            "it cannot be mixed with contents"
+        )
+    tensors = []
+    for index, entry in enumerate(entries):
+        name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:_AXES_READ])
+        if datatype not in ITEM_BYTES:
+            raise BadRequest(
+                f"unknown datatype {quoted(datatype)} for input {quoted(name)}; "
+                f"the valid datatypes are {DATATYPE_NAMES}"
+            )
+        if not raw:
+            tensors.append(Tensor(name, datatype, shape, _pack_contents(name, datatype, shape, entry.contents)))
+        elif entry.HasField("contents") and entry.contents.ListFields():
+            raise BadRequest(
+                f"contents field must not be specified when using raw_input_contents for {quoted(name)} "
+                f"for model {quoted(message.model_name)}"
+            )
+        else:
+            tensors.append(binary_tensor(name, datatype, shape, raw[index], "input", message.model_name))
+    return tensors
+
+
+def _pack_contents(name: str, datatype: Datatype, shape: Shape, contents: Any) -> bytes:
+    try:
+        elements = count_elements(shape)
+    except ValueError as error:
+        raise BadRequest(f"input {quoted(name)}: {error}") from None
+    field, code = _TYPED_CONTENTS.get(datatype, ("raw_input_contents", ""))
+    for descriptor, _ in contents.ListFields():
+        if descriptor.name != field:
+            raise BadRequest(f"input {quoted(name)}: {datatype} values belong in {field}, not {descriptor.name}")
+    values = getattr(contents, field, ())
+    if len(values) != elements:
+        raise BadRequest(
+            f"input {quoted(name)}: shape {list(shape)} needs {elements} values, but {field} has {len(values)}"
+        )
+    parts = []
+    for start in range(0, elements, _SLICE_ELEMENTS):
+        part = values[start : start + _SLICE_ELEMENTS]
+        try:
+            parts.append(struct.pack(f"<{len(part)}{code}", *part) if code else pack_strings(part))
+        except struct.error:
+            span = 256 ** ITEM_BYTES[datatype]
+            low = 0 if datatype.startswith("U") else -span // 2
+            found = next(value for value in part if not low <= value < low + span)
+            raise BadRequest(
+                f"input {quoted(name)}: expected an integer from {low} to {low + span - 1} for {datatype}, "
+                f"found {found}"
+            ) from None
+    return b"".join(parts)
+
+
+def encode_response(request: InferRequest, version: str, outputs: list[Tensor], signature: Signature) -> Any:
+    """A ModelInferResponse with raw contents. `outputs` are all of the model's."""
+    message = service_pb2.ModelInferResponse(model_name=request.model, model_version=version, id=request.id)
+    _add_tensors(message.outputs, message.raw_output_contents, select_outputs(request, outputs, signature))
+    return message
+
+
+def request_message(request: InferRequest) -> Any:
+    """A ModelInferRequest with raw contents that asks for the same answer as `request`."""
+    message = service_pb2.ModelInferRequest(model_name=request.model, model_version=request.version, id=request.id)
+    _add_tensors(message.inputs, message.raw_input_contents, request.inputs)
+    for wanted in request.outputs:
+        entry = message.outputs.add(name=wanted.name)
+        if wanted.classification:
+            entry.parameters["classification"].int64_param = wanted.classification
+    if request.timeout_s:
+        message.parameters["timeout"].int64_param = min(round(request.timeout_s * 1e6), 2**63 - 1)
+    return message
+
+
+def _add_tensors(entries: Any, raw: Any, tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        entries.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+        raw.append(bytes(tensor.data))

@@ -1,0 +1,123 @@
+"""The JSON shapes of the Open Inference Protocol, for decoding, encoding and the OpenAPI document."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from edge.tensors import Datatype
+
+# Tensor values never become Python objects. In a decoded Struct this field holds the span that `tensor_json.scan` left
+# in their place, and in one that is about to be encoded it holds their JSON as `msgspec.Raw`.
+TensorData = Annotated[
+    list[bool | int | float | str | list[Any]] | None,
+    Meta(
+        description="The values in row-major order, flat or nested as `shape` is: booleans for BOOL, strings for BYTES "
+        "and numbers otherwise, with `NaN`, `Infinity` and `-Infinity` as bare words. Replies are flat. Left out when "
+        "the tensor is binary."
+    ),
+]
+TensorName = Annotated[str, Meta(description="The tensor's name in the model's metadata.")]
+TensorShape = Annotated[tuple[int, ...], Meta(description="The size of each axis; empty for a scalar.")]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+SharedMemoryField = Annotated[str | int | None, Meta(description="Shared memory is not supported: gives 501.")]
+
+
+class SharedMemoryParameters(Struct, frozen=True, gc=False, omit_defaults=True):
+    shared_memory_region: SharedMemoryField = None
+    shared_memory_byte_size: SharedMemoryField = None
+    shared_memory_offset: SharedMemoryField = None
+
+
+class TensorParameters(SharedMemoryParameters, frozen=True):
+    """Other keys are ignored."""
+
+    binary_data_size: Annotated[
+        Count | None, Meta(description="In place of `data`: the number of this tensor's bytes after the JSON.")
+    ] = None
+
+
+class OutputParameters(SharedMemoryParameters, frozen=True):
+    """Other keys are ignored."""
+
+    binary_data: Annotated[bool | None, Meta(description="Send this output as bytes after the JSON.")] = None
+    classification: Annotated[
+        Count | None, Meta(description="Send this many top classes, each as `value:index[:label]`, in its place.")
+    ] = None
+
+
+class RequestParameters(Struct, frozen=True, gc=False, omit_defaults=True):
+    """Other keys are ignored."""
+
+    binary_data_output: Annotated[bool | None, Meta(description="The default for each output's `binary_data`.")] = None
+    timeout: Annotated[Count | None, Meta(description="Longest wait in the queue, in microseconds.")] = None
+    sequence_id: Annotated[int | str | None, Meta(description="Sequences are not supported: gives 501 if set.")] = None
+    sequence_start: Annotated[bool | None, Meta(description="Gives 501 if true.")] = None
+    sequence_end: Annotated[bool | None, Meta(description="Gives 501 if true.")] = None
+
+
+class InferenceTensor(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
+    """An input of a request, or an output of a reply."""
+
+    name: TensorName
+    datatype: Datatype
+    shape: TensorShape
+    data: TensorData = None
+    parameters: TensorParameters | None = None
+
+
+class RequestOutput(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
+    """An output that the reply should hold."""
+
+    name: TensorName
+    parameters: OutputParameters | None = None
+    datatype: Annotated[str | None, Meta(description="Ignored.")] = None
+    shape: Annotated[tuple[int, ...] | None, Meta(description="Ignored.")] = None
+
+
+class InferenceRequest(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
+    inputs: list[InferenceTensor]
+    id: Annotated[str | None, Meta(description="Repeated in the reply.")] = None
+    outputs: Annotated[list[RequestOutput] | None, Meta(description="Default: all of the model's outputs.")] = None
+    parameters: RequestParameters | None = None
+    model_name: Annotated[str | None, Meta(description="Ignored: the URL names the model.")] = None
+
+
+class InferenceResponse(Struct, frozen=True, gc=False, omit_defaults=True):
+    model_name: str
+    model_version: Annotated[str, Meta(description="The version that answered.")]
+    outputs: list[InferenceTensor]
+    id: Annotated[str, Meta(description="The request's `id`, if it had one.")] = ""
+
+
+class ErrorResponse(Struct, frozen=True):
+    error: Annotated[str, Meta(description="What is wrong, and what was expected.")]
+
+
+class ServerMetadata(Struct, frozen=True):
+    name: str
+    version: str
+    extensions: Annotated[list[str], Meta(description="The protocol extensions that this server supports.")]
+
+
+class TensorMetadataParameters(Struct, frozen=True, omit_defaults=True):
+    classes: Annotated[
+        tuple[str | int, ...] | None, Meta(description="The class of each position along the last axis.")
+    ] = None
+
+
+class TensorMetadata(Struct, frozen=True, omit_defaults=True):
+    name: str
+    datatype: Datatype
+    shape: Annotated[tuple[int, ...], Meta(description="The size of each axis; -1 for any size.")]
+    parameters: TensorMetadataParameters | None = None
+
+
+class ModelMetadata(Struct, frozen=True):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+    properties: Annotated[
+        dict[str, str], Meta(description="Further facts, such as the model's content hash and the device in use.")
+    ] = {}

@@ -1,0 +1,109 @@
+# cython: binding=False
+"""Tensor data to and from JSON, and the checks on binary data that are too slow in Python.
+
+Bad input raises ValueError, with a message fit for the caller. Nothing here keeps state, and large data is handled with
+the GIL released.
+"""
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from libc.stdint cimport int64_t
+from libcpp.string cimport string
+
+
+cdef extern from "tensor_json.h" namespace "tensor_json":
+    enum Datatype:
+        BYTES
+
+    const char **DATATYPE_NAMES
+    const size_t *ITEM_BYTES
+
+    cppclass Shape:
+        void add(int64_t dim) except +
+        size_t elements() except +
+
+    cppclass Buffer:
+        int hold(object owner) except -1
+        size_t size()
+
+    void scan_body(const Buffer &body, string &envelope) except +
+    size_t parse_span(const Buffer &body, size_t start, size_t end, Datatype, const Shape &, char *, size_t) except +
+    bytes write_array(const Buffer &data, Datatype datatype) except +
+    void check_values(const Buffer &data, Datatype datatype, size_t elements) except +
+    void check_all_utf8(const Buffer &data) except +
+
+
+cdef dict DATATYPES = {DATATYPE_NAMES[code].decode(): code for code in range(<int>BYTES + 1)}
+
+
+cdef inline Datatype datatype_code(str name) except *:
+    return <Datatype><int>DATATYPES[name]
+
+
+cdef int read_shape(tuple dims, Shape &shape) except -1:
+    cdef int overflowed
+    for dim in dims:
+        shape.add(PyLong_AsLongLongAndOverflow(dim, &overflowed))
+        if overflowed:
+            raise ValueError("the shape has an axis that does not fit in 64 bits")
+    return 0
+
+
+def scan(body, /):
+    """The body's envelope: valid JSON in which each tensor's `data` is replaced by a span for `parse`.
+
+    Raises OverflowError if the envelope would be over 1 MiB.
+    """
+    cdef Buffer text
+    cdef string envelope
+    text.hold(body)
+    scan_body(text, envelope)
+    return PyBytes_FromStringAndSize(envelope.data(), envelope.size())
+
+
+def parse(body, list span not None, str datatype, tuple dims not None, /):
+    """The bytes of the tensor whose JSON lies at `span` of `body`."""
+    cdef Buffer text
+    cdef Shape shape
+    cdef Datatype code = datatype_code(datatype)
+    cdef size_t start, end, values, elements, size
+    text.hold(body)
+    start, end, values = span
+    read_shape(dims, shape)
+    elements = shape.elements()
+    if code == BYTES or values != elements:
+        # A pass that stores nothing: it measures strings, or finds out exactly what is wrong.
+        size = parse_span(text, start, end, code, shape, NULL, 0)
+    else:
+        size = elements * ITEM_BYTES[<int>code]
+    data = PyBytes_FromStringAndSize(NULL, size)
+    parse_span(text, start, end, code, shape, PyBytes_AS_STRING(data), size)
+    return data
+
+
+def write(data, str datatype, /):
+    """A tensor's bytes as a flat JSON array. BYTES elements must be UTF-8."""
+    cdef Buffer values
+    values.hold(data)
+    return write_array(values, datatype_code(datatype))
+
+
+def count_elements(tuple dims not None, /):
+    """The number of elements in a shape, if a tensor may have that shape."""
+    cdef Shape shape
+    read_shape(dims, shape)
+    return shape.elements()
+
+
+def check_binary(data, str datatype, size_t elements, /):
+    """Checks that BYTES data is exactly `elements` strings, and that each BOOL is 0 or 1."""
+    cdef Buffer values
+    values.hold(data)
+    check_values(values, datatype_code(datatype), elements)
+
+
+def check_text(data, /):
+    """Checks that every element of BYTES data is UTF-8."""
+    cdef Buffer values
+    values.hold(data)
+    check_all_utf8(values)

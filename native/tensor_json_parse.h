@@ -1,0 +1,149 @@
+// One tensor's JSON `data` to its bytes.
+#pragma once
+
+#include <type_traits>
+
+#include "tensor_json_number.h"
+
+namespace tensor_json {
+
+template <class T>
+class Parser {
+  public:
+    Parser(Cursor cursor, Datatype datatype, const Shape &shape, Sink sink)
+        : cursor(cursor), datatype(datatype), shape(shape), sink(sink) {}
+
+    // Returns the size of the tensor's bytes, whether or not the sink had room for them.
+    size_t run() {
+        size_t values = 1, elements = shape.elements();
+        if (!cursor.take('[')) {
+            element();
+        } else if (cursor.next() == '[') {
+            nested();
+            values = elements;
+        } else {
+            values = row();
+        }
+        if (cursor.at != cursor.end) cursor.expected("the end of the data", cursor.at);
+        if (values != elements)
+            throw std::invalid_argument("shape " + shape.text() + " needs " + std::to_string(elements) +
+                                        " values, but data has " + std::to_string(values));
+        return sink.size;
+    }
+
+  private:
+    Cursor cursor;
+    Datatype datatype;
+    const Shape &shape;
+    Sink sink;
+
+    // Reads the values after a '[', and its ']'.
+    size_t row() {
+        size_t values = 0;
+        if (cursor.next() != ']') {
+            do {
+                cursor.next();
+                element();
+                ++values;
+            } while (cursor.next() == ',' && cursor.take(','));
+        }
+        if (!cursor.take(']')) cursor.expected("',' or ']'", cursor.at);
+        return values;
+    }
+
+    // Reads the arrays after the outermost '['.
+    void nested() {
+        if (shape.rank < 2) misnested("it is nested", cursor.at);
+        size_t lengths[MAX_RANK] = {};
+        int axis = 0;
+        for (;;) {
+            while (axis < shape.rank - 1 && cursor.next() != ']') {
+                open_array();
+                lengths[++axis] = 0;
+            }
+            if (axis == shape.rank - 1) {
+                if (cursor.next() == '[') misnested("it is nested more deeply", cursor.at);
+                lengths[axis] = row();
+            } else {
+                ++cursor.at;
+            }
+            // An array of `axis` has just closed.
+            for (;;) {
+                if (lengths[axis] != size_t(shape.dims[axis]))
+                    misnested("axis " + std::to_string(axis) + " has length " + std::to_string(lengths[axis]),
+                              cursor.at - 1);
+                if (axis == 0) return;
+                ++lengths[--axis];
+                cursor.next();
+                if (cursor.take(',')) break;
+                if (!cursor.take(']')) cursor.expected("',' or ']'", cursor.at);
+            }
+            if (cursor.next() == ']') cursor.expected("'['", cursor.at);
+        }
+    }
+
+    void open_array() {
+        if (!cursor.take('[')) misnested("it has " + cursor.excerpt(cursor.at) + " in place of an array", cursor.at);
+    }
+
+    [[noreturn]] void misnested(const std::string &problem, const char *where) const {
+        cursor.fail("data must be flat or nested as shape " + shape.text() + ", but " + problem, where);
+    }
+
+    __attribute__((always_inline)) void element() {
+        const char *start = cursor.at;
+        if constexpr (std::is_same_v<T, std::string_view>) {
+            if (cursor.peek() != '"') refuse("a string", start);
+            size_t prefix = sink.size;
+            sink.size += sizeof(uint32_t);
+            cursor.string(sink);
+            size_t length = sink.size - prefix - sizeof(uint32_t);
+            if (length > UINT32_MAX) cursor.fail("a string is too long", start);
+            uint32_t narrow = uint32_t(length);
+            sink.put_at(prefix, &narrow, sizeof narrow);
+        } else {
+            T value;
+            if constexpr (std::is_same_v<T, bool>) {
+                value = cursor.take("true");
+                if (!value && !cursor.take("false")) refuse("true or false", start);
+            } else if constexpr (std::is_integral_v<T>) {
+                Number number;
+                if (!number.read(cursor) || !number.to_integer(value))
+                    refuse("an integer from " + std::to_string(std::numeric_limits<T>::min()) + " to " +
+                               std::to_string(std::numeric_limits<T>::max()),
+                           start);
+            } else if (Number number; number.read(cursor)) {
+                value = T(std::is_same_v<T, float> ? number.to_float_precision() : number.to_double());
+                if (is_infinite(value)) refuse("a number in range", start);
+            } else {
+                value = T(non_finite());
+            }
+            sink.put(&value, sizeof value);
+        }
+    }
+
+    static bool is_infinite(T value) {
+        if constexpr (std::is_floating_point_v<T>)
+            return std::isinf(value);
+        else
+            return (value.bits & ~T::SIGN) == T::INFINITE;
+    }
+
+    double non_finite() {
+        if (cursor.take("NaN")) return NAN;
+        if (cursor.take("Infinity")) return INFINITY;
+        if (cursor.take("-Infinity")) return -INFINITY;
+        refuse("a number", cursor.at);
+    }
+
+    [[noreturn]] __attribute__((cold)) void refuse(const std::string &wanted, const char *where) const {
+        cursor.expected(wanted + " for " + DATATYPE_NAMES[datatype], where);
+    }
+};
+
+inline size_t parse_data(Cursor cursor, Datatype datatype, const Shape &shape, Sink sink) {
+    return with_element_type(
+        datatype, [&](auto element) { return Parser<decltype(element)>(cursor, datatype, shape, sink).run(); });
+}
+
+}  // namespace tensor_json
