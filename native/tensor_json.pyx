@@ -1,4 +1,3 @@
-# cython: binding=False
 """Tensor data to and from JSON, and the checks on binary data that are too slow in Python.
 
 Bad input raises ValueError, with a message fit for the caller. Nothing here keeps state, and large data is handled with
@@ -9,6 +8,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t
 from libcpp.string cimport string
+from libcpp.vector cimport vector
 
 
 cdef extern from "tensor_json.h" namespace "tensor_json":
@@ -19,16 +19,33 @@ cdef extern from "tensor_json.h" namespace "tensor_json":
     const size_t *ITEM_BYTES
 
     cppclass Shape:
+        int rank
+        int64_t *dims
         void add(int64_t dim) except +
         size_t elements() except +
 
+    cppclass Target:
+        Datatype datatype
+        Shape shape
+        bint null_is_nan
+
+    cppclass Cursor:
+        pass
+
+    cppclass Child:
+        bint has_key
+        string key
+        size_t start, end
+
     cppclass Buffer:
         int hold(object owner) except -1
-        size_t size()
 
     void scan_body(const Buffer &body, string &envelope) except +
-    size_t parse_span(const Buffer &body, size_t start, size_t end, Datatype, const Shape &, char *, size_t) except +
-    bytes write_array(const Buffer &data, Datatype datatype) except +
+    Cursor span_of(const Buffer &body, size_t start, size_t end) except +
+    size_t parse_span(Cursor span, const Target &target, char *memory, size_t room) except +
+    size_t infer_span(Cursor span, Shape &shape) except +
+    void list_span(Cursor span, size_t limit, vector[Child] &children) except +
+    bytes write_array(const Buffer &data, Datatype datatype, const Shape *nested) except +
     void check_values(const Buffer &data, Datatype datatype, size_t elements) except +
     void check_all_utf8(const Buffer &data) except +
 
@@ -61,31 +78,63 @@ def scan(body, /):
     return PyBytes_FromStringAndSize(envelope.data(), envelope.size())
 
 
+cdef bytes parse_values(Cursor span, Target &target, size_t values):
+    cdef size_t size = values * ITEM_BYTES[<int>target.datatype]
+    if values != target.shape.elements() or target.datatype == BYTES:
+        # A pass that stores nothing: it finds out exactly what is wrong, or measures the strings.
+        size = parse_span(span, target, NULL, 0)
+    data = PyBytes_FromStringAndSize(NULL, size)
+    parse_span(span, target, PyBytes_AS_STRING(data), size)
+    return data
+
+
 def parse(body, list span not None, str datatype, tuple dims not None, /):
-    """The bytes of the tensor whose JSON lies at `span` of `body`."""
+    """The bytes of the tensor whose JSON, flat or nested, lies at a span that `scan` gave for `body`."""
     cdef Buffer text
-    cdef Shape shape
-    cdef Datatype code = datatype_code(datatype)
-    cdef size_t start, end, values, elements, size
+    cdef Target target
+    cdef size_t start, end, values
     text.hold(body)
     start, end, values = span
-    read_shape(dims, shape)
-    elements = shape.elements()
-    if code == BYTES or values != elements:
-        # A pass that stores nothing: it measures strings, or finds out exactly what is wrong.
-        size = parse_span(text, start, end, code, shape, NULL, 0)
-    else:
-        size = elements * ITEM_BYTES[<int>code]
-    data = PyBytes_FromStringAndSize(NULL, size)
-    parse_span(text, start, end, code, shape, PyBytes_AS_STRING(data), size)
-    return data
+    target.datatype = datatype_code(datatype)
+    read_shape(dims, target.shape)
+    return parse_values(span_of(text, start, end), target, values)
+
+
+def parse_inferred(body, size_t start, size_t end, str datatype, bint null_is_nan=False):
+    """The shape that the nesting of `body[start:end]` gives, and the tensor's bytes."""
+    cdef Buffer text
+    cdef Target target
+    text.hold(body)
+    cdef Cursor span = span_of(text, start, end)
+    target.datatype = datatype_code(datatype)
+    target.null_is_nan = null_is_nan
+    data = parse_values(span, target, infer_span(span, target.shape))
+    return tuple([target.shape.dims[axis] for axis in range(target.shape.rank)]), data
+
+
+def children(body, size_t start, size_t end, size_t limit):
+    """The key (None in an array), start and end of each item of the container at `body[start:end]`."""
+    cdef Buffer text
+    cdef vector[Child] found
+    text.hold(body)
+    list_span(span_of(text, start, end), limit, found)
+    return [(child.key.decode() if child.has_key else None, child.start, child.end) for child in found]
 
 
 def write(data, str datatype, /):
     """A tensor's bytes as a flat JSON array. BYTES elements must be UTF-8."""
     cdef Buffer values
     values.hold(data)
-    return write_array(values, datatype_code(datatype))
+    return write_array(values, datatype_code(datatype), NULL)
+
+
+def write_nested(data, str datatype, tuple dims not None, /):
+    """As `write`, but nested as the shape is. A scalar is a bare value."""
+    cdef Buffer values
+    cdef Shape shape
+    values.hold(data)
+    read_shape(dims, shape)
+    return write_array(values, datatype_code(datatype), &shape)
 
 
 def count_elements(tuple dims not None, /):

@@ -12,10 +12,11 @@ constexpr int MAX_ENVELOPE_DEPTH = 32;
 // body, and how many values it has. The values' own syntax is checked when they are parsed.
 class Scanner {
   public:
-    Scanner(const char *body, size_t size, std::string &envelope) : cursor{body, body, body + size}, envelope(envelope) {}
+    Scanner(const char *body, size_t size, std::string &envelope)
+        : cursor{body, body, body + size}, envelope(envelope) {}
 
     void run() {
-        cursor.take("\xEF\xBB\xBF");
+        cursor.skip_byte_order_mark();
         copied = cursor.at;
         if (cursor.next() != '{') cursor.expected("a JSON object", cursor.at);
         envelope.reserve(256);
@@ -29,7 +30,8 @@ class Scanner {
                 first = false;
                 continue;
             }
-            if (!first && !cursor.take(',')) cursor.expected(level.closer == '}' ? "',' or '}'" : "',' or ']'", cursor.at);
+            if (!first && !cursor.take(','))
+                cursor.expected(level.closer == '}' ? "',' or '}'" : "',' or ']'", cursor.at);
             if (level.closer == '}') key(level);
             first = value(level);
         }
@@ -95,17 +97,10 @@ class Scanner {
         } else if (c == '{' || c == '[') {
             open();
             return true;
-        } else {
-            skip_scalar();
+        } else if (!skip_scalar(cursor)) {
+            cursor.expected("a JSON value", cursor.at);
         }
         return false;
-    }
-
-    void skip_scalar() {
-        if (cursor.peek() == '"')
-            cursor.skip_string();
-        else if (!Number().read(cursor) && !cursor.take("true") && !cursor.take("false"))
-            cursor.expected("a JSON value", cursor.at);
     }
 
     void lift_data() {
@@ -114,8 +109,8 @@ class Scanner {
         size_t values = 1;
         if (cursor.peek() == '[')
             values = skip_array();
-        else if (!cursor.take("NaN") && !cursor.take("Infinity") && !cursor.take("-Infinity"))
-            skip_scalar();
+        else if (!skip_scalar(cursor) && !skip_non_finite(cursor))
+            cursor.expected("a JSON value", cursor.at);
         char text[64], *at = text, separator = '[';
         for (size_t number : {size_t(start - cursor.body), size_t(cursor.at - cursor.body), values}) {
             *at++ = separator;
