@@ -18,7 +18,7 @@ import msgspec
 
 from edge.errors import LoadError, quoted
 from edge.repository.folders import MANIFEST_FILE
-from edge.repository.names import name_problem
+from edge.repository.names import name_problem, stays_inside
 from edge.repository.text_file import read_text
 
 UNPACKED_LIMIT_BYTES = 16 << 30
@@ -56,7 +56,7 @@ def read_manifest(folder: Path) -> Manifest:
     if manifest.model_version == "all":
         problem = "modelVersion cannot be 'all', which the management API reserves"
     for file in (manifest.serialized_file, manifest.config_file):
-        if file and not _stays_inside(file):
+        if file and not stays_inside(file):
             problem = f"{quoted(file)} is outside the archive"
     if problem:
         raise LoadError(f"{MANIFEST_FILE}: {problem}")
@@ -147,7 +147,7 @@ def _members(file: IO[bytes], limit_bytes: int) -> Generator[_Member, None, None
             raise LoadError(f"more than {MOST_ENTRIES} entries")
         if total_bytes > limit_bytes:
             raise LoadError(f"larger than the limit of {limit_bytes} bytes when unpacked")
-        if not _stays_inside(name):
+        if not stays_inside(name):
             raise LoadError(f"the entry {quoted(name)} points outside the archive")
         if not is_plain:
             raise LoadError(f"the entry {quoted(name)} is a link or a device; only plain files are allowed")
@@ -170,8 +170,3 @@ def _listing(file: IO[bytes]) -> Iterator[tuple[str, int, bool, IO[bytes] | None
             is_plain = stat.S_IFMT(item.external_attr >> 16) in (0, stat.S_IFREG, stat.S_IFDIR)
             with zipped.open(item) as opened:
                 yield item.filename, item.file_size, is_plain, None if item.filename.endswith(("/", "\\")) else opened
-
-
-def _stays_inside(name: str) -> bool:
-    place = PurePosixPath(name.replace("\\", "/"))
-    return not place.is_absolute() and ".." not in place.parts and "\0" not in name

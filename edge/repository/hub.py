@@ -77,7 +77,7 @@ def _from_cache(address: str, repo: str, wanted: str) -> Path:
     snapshot = cached / "snapshots" / (cached / "refs/main").read_text().strip()
     files = [str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()]
     graph = choose_graph(address, files, wanted)
-    # The cache holds only what was fetched, so a quantised file may be alone there without being the repository's model.
+    # The cache holds only what was fetched, so a quantised file alone there need not be the repository's model.
     if not wanted.endswith(".onnx") and _REDUCED.search(posixpath.basename(graph)):
         raise FileNotFoundError(graph)
     return _collect(graph, files, lambda file: snapshot / file)

@@ -1,7 +1,8 @@
-"""Model and version names that are safe in URLs, metric labels and logs."""
+"""Names that are safe: of models and versions in URLs, labels and logs, and of files inside a folder."""
 
 import re
 import unicodedata
+from pathlib import PurePosixPath
 
 from edge.errors import quoted
 
@@ -30,3 +31,9 @@ def version_order(version: str) -> tuple[tuple[tuple[int, str], ...], str]:
     """Sorts numbers as numbers, so that 10 follows 9 and 1.10 follows 1.9."""
     parts = re.findall(r"([0-9]+)|([^0-9]+)", version)
     return tuple((int(digits) if digits else -1, letters) for digits, letters in parts), version
+
+
+def stays_inside(file_name: str) -> bool:
+    """Whether a relative name, with either kind of slash, leads nowhere above the folder that it starts in."""
+    place = PurePosixPath(file_name.replace("\\", "/"))
+    return not place.is_absolute() and ".." not in place.parts and "\0" not in file_name

@@ -2,15 +2,17 @@
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct, inspect, structs
 
 from edge.errors import BadRequest, LoadError, quoted
+from edge.repository.names import stays_inside
 from edge.repository.spec import ModelSettings, ModelSpec
 
 _BUILT_IN_HANDLERS = ("image_classifier", "text_embedder")
@@ -258,11 +260,10 @@ def _contradictions(settings: ModelSettings) -> Iterator[tuple[str, str]]:
 def _check_handler(handler: str, folders: Sequence[str]) -> None:
     if handler in _BUILT_IN_HANDLERS:
         return
-    file = PurePath(handler)
-    if file.suffix != ".py" or file.is_absolute() or ".." in file.parts or len(handler) > 200:
+    if not handler.endswith(".py") or not stays_inside(handler):
         raise _Invalid(
             "handler",
             f"handler: expected {', '.join(_BUILT_IN_HANDLERS)} or a .py file beside the model, got {quoted(handler)}",
         )
-    if not any(Path(folder, file).is_file() for folder in folders):
+    if not any(os.path.isfile(os.path.join(folder, handler)) for folder in folders):
         raise _Invalid("handler", f"handler: {quoted(handler)} is not in the model's folder")

@@ -1,0 +1,227 @@
+"""Reads Triton's model configuration: which files and versions, and the tensors and warm-ups that it declares."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from google.protobuf import json_format, text_format
+from msgspec import Struct, structs
+from tritonclient.grpc import model_config_pb2
+
+from edge.errors import LoadError, quoted
+from edge.repository import triton_tuning
+from edge.repository.names import stays_inside, version_order
+from edge.repository.settings import Layer
+from edge.repository.spec import DeclaredTensor, ModelSpec, SessionOptions, Warmup, WarmupInput
+from edge.repository.text_file import read_text
+from edge.tensors import ITEM_BYTES, Datatype, Shape
+
+PLATFORM = "onnxruntime_onnx"
+BACKEND = "onnxruntime"
+
+
+class TritonConfig(Struct, frozen=True, kw_only=True):
+    message: Any
+    is_override: bool
+    layer: Layer
+    session: SessionOptions
+    inputs: tuple[DeclaredTensor, ...]
+    outputs: tuple[DeclaredTensor, ...]
+    warmups: tuple[Warmup, ...]
+
+    @property
+    def file_name(self) -> str:
+        return str(self.message.default_model_filename)
+
+    def select_versions(self, present: Sequence[str]) -> list[str]:
+        ordered = sorted(present, key=version_order)
+        policy = self.message.version_policy
+        if policy.HasField("all"):
+            return ordered
+        if not policy.HasField("specific"):
+            return ordered[-(policy.latest.num_versions or 1) :]
+        wanted = {str(version) for version in policy.specific.versions}
+        if not wanted or not wanted <= set(present):
+            raise LoadError(
+                f"{self.layer.label}: version_policy asks for the versions [{', '.join(sorted(wanted))}], "
+                f"but the model has [{', '.join(ordered)}]"
+            )
+        return [version for version in ordered if version in wanted]
+
+    def describe(self, spec: ModelSpec) -> ModelSpec:
+        """Adds all that is not a setting."""
+        spec = structs.replace(
+            spec, session=self.session, triton_config=self.message.SerializeToString(deterministic=True)
+        )
+        # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
+        if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
+            return spec
+        size = self.message.max_batch_size
+        return structs.replace(
+            spec,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            warmups=self.warmups,
+            declared_batch_size=size if size or (self.inputs and self.outputs) else None,
+        )
+
+
+def from_file(file: Path, name: str) -> TritonConfig:
+    text = read_text(file, file.name)
+    try:
+        message = text_format.Parse(text, model_config_pb2.ModelConfig())
+    except text_format.ParseError as error:
+        number = error.GetLine()
+        where = f", line {number}" if number else ""
+        raise LoadError(f"{file.name}{where}: {_one_line(str(error).split(' : ', 1)[-1])}") from None
+    return _read(message, file.name, name, file.parent, is_override=False)
+
+
+def from_json(text: str, name: str, root: Path) -> TritonConfig:
+    label = "the config override"
+    if not text.lstrip().startswith("{"):
+        raise LoadError(f"{label}: expected a JSON object, got {quoted(text)}")
+    try:
+        message = json_format.Parse(text, model_config_pb2.ModelConfig())
+    except json_format.ParseError as error:
+        raise LoadError(f"{label}: {_one_line(str(error))}") from None
+    return _read(message, label, name, root, is_override=True)
+
+
+def _one_line(text: str) -> str:
+    line = text.partition("\n")[0]
+    return ascii(line[:300])[1:-1].replace("\\'", "'")
+
+
+def _read(message: Any, label: str, name: str, root: Path, *, is_override: bool) -> TritonConfig:
+    try:
+        for field in _unsupported(message):
+            raise LoadError(f"{field} is not supported, and the model would answer differently without it")
+        if message.max_batch_size < 0:
+            raise LoadError(f"max_batch_size: expected 0 or more, got {message.max_batch_size}")
+        _check_file_name("default_model_filename", message.default_model_filename)
+        values, session, warnings = triton_tuning.read(message)
+        if message.name and message.name != name:
+            warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
+        warmups = tuple(_warmups(message, root, warnings))
+        return TritonConfig(
+            message=message,
+            is_override=is_override,
+            layer=Layer(label, values, tuple(f"{label}: {warning}" for warning in warnings)),
+            session=session,
+            inputs=_tensors(message, "input", root),
+            outputs=_tensors(message, "output", root),
+            warmups=warmups,
+        )
+    except LoadError as error:
+        raise LoadError(f"{label}: {error}") from None
+
+
+def _unsupported(message: Any) -> Iterator[str]:
+    for field in ("sequence_batching", "ensemble_scheduling"):
+        if message.HasField(field):
+            yield field
+    for field, expected in (("platform", PLATFORM), ("backend", BACKEND)):
+        if getattr(message, field) not in ("", expected):
+            raise LoadError(
+                f"{field} {quoted(getattr(message, field))} is not supported; Edge serves only ONNX ('{expected}')"
+            )
+    used = {
+        "batch_input": message.batch_input,
+        "batch_output": message.batch_output,
+        "cc_model_filenames": message.cc_model_filenames,
+        "model_operations": message.model_operations.op_library_filename,
+        "model_repository_agents": message.model_repository_agents.agents,
+        "model_transaction_policy.decoupled": message.model_transaction_policy.decoupled,
+    }
+    yield from (field for field, value in used.items() if value)
+    for tensor in (*message.input, *message.output):
+        for field in ("allow_ragged_batch", "is_shape_tensor", "is_non_linear_format_io"):
+            if getattr(tensor, field, False):
+                yield f"{field} (on {quoted(tensor.name)})"
+
+
+def _tensors(message: Any, kind: str, root: Path) -> tuple[DeclaredTensor, ...]:
+    batch_axis = (-1,) if message.max_batch_size else ()
+    tensors: dict[str, DeclaredTensor] = {}
+    for item in getattr(message, kind):
+        where = f"{kind} {quoted(item.name)}"
+        if not item.name or item.name in tensors:
+            raise LoadError(f"{where}: each {kind} needs a name of its own")
+        dims, reshape = _shape(where, item.dims, least=-1), None
+        if item.HasField("reshape"):
+            reshape = _shape(where, item.reshape.shape, least=-1)
+            # With the same number of -1 axes, the products are equal exactly when the fixed sizes agree.
+            if math.prod(dims) != math.prod(reshape) or dims.count(-1) != reshape.count(-1):
+                raise LoadError(f"{where}: dims {list(dims)} and reshape {list(reshape)} hold different sizes")
+        tensors[item.name] = DeclaredTensor(
+            item.name,
+            _datatype(where, item.data_type),
+            batch_axis + dims,
+            reshape=None if reshape is None else batch_axis + reshape,
+            optional=getattr(item, "optional", False),
+            labels=_labels(root, item.label_filename) if getattr(item, "label_filename", "") else None,
+        )
+    return tuple(tensors.values())
+
+
+def _shape(where: str, dims: Sequence[int], *, least: int) -> Shape:
+    if any(size < least for size in dims):
+        raise LoadError(f"{where}: expected sizes of {least} or more, got {list(dims)}")
+    return tuple(dims)
+
+
+def _datatype(where: str, number: int) -> Datatype:
+    known = model_config_pb2.DataType.DESCRIPTOR.values_by_number.get(number)
+    name = known.name.removeprefix("TYPE_").replace("STRING", "BYTES") if known else ""
+    if name not in ITEM_BYTES:
+        raise LoadError(f"{where}: data_type is missing or unknown; expected one such as TYPE_FP32")
+    return cast(Datatype, name)
+
+
+def _labels(root: Path, file_name: str) -> tuple[str, ...]:
+    _check_file_name("label_filename", file_name)
+    text = read_text(root / file_name, f"label_filename {quoted(file_name)}")
+    return tuple(text.removesuffix("\n").split("\n")) if text else ()
+
+
+def _check_file_name(field: str, file_name: str) -> None:
+    if not stays_inside(file_name):
+        raise LoadError(f"{field}: expected a file inside the model's folder, got {quoted(file_name)}")
+
+
+def _warmups(message: Any, root: Path, warnings: list[str]) -> Iterator[Warmup]:
+    for entry in message.model_warmup:
+        where = f"model_warmup {quoted(entry.name)}"
+        if not entry.batch_size:
+            warnings.append(f"{where} is skipped, as in Triton, because it has no batch_size")
+        elif not message.max_batch_size and not message.input:
+            warnings.append(f"{where} is skipped; give max_batch_size or the inputs, so that its dims are clear")
+        elif entry.batch_size > max(message.max_batch_size, 1):
+            raise LoadError(f"{where}: batch_size {entry.batch_size} is over max_batch_size {message.max_batch_size}")
+        else:
+            batch_axis = (entry.batch_size,) if message.max_batch_size else ()
+            inputs = [
+                WarmupInput(
+                    name,
+                    _datatype(where, item.data_type),
+                    batch_axis + _shape(where, item.dims, least=0),
+                    _warmup_source(where, item, root),
+                )
+                for name, item in sorted(entry.inputs.items())
+            ]
+            yield Warmup(entry.name, tuple(inputs), max(entry.count, 1))
+
+
+def _warmup_source(where: str, item: Any, root: Path) -> str:
+    kind = item.WhichOneof("input_data_type")
+    if kind is None:
+        raise LoadError(f"{where}: each input needs zero_data, random_data or input_data_file")
+    if kind != "input_data_file":
+        return "zeros" if kind == "zero_data" else "random"
+    _check_file_name(kind, item.input_data_file)
+    file = root / "warmup" / item.input_data_file
+    if not file.is_file():
+        raise LoadError(f"{where}: {quoted(file.relative_to(root))} is missing")
+    return str(file)
