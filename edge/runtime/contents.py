@@ -1,0 +1,34 @@
+"""Identifies a model by the contents of its files."""
+
+import hashlib
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+
+from edge.errors import LoadError, quoted
+
+_CHUNK_BYTES = 1 << 20
+
+
+def content_hash(folder: Path, files: Sequence[str]) -> str:
+    digest = hashlib.sha256()
+    for name in files:
+        if not (folder / name).is_file():
+            raise LoadError(f"the file {quoted(name)} is missing")
+        with (folder / name).open("rb", buffering=0) as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """Changes when the file is written or replaced."""
+    if not path.is_file():
+        raise LoadError(f"the file {quoted(path.name)} is missing")
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def may_hold_zipmap(path: Path) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b"ZipMap") >= 0

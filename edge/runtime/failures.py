@@ -1,0 +1,80 @@
+"""Tells from an exception what kind of failure it is, and rewords it for a caller."""
+
+import re
+
+from edge.runtime.model import FailureKind, RunFailure
+
+_MESSAGE_LIMIT = 600
+#: The CUDA errors after which only a new process can use the device, by code, by name and by description.
+_STICKY = re.compile(
+    r"CUDA (?:failure|error):? (?:226|700|702|710|71[4-9]|721|810|911)\b"
+    r"|cudaError(?:Contained|IllegalAddress|LaunchTimeout|Assert|HardwareStackError|IllegalInstruction"
+    r"|MisalignedAddress|InvalidAddressSpace|InvalidPc|LaunchFailure|TensorMemoryLeak|MpsClientTerminated"
+    r"|ExternalDevice|ECCUncorrectable)"
+    r"|an illegal (?:memory access|instruction) was encountered|unspecified launch failure"
+    r"|device-side assert triggered|uncorrectable ECC error"
+)
+_OUT_OF_MEMORY = re.compile(
+    r"Failed to allocate memory|Available memory of|bad_alloc|cudaErrorMemoryAllocation|CUDA failure 2\b"
+    r"|CUDA (?:error: )?out of memory|_STATUS_ALLOC_FAILED|_ALLOCATION_FAILED"
+)
+_DEVICE = re.compile(r"\b(?:CUDA|CUBLAS|CUDNN|CUDNN_FE|CUFFT|CURAND) (?:failure|error)|TensorRT EP")
+#: ONNX Runtime's exceptions share no base class, and a kernel may refuse values with any of these.
+_REFUSALS = ("InvalidArgument", "Fail", "RuntimeException")
+
+_NOISE = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?s)\s*Stacktrace:.*", ""),
+        (r"\[ONNXRuntimeError\] : \d+ : \w+ : ", ""),
+        (r"\s*; (?:GPU|hostname|file|line|expr)=[^;\n]*", ""),
+        (r"Load model from .*? failed:\s*", ""),
+        # A source position, and the C++ signature that follows it.
+        (
+            r"\S+\.(?:cc|cpp|cu|cuh|h|hpp):\d+ (?:[^()\n]{0,300}\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? )?",
+            "",
+        ),
+        (r"Non-zero status code returned while running (\S+) node\. Name:'' Status Message:", r"\1 node:"),
+        (r"Non-zero status code returned while running (\S+) node\. Name:('.*?') Status Message:", r"\1 node \2:"),
+        # Nodes are often named like paths, but come in single quotes.
+        (r"(?<![\w'/.:])/(?:[^\s/\"']+/)+", ""),
+        (r"(?<=: )'/(?:[^\s/\"']+/)+", "'"),
+        (r"\s+", " "),
+    )
+]
+
+
+def classify(error: BaseException) -> RunFailure:
+    """For an exception from anywhere in a run, a handler's code included."""
+    if isinstance(error, RunFailure):
+        return error
+    text = str(error)
+    kind: FailureKind = "internal"
+    if _STICKY.search(text):
+        kind = "fatal"
+    elif isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        kind = "out_of_memory"
+    elif _is_refusal(error) and not _DEVICE.search(text):
+        kind = "rejected"
+    return RunFailure(kind, describe(error))
+
+
+def classify_on_cpu(error: BaseException) -> RunFailure:
+    """A message can quote a caller's text, which must not pass for the fault of a device that is not in use."""
+    failure = classify(error)
+    if _is_refusal(error) and failure.kind != "out_of_memory":
+        return RunFailure("rejected", failure.message)
+    return failure
+
+
+def describe(error: BaseException) -> str:
+    """One line, without host names, folders or source positions."""
+    text = str(error)[: 8 * _MESSAGE_LIMIT]
+    for pattern, replacement in _NOISE:
+        text = pattern.sub(replacement, text)
+    text = text.strip(" ;").encode(errors="replace").decode()
+    return text[:_MESSAGE_LIMIT] or type(error).__name__
+
+
+def _is_refusal(error: BaseException) -> bool:
+    return type(error).__module__.startswith("onnxruntime") and type(error).__name__ in _REFUSALS

@@ -1,0 +1,41 @@
+"""`padBatchTo`: fills each batch up to one of a few fixed sizes, because GPU kernels are planned per shape."""
+
+import sys
+
+import numpy as np
+
+from edge.inference import Batching
+from edge.runtime.model import Arrays
+from edge.runtime.samples import required_inputs
+from edge.runtime.session import Session
+
+
+class FilledModel:
+    """A `Model`. With no sizes, it is the session itself."""
+
+    def __init__(self, session: Session, batching: Batching, sizes: tuple[int, ...]) -> None:
+        self.signature = session.signature
+        self.batching = batching
+        self._session = session
+        self._sizes = sorted(sizes)
+        self._required_count = len(required_inputs(session.signature))
+
+    def run(self, inputs: Arrays) -> Arrays:
+        # An optional input was never probed, and need not have rows.
+        if not self._sizes or len(inputs) != self._required_count:
+            return self._session.run(inputs)
+        rows, *others = {len(array) for array in inputs.values()}
+        size = next((size for size in self._sizes if size >= rows), rows)
+        if others or rows in (0, size):
+            return self._session.run(inputs)
+        outputs = self._session.run(repeat_rows(inputs, size))
+        if all(array.shape[:1] == (size,) for array in outputs.values()):
+            return {name: array[:rows] for name, array in outputs.items()}
+        print("padBatchTo is now off: the model's outputs do not have a row for each input row", file=sys.stderr)
+        self._sizes = []
+        return self._session.run(inputs)
+
+
+def repeat_rows(inputs: Arrays, size: int) -> Arrays:
+    """Copies of real rows are sure to be as acceptable to the model as those are, which zeros are not."""
+    return {name: array[np.arange(size) % len(array)] for name, array in inputs.items()}

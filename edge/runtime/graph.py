@@ -1,0 +1,163 @@
+"""Reads from an ONNX file what a session cannot tell: exact shapes, weight files, and what stands behind a ZipMap."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from msgspec import Struct
+
+from edge.errors import LoadError, quoted
+from edge.tensors import Datatype, Signature, TensorSpec
+
+#: By `TensorProto.DataType`.
+_DATATYPES: dict[int, Datatype] = {
+    1: "FP32", 2: "UINT8", 3: "INT8", 4: "UINT16", 5: "INT16", 6: "INT32", 7: "INT64", 8: "BYTES", 9: "BOOL",
+    10: "FP16", 11: "FP64", 12: "UINT32", 13: "UINT64", 16: "BF16",
+}  # fmt: skip
+#: Before this IR version every weight is listed as an input, and none can be overridden.
+_OVERRIDABLE_IR_VERSION = 4
+
+
+class Graph(Struct, frozen=True):
+    signature: Signature
+    #: Outputs that no protocol can carry, each with the reason. A config may leave them out.
+    unservable: dict[str, str]
+    #: Relative to the model file's folder.
+    weight_files: tuple[str, ...]
+    #: A kind of node that makes each row depend on its batch-mates, if there is one.
+    row_mixing_node: str
+    #: The model to run in place of the file, where a ZipMap was undone.
+    rewritten: bytes | None
+
+
+def read_graph(path: Path) -> Graph:
+    from google.protobuf.message import DecodeError
+
+    schema = _import_schema()
+    try:
+        model = schema.ModelProto.FromString(path.read_bytes())
+    except DecodeError:
+        model = None
+    if model is None or not model.graph.output:
+        raise LoadError(f"{path.name} is not a whole ONNX model: it is cut short, corrupt or in another format")
+    graph = model.graph
+    classes = _undo_zipmaps(graph)
+
+    weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
+    inputs, first_axes = [], set()
+    for value in graph.input:
+        if value.name in weights and model.ir_version < _OVERRIDABLE_IR_VERSION:
+            continue
+        optional = value.name in weights or value.type.HasField("optional_type")
+        value_type = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+        if not (problem := _unservable(schema, value_type)):
+            inputs.append(_tensor_spec(value.name, value_type, optional=optional))
+        elif not optional:
+            raise LoadError(f"input {quoted(value.name)} {problem}")
+        if not optional:
+            axes = value_type.tensor_type.shape.dim
+            first_axes.add((axes[0].dim_param or (value.name,)) if axes and axes[0].dim_value <= 0 else None)
+
+    problems = {value.name: _unservable(schema, value.type) for value in graph.output}
+    outputs = {
+        value.name: _tensor_spec(value.name, value.type, classes=classes.get(value.name))
+        for value in graph.output
+        if not problems[value.name]
+    }
+    nodes = list(_all_nodes([*graph.node, *(node for function in model.functions for node in function.node)]))
+    return Graph(
+        Signature(tuple(inputs), tuple(outputs.values()), shares_rows=len(first_axes) == 1 and None not in first_axes),
+        unservable={name: problem for name, problem in problems.items() if problem},
+        weight_files=_weight_files(graph, nodes),
+        row_mixing_node=next((node.op_type for node in nodes if node.op_type.startswith("DynamicQuantize")), ""),
+        rewritten=model.SerializeToString() if classes else None,
+    )
+
+
+def _import_schema() -> Any:
+    """ONNX's protobuf classes alone. The rest of that package would add a quarter to a worker's start."""
+    package = importlib.util.find_spec("onnx")
+    folders = package and package.submodule_search_locations
+    spec = importlib.machinery.PathFinder.find_spec("onnx.onnx_ml_pb2", folders) if folders else None
+    if spec is None or spec.loader is None:
+        return importlib.import_module("onnx")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _unservable(schema: Any, value_type: Any) -> str:
+    kind = value_type.WhichOneof("value")
+    if kind != "tensor_type":
+        return f"is of type {(kind or 'unknown').removesuffix('_type')}, and only tensors can be served"
+    code = value_type.tensor_type.elem_type
+    if code not in _DATATYPES:
+        known = schema.TensorProto.DataType
+        return f"has the datatype {known.Name(code) if code in known.values() else code}, which cannot be served"
+    return ""
+
+
+def _tensor_spec(
+    name: str, value_type: Any, *, optional: bool = False, classes: tuple[str | int, ...] | None = None
+) -> TensorSpec:
+    tensor = value_type.tensor_type
+    shape = tuple(max(axis.dim_value, -1) if axis.HasField("dim_value") else -1 for axis in tensor.shape.dim)
+    return TensorSpec(
+        name, _DATATYPES[tensor.elem_type], shape if tensor.HasField("shape") else None, optional, classes
+    )
+
+
+def _undo_zipmaps(graph: Any) -> dict[str, tuple[str | int, ...]]:
+    """Makes each list of {class: probability} maps the tensor that it was built from, and gives the classes."""
+    classes: dict[str, tuple[str | int, ...]] = {}
+    for output in graph.output:
+        if not output.type.sequence_type.elem_type.HasField("map_type"):
+            continue
+        producers = {name: node for node in graph.node for name in node.output}
+        chain = [output.name]
+        while (node := producers.pop(chain[-1], None)) is not None and node.op_type == "Identity":
+            chain.append(node.input[0])
+        if node is None or node.op_type != "ZipMap":
+            continue
+        labels = [label for each in node.attribute for label in (*each.strings, *each.ints)]
+        classes[output.name] = tuple(x.decode(errors="replace") if isinstance(x, bytes) else x for x in labels)
+        element = output.type.sequence_type.elem_type.map_type.value_type.tensor_type.elem_type or 1
+        node.op_type, node.domain = "Cast", ""
+        del node.attribute[:]
+        node.attribute.add(name="to", i=element, type="INT")
+        for value in [value for value in graph.value_info if value.name in chain]:
+            graph.value_info.remove(value)
+        output.type.tensor_type.elem_type = element
+        output.type.tensor_type.shape.dim.add()
+        output.type.tensor_type.shape.dim.add(dim_value=len(labels))
+    return classes
+
+
+def _all_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _all_nodes(attribute.g.node)
+
+
+def _weight_files(graph: Any, nodes: list[Any]) -> tuple[str, ...]:
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    tensors = [attribute.t for attribute in attributes if attribute.HasField("t")]
+    for each in (graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))):
+        tensors += each.initializer
+        tensors += [part for sparse in each.sparse_initializer for part in (sparse.values, sparse.indices)]
+    locations = {
+        PurePosixPath(entry.value)
+        for tensor in tensors
+        if tensor.data_location == tensor.EXTERNAL
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    for location in locations:
+        if location.is_absolute() or ".." in location.parts:
+            raise LoadError(f"the weight file {quoted(location.name)} lies outside the model's folder")
+    return tuple(sorted(map(str, locations)))

@@ -1,0 +1,64 @@
+"""The life of a model worker: load, report, run batches, exit."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import sys
+import traceback
+from typing import NoReturn
+
+from edge.errors import LoadError
+from edge.ipc.messages import LoadFailed, decode_start, encode
+from edge.ipc.parent import Parent
+
+
+def run(parent: Parent) -> NoReturn:
+    # Both are read when their library is imported. numpy's thread pool would cost start-up time and do no work.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        clean = _work(parent)
+    except ConnectionError:
+        clean = True
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Tearing down a session takes time, and hangs on a broken device or a handler's threads.
+    os._exit(0 if clean else 1)
+
+
+def _work(parent: Parent) -> bool:
+    gc.disable()
+    message = parent.receive()
+    if message is None:
+        return True
+    try:
+        from edge.runtime.batches import serve
+        from edge.runtime.loading import load
+
+        ready = load(decode_start(message))
+    except Exception as error:
+        parent.send(encode(LoadFailed(_explain(error))))
+        return False
+    _settle_memory()
+    parent.send(encode(ready.report))
+    return serve(parent, ready)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, LoadError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{os.path.basename(error.filename)} cannot be read: {error.strerror}"
+    traceback.print_exc()
+    return f"loading failed with {type(error).__name__}; see the server's log"
+
+
+def _settle_memory() -> None:
+    """Gives back what loading used, and spares later collections from walking what stays."""
+    gc.collect(0)
+    gc.freeze()
+    gc.enable()
+    # Only glibc has it.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

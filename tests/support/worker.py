@@ -1,0 +1,80 @@
+"""The least of a front: starts a real worker process and talks to it."""
+
+import os
+import socket
+import subprocess
+import sys
+
+from edge._native.state_table import ROW_BYTES, Row
+from edge.ipc.messages import Done, Run, Start, decode_report, encode
+from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
+from edge.ipc.slot import ALIGNMENT_BYTES, Slot, create_memory
+from edge.repository.spec import ModelSettings, ModelSpec
+from edge.tensors import Tensor, from_array, to_array
+
+
+def start_message(path, *, facts=None, settings=None, **spec_fields):
+    spec = ModelSpec(
+        name="model",
+        version="1",
+        path=str(path),
+        folders=(str(path.parent),),
+        settings=ModelSettings(**(settings or {})),
+        **spec_fields,
+    )
+    return Start(spec, facts, device_id=0, threads=1, may_spin=False, cache_dir=str(path.parent / "cache"))
+
+
+class Worker:
+    def __init__(self, start):
+        self._socket, theirs = socket.socketpair()
+        self._reader = self._socket.makefile("rb")
+        table = create_memory("table", ROW_BYTES)
+        self.row = Row(table, 0)
+        self._inputs, self._outputs = Slot(), Slot()
+        fds = [theirs.fileno(), table, self._inputs.fd, self._outputs.fd]
+        arguments = map(str, [os.getpid(), *fds[:2], 0, *fds[2:]])
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "edge", CHILD_ARGUMENT, "worker", *arguments], pass_fds=fds
+        )
+        theirs.close()
+        os.close(table)
+        self.report = self._ask(start)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        for each in (self._reader, self._socket, self._inputs, self._outputs):
+            each.close()
+
+    def hang_up(self):
+        self._socket.shutdown(socket.SHUT_WR)
+
+    def run(self, **arrays):
+        """Arrays by name, or the `Failed` message. Text comes back as `bytes`."""
+        signature = self.report.facts.signature
+        placements, offset = [], 0
+        for spec in signature.inputs:
+            if spec.name in arrays:
+                tensor = from_array(spec.name, spec.datatype, arrays[spec.name])
+                size = len(tensor.data)
+                self._inputs.writable(offset + size)[offset : offset + size] = tensor.data
+                placements.append((spec.name, tensor.shape, offset, size))
+                offset += size + -size % ALIGNMENT_BYTES
+        report = self._ask(Run(placements))
+        if not isinstance(report, Done):
+            return report
+        outputs = {}
+        for spec, (name, shape, offset, size) in zip(signature.outputs, report.outputs, strict=True):
+            data = bytes(self._outputs.readable(offset + size)[offset : offset + size])
+            outputs[name] = to_array(Tensor(name, spec.datatype, shape, data))
+        return outputs
+
+    def _ask(self, message):
+        data = encode(message)
+        self._socket.sendall(FRAME_LENGTH.pack(len(data)) + data)
+        (size,) = FRAME_LENGTH.unpack(self._reader.read(FRAME_LENGTH.size))
+        return decode_report(self._reader.read(size))
