@@ -5,7 +5,6 @@
 
 #include "tensor_json_parse.h"
 #include "tensor_json_scan.h"
-#include "tensor_json_walk.h"
 #include "tensor_json_write.h"
 
 namespace tensor_json {
@@ -46,47 +45,24 @@ inline void scan_body(const Buffer &body, std::string &envelope) {
     Scanner(body.text().data(), body.size(), envelope).run();
 }
 
-inline Cursor span_of(const Buffer &body, size_t start, size_t end) {
+inline size_t parse_span(const Buffer &body, size_t start, size_t end, Datatype datatype, const Shape &shape,
+                         char *memory, size_t room) {
     if (start > end || end > body.size()) throw std::invalid_argument("the data lies outside the body");
+    GilReleased released(end - start);
     const char *text = body.text().data();
-    Cursor cursor{text, text + start, text + end};
-    cursor.skip_byte_order_mark();
-    return cursor;
+    return parse_data({text, text + start, text + end}, datatype, shape, {memory, room});
 }
 
-inline size_t parse_span(Cursor span, const Target &target, char *memory, size_t room) {
-    GilReleased released(span.end - span.at);
-    return parse_data(span, target, {memory, room});
-}
-
-inline size_t infer_span(Cursor span, Shape &shape) {
-    GilReleased released(span.end - span.at);
-    return infer_shape(span, shape);
-}
-
-inline void list_span(Cursor span, size_t limit, std::vector<Child> &children) {
-    GilReleased released(span.end - span.at);
-    find_children(span, limit, children);
-}
-
-// Writes a flat array if the shape is null.
-inline PyObject *write_array(const Buffer &data, Datatype datatype, const Shape *nested) {
-    Shape flat;
-    const Shape &shape = nested ? *nested : flat;
-    size_t bound;
-    {
-        GilReleased released(datatype == BYTES ? data.size() : 0);
-        if (!nested) flat.add(count_values(datatype, data.text()));
-        bound = json_size_bound(datatype, shape, data.text());
-    }
+inline PyObject *write_array(const Buffer &data, Datatype datatype) {
     char small[4096];
-    if (bound <= sizeof small) return PyBytes_FromStringAndSize(small, write_data(small, datatype, shape, data.text()));
+    size_t bound = json_size_bound(datatype, data.size());
+    if (bound <= sizeof small) return PyBytes_FromStringAndSize(small, write_data(small, datatype, data.text()));
     PyObject *text = PyBytes_FromStringAndSize(nullptr, bound);
     if (!text) return nullptr;
     size_t size;
     try {
-        GilReleased released(bound);
-        size = write_data(PyBytes_AS_STRING(text), datatype, shape, data.text());
+        GilReleased released(data.size());
+        size = write_data(PyBytes_AS_STRING(text), datatype, data.text());
     } catch (...) {
         Py_DECREF(text);
         throw;

@@ -1,4 +1,4 @@
-"""Tensor data to and from JSON, and the checks on binary data that are too slow in Python.
+"""Tensor data to and from JSON, and the checks on tensors that are too slow in Python.
 
 Bad input raises ValueError, with a message fit for the caller. Nothing here keeps state, and large data is handled with
 the GIL released.
@@ -8,7 +8,6 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t
 from libcpp.string cimport string
-from libcpp.vector cimport vector
 
 
 cdef extern from "tensor_json.h" namespace "tensor_json":
@@ -19,33 +18,15 @@ cdef extern from "tensor_json.h" namespace "tensor_json":
     const size_t *ITEM_BYTES
 
     cppclass Shape:
-        int rank
-        int64_t *dims
         void add(int64_t dim) except +
         size_t elements() except +
-
-    cppclass Target:
-        Datatype datatype
-        Shape shape
-        bint null_is_nan
-
-    cppclass Cursor:
-        pass
-
-    cppclass Child:
-        bint has_key
-        string key
-        size_t start, end
 
     cppclass Buffer:
         int hold(object owner) except -1
 
     void scan_body(const Buffer &body, string &envelope) except +
-    Cursor span_of(const Buffer &body, size_t start, size_t end) except +
-    size_t parse_span(Cursor span, const Target &target, char *memory, size_t room) except +
-    size_t infer_span(Cursor span, Shape &shape) except +
-    void list_span(Cursor span, size_t limit, vector[Child] &children) except +
-    bytes write_array(const Buffer &data, Datatype datatype, const Shape *nested) except +
+    size_t parse_span(const Buffer &body, size_t start, size_t end, Datatype, const Shape &, char *, size_t) except +
+    bytes write_array(const Buffer &data, Datatype datatype) except +
     void check_values(const Buffer &data, Datatype datatype, size_t elements) except +
     void check_all_utf8(const Buffer &data) except +
 
@@ -78,63 +59,31 @@ def scan(body, /):
     return PyBytes_FromStringAndSize(envelope.data(), envelope.size())
 
 
-cdef bytes parse_values(Cursor span, Target &target, size_t values):
-    cdef size_t size = values * ITEM_BYTES[<int>target.datatype]
-    if values != target.shape.elements() or target.datatype == BYTES:
-        # A pass that stores nothing: it finds out exactly what is wrong, or measures the strings.
-        size = parse_span(span, target, NULL, 0)
-    data = PyBytes_FromStringAndSize(NULL, size)
-    parse_span(span, target, PyBytes_AS_STRING(data), size)
-    return data
-
-
 def parse(body, list span not None, str datatype, tuple dims not None, /):
-    """The bytes of the tensor whose JSON, flat or nested, lies at a span that `scan` gave for `body`."""
+    """The bytes of the tensor whose JSON lies at `span` of `body`."""
     cdef Buffer text
-    cdef Target target
-    cdef size_t start, end, values
+    cdef Shape shape
+    cdef Datatype code = datatype_code(datatype)
+    cdef size_t start, end, values, elements, size
     text.hold(body)
     start, end, values = span
-    target.datatype = datatype_code(datatype)
-    read_shape(dims, target.shape)
-    return parse_values(span_of(text, start, end), target, values)
-
-
-def parse_inferred(body, size_t start, size_t end, str datatype, bint null_is_nan=False):
-    """The shape that the nesting of `body[start:end]` gives, and the tensor's bytes."""
-    cdef Buffer text
-    cdef Target target
-    text.hold(body)
-    cdef Cursor span = span_of(text, start, end)
-    target.datatype = datatype_code(datatype)
-    target.null_is_nan = null_is_nan
-    data = parse_values(span, target, infer_span(span, target.shape))
-    return tuple([target.shape.dims[axis] for axis in range(target.shape.rank)]), data
-
-
-def children(body, size_t start, size_t end, size_t limit):
-    """The key (None in an array), start and end of each item of the container at `body[start:end]`."""
-    cdef Buffer text
-    cdef vector[Child] found
-    text.hold(body)
-    list_span(span_of(text, start, end), limit, found)
-    return [(child.key.decode() if child.has_key else None, child.start, child.end) for child in found]
+    read_shape(dims, shape)
+    elements = shape.elements()
+    if code == BYTES or values != elements:
+        # A pass that stores nothing: it measures strings, or finds out exactly what is wrong.
+        size = parse_span(text, start, end, code, shape, NULL, 0)
+    else:
+        size = elements * ITEM_BYTES[<int>code]
+    data = PyBytes_FromStringAndSize(NULL, size)
+    parse_span(text, start, end, code, shape, PyBytes_AS_STRING(data), size)
+    return data
 
 
 def write(data, str datatype, /):
     """A tensor's bytes as a flat JSON array. BYTES elements must be UTF-8."""
     cdef Buffer values
     values.hold(data)
-    return write_array(values, datatype_code(datatype), NULL)
-
-
-def write_nested(data, str datatype, tuple dims not None, /):
-    """As `write`, but nested as the shape is. A scalar is a bare value."""
-    cdef Buffer values
-    cdef Shape shape
-    values.hold(data)
-    read_shape(dims, shape)
-    return write_array(values, datatype_code(datatype), &shape)
+    return write_array(values, datatype_code(datatype))
 
 
 def count_elements(tuple dims not None, /):
@@ -156,3 +105,24 @@ def check_text(data, /):
     cdef Buffer values
     values.hold(data)
     check_all_utf8(values)
+
+
+def conforms(list tensors not None, tuple specs not None, /):
+    """Whether each tensor has the name, datatype and shape of the TensorSpec in the same place."""
+    cdef tuple shape, pattern
+    cdef Py_ssize_t index, axis
+    if len(tensors) != len(specs):
+        return False
+    for index in range(len(specs)):
+        tensor, spec = tensors[index], specs[index]
+        if tensor.name != spec.name or tensor.datatype != spec.datatype:
+            return False
+        shape, pattern = tensor.shape, spec.shape
+        if pattern is None:
+            continue
+        if len(shape) != len(pattern):
+            return False
+        for axis in range(len(pattern)):
+            if pattern[axis] != -1 and pattern[axis] != shape[axis]:
+                return False
+    return True

@@ -34,14 +34,8 @@ inline void check_utf8(size_t index, std::string_view element) {
     }
 }
 
-inline size_t count_values(Datatype datatype, std::string_view data) {
-    if (datatype == BYTES) return for_each_string(data, [](size_t, std::string_view) {});
-    if (data.size() % ITEM_BYTES[datatype]) throw std::invalid_argument("the data ends inside an element");
-    return data.size() / ITEM_BYTES[datatype];
-}
-
 inline void check_strings(std::string_view data, size_t elements) {
-    size_t found = count_values(BYTES, data);
+    size_t found = for_each_string(data, [](size_t, std::string_view) {});
     if (found != elements)
         throw std::invalid_argument("the shape needs " + std::to_string(elements) + " elements, but the data has " +
                                     std::to_string(found));

@@ -66,10 +66,6 @@ struct Cursor {
         return true;
     }
 
-    void skip_byte_order_mark() {
-        if (at == body) take("\xEF\xBB\xBF");
-    }
-
     [[noreturn]] __attribute__((cold)) void fail(const std::string &problem, const char *where) const {
         const char *line = where;
         while (line > body && line[-1] != '\n') --line;

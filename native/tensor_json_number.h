@@ -125,15 +125,4 @@ struct Number {
     }
 };
 
-inline bool skip_scalar(Cursor &cursor) {
-    if (cursor.peek() != '"')
-        return Number().read(cursor) || cursor.take("true") || cursor.take("false") || cursor.take("null");
-    cursor.skip_string();
-    return true;
-}
-
-inline bool skip_non_finite(Cursor &cursor) {
-    return cursor.take("NaN") || cursor.take("Infinity") || cursor.take("-Infinity");
-}
-
 }  // namespace tensor_json

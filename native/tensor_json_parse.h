@@ -7,23 +7,15 @@
 
 namespace tensor_json {
 
-// What the data must be.
-struct Target {
-    Datatype datatype;
-    Shape shape;
-    bool null_is_nan = false;
-};
-
 template <class T>
 class Parser {
   public:
-    Parser(Cursor cursor, const Target &target, Sink sink)
-        : cursor(cursor), target(target), shape(target.shape), sink(sink) {}
+    Parser(Cursor cursor, Datatype datatype, const Shape &shape, Sink sink)
+        : cursor(cursor), datatype(datatype), shape(shape), sink(sink) {}
 
     // Returns the size of the tensor's bytes, whether or not the sink had room for them.
     size_t run() {
         size_t values = 1, elements = shape.elements();
-        cursor.next();
         if (!cursor.take('[')) {
             element();
         } else if (cursor.next() == '[') {
@@ -32,7 +24,6 @@ class Parser {
         } else {
             values = row();
         }
-        cursor.next();
         if (cursor.at != cursor.end) cursor.expected("the end of the data", cursor.at);
         if (values != elements)
             throw std::invalid_argument("shape " + shape.text() + " needs " + std::to_string(elements) +
@@ -42,7 +33,7 @@ class Parser {
 
   private:
     Cursor cursor;
-    const Target &target;
+    Datatype datatype;
     const Shape &shape;
     Sink sink;
 
@@ -139,20 +130,20 @@ class Parser {
     }
 
     double non_finite() {
-        if (cursor.take("NaN") || (target.null_is_nan && cursor.take("null"))) return NAN;
+        if (cursor.take("NaN")) return NAN;
         if (cursor.take("Infinity")) return INFINITY;
         if (cursor.take("-Infinity")) return -INFINITY;
         refuse("a number", cursor.at);
     }
 
     [[noreturn]] __attribute__((cold)) void refuse(const std::string &wanted, const char *where) const {
-        cursor.expected(wanted + " for " + DATATYPE_NAMES[target.datatype], where);
+        cursor.expected(wanted + " for " + DATATYPE_NAMES[datatype], where);
     }
 };
 
-inline size_t parse_data(Cursor cursor, const Target &target, Sink sink) {
-    return with_element_type(target.datatype,
-                             [&](auto element) { return Parser<decltype(element)>(cursor, target, sink).run(); });
+inline size_t parse_data(Cursor cursor, Datatype datatype, const Shape &shape, Sink sink) {
+    return with_element_type(
+        datatype, [&](auto element) { return Parser<decltype(element)>(cursor, datatype, shape, sink).run(); });
 }
 
 }  // namespace tensor_json

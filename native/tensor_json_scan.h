@@ -16,7 +16,7 @@ class Scanner {
         : cursor{body, body, body + size}, envelope(envelope) {}
 
     void run() {
-        cursor.skip_byte_order_mark();
+        cursor.take("\xEF\xBB\xBF");
         copied = cursor.at;
         if (cursor.next() != '{') cursor.expected("a JSON object", cursor.at);
         envelope.reserve(256);
@@ -97,10 +97,17 @@ class Scanner {
         } else if (c == '{' || c == '[') {
             open();
             return true;
-        } else if (!skip_scalar(cursor)) {
-            cursor.expected("a JSON value", cursor.at);
+        } else {
+            skip_scalar();
         }
         return false;
+    }
+
+    void skip_scalar() {
+        if (cursor.peek() == '"')
+            cursor.skip_string();
+        else if (!Number().read(cursor) && !cursor.take("true") && !cursor.take("false"))
+            cursor.expected("a JSON value", cursor.at);
     }
 
     void lift_data() {
@@ -109,8 +116,8 @@ class Scanner {
         size_t values = 1;
         if (cursor.peek() == '[')
             values = skip_array();
-        else if (!skip_scalar(cursor) && !skip_non_finite(cursor))
-            cursor.expected("a JSON value", cursor.at);
+        else if (!cursor.take("NaN") && !cursor.take("Infinity") && !cursor.take("-Infinity"))
+            skip_scalar();
         char text[64], *at = text, separator = '[';
         for (size_t number : {size_t(start - cursor.body), size_t(cursor.at - cursor.body), values}) {
             *at++ = separator;

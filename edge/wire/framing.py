@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import Raw
 
 from edge._native.tensor_json import check_binary, count_elements, parse, scan, write
 from edge.errors import BadRequest, TooLarge, quoted
@@ -109,7 +110,7 @@ def binary_tensor(name: str, datatype: Datatype, shape: Shape, data: Bytes, role
 
 def json_entry(tensor: Tensor) -> InferenceTensor:
     try:
-        values: Any = msgspec.Raw(write(tensor.data, tensor.datatype))
+        values: Any = Raw(write(tensor.data, tensor.datatype))
     except ValueError as error:
         raise BadRequest(
             f"tensor {quoted(tensor.name)} cannot be written as JSON: {error}; "
@@ -126,6 +127,6 @@ def binary_entry(tensor: Tensor) -> InferenceTensor:
 def join_body(envelope: msgspec.Struct, binary: Sequence[Bytes]) -> tuple[list[Bytes], int | None]:
     """A body's chunks, and the length of the JSON if any bytes follow it."""
     text = _encode(envelope)
-    if not any(binary):
+    if not binary or not any(binary):
         return [text], None
     return [text, *filter(None, binary)], len(text)

@@ -23,7 +23,7 @@ from edge.wire.framing import (
 )
 from edge.wire.outputs import select_outputs
 from edge.wire.parameters import apply_parameters, requested_output
-from edge.wire.schemas import InferenceRequest, InferenceResponse
+from edge.wire.schemas import InferenceRequest, InferenceResponse, InferenceTensor
 
 _REQUEST = msgspec.json.Decoder(InferenceRequest)
 
@@ -85,11 +85,12 @@ def encode_response(
     request: InferRequest, version: str, outputs: list[Tensor], signature: Signature
 ) -> tuple[list[bytes | memoryview], int | None]:
     """The reply's chunks, and the length of its JSON if binary tensors follow. `outputs` are all of the model's."""
-    entries = []
+    if wanted := request.outputs:
+        outputs = select_outputs(request, outputs, signature)
+    entries: list[InferenceTensor] = []
     binary: list[Bytes] = []
-    wanted = request.outputs
-    for index, tensor in enumerate(select_outputs(request, outputs, signature)):
-        if wanted[index].binary if wanted else request.binary_outputs:
+    for tensor in outputs:
+        if wanted[len(entries)].binary if wanted else request.binary_outputs:
             entries.append(binary_entry(tensor))
             binary.append(tensor.data)
         else:

@@ -6,9 +6,10 @@ from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryP
 
 
 def refuse_shared_memory(parameters: SharedMemoryParameters) -> None:
-    for name in SharedMemoryParameters.__struct_fields__:
-        if getattr(parameters, name) is not None:
-            raise Unsupported(f"shared memory is not supported (parameter '{name}'); send tensors in the request")
+    if parameters.shared_memory_region is parameters.shared_memory_byte_size is parameters.shared_memory_offset is None:
+        return
+    name = next(name for name in SharedMemoryParameters.__struct_fields__ if getattr(parameters, name) is not None)
+    raise Unsupported(f"shared memory is not supported (parameter '{name}'); send tensors in the request")
 
 
 def apply_parameters(request: InferRequest, parameters: RequestParameters) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from edge._native.tensor_json import check_text
+from edge._native.tensor_json import check_text, conforms
 from edge.errors import BadRequest, quoted
 from edge.inference import InferRequest, RequestedOutput
 from edge.tensors import Shape, Signature, Tensor, TensorSpec
@@ -10,51 +10,74 @@ from edge.tensors import Shape, Signature, Tensor, TensorSpec
 
 def check_request(request: InferRequest, signature: Signature) -> list[Tensor]:
     """The request's inputs in signature order, without the optional ones that are absent."""
+    inputs = request.inputs
+    # One native call passes the usual request. Whatever it does not pass gets the full treatment.
+    if not conforms(inputs, signature.inputs):
+        inputs = _match_inputs(request, signature)
+    if len(inputs) > 1 and signature.shares_rows:
+        _check_rows(inputs, request.model, signature)
+    for tensor in inputs:
+        if tensor.datatype == "BYTES" and signature.text_only:
+            try:
+                check_text(tensor.data)
+            except ValueError as error:
+                raise BadRequest(f"input {quoted(tensor.name)} takes text, but {error}") from None
+    if request.outputs:
+        _check_outputs(request, signature)
+    return inputs
+
+
+def _match_inputs(request: InferRequest, signature: Signature) -> list[Tensor]:
+    specs = {spec.name: spec for spec in signature.inputs}
     given = {}
     for tensor in request.inputs:
+        if (spec := specs.get(tensor.name)) is None:
+            raise BadRequest(
+                f"unexpected inference input {quoted(tensor.name)} for model {quoted(request.model)}; "
+                f"the inputs are {_names(signature.inputs)}"
+            )
         if tensor.name in given:
             raise BadRequest(
                 f"input {quoted(tensor.name)} already exists in request; the inputs are {_names(signature.inputs)}"
             )
-        given[tensor.name] = tensor
-
-    inputs = []
-    first = None
-    for spec in signature.inputs:
-        if spec.name not in given:
-            if spec.optional:
-                continue
-            raise _wrong_inputs(request, signature)
-        tensor = given[spec.name]
         if tensor.datatype != spec.datatype:
             raise BadRequest(
                 f"inference input {quoted(spec.name)} data-type is '{tensor.datatype}', "
                 f"but model {quoted(request.model)} expects '{spec.datatype}'"
             )
-        if spec.shape is not None and not _fits(tensor.shape, spec.shape):
+        if not conforms([tensor], (spec,)):
             raise BadRequest(
                 f"unexpected shape for input {quoted(spec.name)} for model {quoted(request.model)}. "
-                f"Expected {_dims(spec.shape)}, got {_dims(tensor.shape)}. "
+                f"Expected {_dims(spec.shape or ())}, got {_dims(tensor.shape)}. "
             )
-        if signature.shares_rows and not spec.optional:
-            if first is None:
+        given[tensor.name] = tensor
+    if len(given) < len(specs):
+        required = [spec for spec in signature.inputs if not spec.optional]
+        if missing := [spec for spec in required if spec.name not in given]:
+            count = f"{len(specs)} inputs"
+            if len(required) < len(specs):
+                count = f"number of inputs between {len(required)} and {len(specs)}"
+            raise BadRequest(
+                f"expected {count} but got {len(given)} inputs for model {quoted(request.model)}: "
+                f"missing {_names(missing)}; the inputs are {_names(signature.inputs)}"
+            )
+    return [given[name] for name in specs if name in given]
+
+
+def _check_rows(inputs: list[Tensor], model: str, signature: Signature) -> None:
+    first = None
+    for tensor in inputs:
+        if first is not None and tensor.shape[:1] == first.shape[:1]:
+            continue
+        for spec in signature.inputs:
+            if spec.name == tensor.name and not spec.optional:
+                if first is not None:
+                    raise BadRequest(
+                        f"input {quoted(tensor.name)} batch size does not match other inputs for {quoted(model)}: its "
+                        f"shape is {_dims(tensor.shape)}, and that of {quoted(first.name)} is {_dims(first.shape)}"
+                    )
                 first = tensor
-            elif tensor.shape[:1] != first.shape[:1]:
-                raise BadRequest(
-                    f"input {quoted(spec.name)} batch size does not match other inputs for {quoted(request.model)}: "
-                    f"its shape is {_dims(tensor.shape)}, and that of {quoted(first.name)} is {_dims(first.shape)}"
-                )
-        if spec.datatype == "BYTES" and signature.text_only:
-            try:
-                check_text(tensor.data)
-            except ValueError as error:
-                raise BadRequest(f"input {quoted(spec.name)} takes text, but {error}") from None
-        inputs.append(tensor)
-    if len(inputs) != len(given):
-        raise _wrong_inputs(request, signature)
-    if request.outputs:
-        _check_outputs(request, signature)
-    return inputs
+                break
 
 
 def output_position(wanted: RequestedOutput, model: str, signature: Signature) -> int:
@@ -82,35 +105,6 @@ def _check_outputs(request: InferRequest, signature: Signature) -> None:
                 f"output {quoted(wanted.name)} already exists in request; the outputs are {_names(signature.outputs)}"
             )
         seen.add(position)
-
-
-def _wrong_inputs(request: InferRequest, signature: Signature) -> BadRequest:
-    valid = {spec.name for spec in signature.inputs}
-    for tensor in request.inputs:
-        if tensor.name not in valid:
-            return BadRequest(
-                f"unexpected inference input {quoted(tensor.name)} for model {quoted(request.model)}; "
-                f"the inputs are {_names(signature.inputs)}"
-            )
-    given = {tensor.name for tensor in request.inputs}
-    required = [spec for spec in signature.inputs if not spec.optional]
-    count = len(valid) if len(required) == len(valid) else f"number of inputs between {len(required)} and {len(valid)}"
-    return BadRequest(
-        f"expected {count}{' inputs' * (len(required) == len(valid))} but got {len(given)} inputs "
-        f"for model {quoted(request.model)}: missing {_names(spec for spec in required if spec.name not in given)}; "
-        f"the inputs are {_names(signature.inputs)}"
-    )
-
-
-def _fits(shape: Shape, pattern: Shape) -> bool:
-    if len(shape) != len(pattern):
-        return False
-    axis = 0
-    for size in pattern:
-        if size != -1 and size != shape[axis]:
-            return False
-        axis += 1  # noqa: SIM113
-    return True
 
 
 def _names(specs: Iterable[TensorSpec]) -> str:
