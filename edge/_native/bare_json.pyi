@@ -1,0 +1,9 @@
+from edge.tensors import Datatype, Shape
+
+def check(body: bytes | memoryview, /) -> None: ...
+def read(
+    body: bytes | memoryview, inputs: list[tuple[str, Datatype]], bare_index: int, /
+) -> tuple[bool, int | None, list[tuple[int, Shape, bytes]]]: ...
+def write(
+    fields: list[tuple[bytes, Datatype, Shape, tuple[bytes, ...], bytes | memoryview]], records: int, /
+) -> bytes: ...

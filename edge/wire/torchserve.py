@@ -1,0 +1,117 @@
+"""The JSON of `/predictions`: plain values in, with no shapes or datatypes, and a reply of the same form.
+
+Every function here raises only EdgeError, and is safe to call from any thread.
+"""
+
+from functools import lru_cache
+from itertools import combinations
+
+import msgspec
+from msgspec import Struct
+
+from edge._native import bare_json
+from edge.errors import BadRequest, ModelCrashed, quoted
+from edge.tensors import Shape, Signature, Tensor, TensorSpec, pack_strings, unpack_strings
+from edge.wire.torchserve_labels import distinct_labels
+
+JSON = b"application/json"
+
+
+class Form(Struct, frozen=True, gc=False):
+    """How a request was written, which is how its reply is written."""
+
+    #: Inputs were keyed by name.
+    named: bool = False
+    #: The length of `instances`, where the request had that key.
+    instances: int | None = None
+    #: The batch axis was left out.
+    one_row: bool = False
+
+
+def decode_json(body: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
+    """Reads a bare value, an object keyed by input name, or `{"instances": [...]}` with either as each row."""
+    specs = signature.inputs
+    required = [index for index, spec in enumerate(specs) if not spec.optional] or range(len(specs))
+    try:
+        named, instances, given = bare_json.read(
+            body, [(spec.name, spec.datatype) for spec in specs], required[0] if len(required) == 1 else -1
+        )
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
+    tensors, one_row = [], False
+    for index, shape, data in given:
+        spec = specs[index]
+        whole, left_out = _completed(shape if instances is None else (instances, *shape), spec, instances is not None)
+        tensors.append(Tensor(spec.name, spec.datatype, whole, data))
+        one_row = one_row or 0 in left_out
+    return tensors, Form(named, instances, one_row)
+
+
+def _completed(given: Shape, spec: TensorSpec, has_rows: bool) -> tuple[Shape, tuple[int, ...]]:
+    """The shape with the axes that were left out put back, and which those are."""
+    wanted = spec.shape
+    if wanted is None:
+        return given, ()
+    # The batch axis comes last, so that for [-1, 1] a list means rows whether it holds one value or several.
+    may_go = [axis for axis in range(1, len(wanted)) if wanted[axis] == 1]
+    if wanted[:1] in ((-1,), (1,)) and not has_rows:
+        may_go.append(0)
+    if len(given) <= len(wanted):
+        for left_out in sorted(combinations(may_go, len(wanted) - len(given)), key=lambda axes: 0 in axes):
+            sizes = iter(given)
+            shape = tuple(1 if axis in left_out else next(sizes) for axis in range(len(wanted)))
+            if all(size in (-1, found) for size, found in zip(wanted, shape, strict=True)):
+                return shape, left_out
+    came = "the instances make the shape" if has_rows else "the value has shape"
+    raise BadRequest(
+        f"input {quoted(spec.name)}: {came} {list(given)}; expected {list(wanted)}, "
+        "of which the batch axis and axes of size 1 may be left out"
+    )
+
+
+def encode_json(outputs: list[Tensor], signature: Signature, form: Form) -> bytes:
+    """`outputs` are all of the model's, in signature order."""
+    by_instance = form.instances is not None and all(tensor.shape[:1] == (form.instances,) for tensor in outputs)
+    keyed = form.named or len(outputs) != 1
+    fields = []
+    for tensor, spec in zip(outputs, signature.outputs, strict=True):
+        drops_rows = by_instance or (form.one_row and tensor.shape[:1] == (1,))
+        shape = tensor.shape[1:] if drops_rows else tensor.shape
+        class_keys = _class_keys(spec.classes) if spec.classes and shape[-1:] == (len(spec.classes),) else ()
+        fields.append((_key(spec.name) if keyed else b"", tensor.datatype, shape, class_keys, tensor.data))
+    try:
+        text = bare_json.write(fields, (form.instances or 0) if by_instance else 1)
+    except ValueError as error:
+        raise ModelCrashed(f"the model's outputs cannot be written as JSON: {error}") from None
+    if form.instances is None:
+        return text
+    return (b'{"predictions":[%b]}' if by_instance else b'{"predictions":%b}') % text
+
+
+def _key(name: str) -> bytes:
+    return msgspec.json.encode(name) + b":"
+
+
+@lru_cache(maxsize=64)
+def _class_keys(classes: tuple[str | int, ...]) -> tuple[bytes, ...]:
+    return tuple(map(_key, distinct_labels([str(name) for name in classes])))
+
+
+def check_json(body: bytes) -> None:
+    try:
+        bare_json.check(body)
+    except ValueError as error:
+        raise BadRequest(f"the body is not valid JSON: {error}") from None
+
+
+def wrap_file(data: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
+    """One file as the input of a model that has a handler."""
+    return [Tensor(signature.inputs[0].name, "BYTES", (1,), pack_strings([data]))], Form(one_row=True)
+
+
+def encode_results(outputs: list[Tensor], form: Form) -> tuple[bytes, bytes]:
+    """A handler's reply and its content type. Only handlers that answer in JSON are given lists of files."""
+    results, content_types = (unpack_strings(tensor.data) for tensor in outputs)
+    if form.one_row:
+        return results[0], content_types[0]
+    return (b"[%b]" if form.instances is None else b'{"predictions":[%b]}') % b",".join(results), JSON
