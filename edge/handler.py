@@ -27,7 +27,7 @@ class Context(Struct, frozen=True, kw_only=True):
 
 
 class Handler(ABC):
-    """Subclass this once in the file that `handler:` names. Each worker makes one instance and calls it from one thread.
+    """Subclass this once in the file that `handler:` names. Each worker calls its own instance, from one thread.
 
     Both methods see one request, as if it ran alone. Edge does the batching, so `preprocess` may be called for several
     requests before `postprocess` is called for the first: keep nothing about a request on `self`.

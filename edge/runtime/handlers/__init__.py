@@ -1,0 +1,47 @@
+"""Private: puts a handler around a model, so that it takes files and gives replies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from edge.errors import LoadError
+from edge.handler import BadInput
+from edge.repository.spec import ModelSpec
+from edge.runtime.handlers.custom import load_custom
+from edge.runtime.handlers.pipeline import HandledModel
+from edge.runtime.model import Model, RunFailure
+
+
+def load(spec: ModelSpec, model: Model) -> HandledModel:
+    """Raises `LoadError`. A built-in handler has answered a real file by the time this returns."""
+    name = spec.settings.handler or ""
+    try:
+        if name == "image_classifier":
+            with _needing(name, module="PIL", extra="vision"):
+                from edge.runtime.handlers.image_classifier import ImageClassifier
+            classifier = ImageClassifier(spec, model)
+            return _tried(HandledModel(spec, model, classifier), name, classifier.sample())
+        if name == "text_embedder":
+            with _needing(name, module="tokenizers", extra="text"):
+                from edge.runtime.handlers.text_embedder import TextEmbedder
+            embedder = TextEmbedder(spec, model)
+            return _tried(HandledModel(spec, model, embedder), name, embedder.sample())
+    except (RunFailure, BadInput) as failure:
+        raise LoadError(f"handler {name} could not answer a sample: {failure}") from failure
+    return HandledModel(spec, model, load_custom(spec))
+
+
+@contextmanager
+def _needing(handler: str, *, module: str, extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise LoadError(f"handler {handler} needs an extra: pip install 'edge-infer[{extra}]'") from error
+
+
+def _tried(handled: HandledModel, name: str, sample: bytes) -> HandledModel:
+    _, failures = handled.answer_files([sample])
+    if failures:
+        raise LoadError(f"handler {name} could not answer a sample: {failures[0].message}")
+    return handled
