@@ -69,11 +69,7 @@ def is_one_model(folder: Path) -> bool:
         return True
     inside = entries(folder)
     names = {entry.name for entry in inside}
-    own = [
-        entry
-        for entry in inside
-        if entry.name == GRAPH_FILE or ((is_version(entry) or entry.name == "onnx") and holds_graph(entry))
-    ]
+    own = [entry for entry in inside if _is_part_of_model(entry)]
     other_models = any(entry.suffix == ".mar" or is_meant_as_model(entry) for entry in inside if entry not in own)
     if TRITON_FILE in names and any(map(is_version, inside)):
         return True
@@ -82,6 +78,15 @@ def is_one_model(folder: Path) -> bool:
     if any(map(is_graph, inside)):
         return not other_models and not names.isdisjoint(_SIDECARS)
     return not other_models and not names.isdisjoint(CONFIG_FILES)
+
+
+def _is_part_of_model(entry: Path) -> bool:
+    if entry.name == GRAPH_FILE:
+        return True
+    if entry.name != "onnx" and not is_version(entry):
+        return False
+    # A repository may have a model with such a name too, but that one has versions of its own.
+    return is_meant_as_model(entry) and not any(map(is_version, _visible(entry)))
 
 
 def version_folders(folder: Path, *, triton_rules: bool) -> dict[str, Path]:

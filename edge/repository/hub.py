@@ -3,7 +3,7 @@
 import mmap
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from edge.errors import StartupError
@@ -67,7 +67,18 @@ def _from_hub(address: str, repo: str, wanted: str) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
 
     files = [file.rfilename for file in HfApi().model_info(repo, timeout=_TIMEOUT_S).siblings or ()]
-    return _collect(choose_graph(address, files, wanted), files, lambda file: Path(hf_hub_download(repo, file)))
+    graph = choose_graph(address, files, wanted)
+    folder = posixpath.dirname(graph)
+    sidecars = {posixpath.join(place, name) for name in _SIDECARS for place in (folder, folder.removesuffix("onnx"))}
+    # These come first, so that a cached graph implies that they are cached too.
+    for file in sorted(sidecars.intersection(files)):
+        hf_hub_download(repo, file)
+    path = Path(hf_hub_download(repo, graph))
+    for location in _weight_files(path):
+        file = posixpath.normpath(posixpath.join(folder, location))
+        if file in files and PurePosixPath(file).suffix not in _NEVER_WEIGHTS:
+            hf_hub_download(repo, file)
+    return path.absolute()
 
 
 def _from_cache(address: str, repo: str, wanted: str) -> Path:
@@ -80,27 +91,14 @@ def _from_cache(address: str, repo: str, wanted: str) -> Path:
     # The cache holds only what was fetched, so a quantised file alone there need not be the repository's model.
     if not wanted.endswith(".onnx") and _REDUCED.search(posixpath.basename(graph)):
         raise FileNotFoundError(graph)
-    return _collect(graph, files, lambda file: snapshot / file)
-
-
-def _collect(graph: str, files: Sequence[str], fetch: Callable[[str], Path]) -> Path:
-    folder = posixpath.dirname(graph)
-    sidecars = {
-        posixpath.join(place, name) for name in _SIDECARS for place in ("", folder, folder.removesuffix("onnx"))
-    }
-    # These come first, so that a cached graph implies that they are cached too.
-    for file in sorted(sidecars.intersection(files)):
-        fetch(file)
-    path = fetch(graph)
-    for location in _weight_files(path):
-        file = posixpath.normpath(posixpath.join(folder, location))
-        if file in files and PurePosixPath(file).suffix not in _NEVER_WEIGHTS:
-            fetch(file)
-    return path.absolute()
+    # A download that was cut short may have left the graph without its weights.
+    if not all(snapshot.joinpath(graph).parent.joinpath(file).exists() for file in _weight_files(snapshot / graph)):
+        raise FileNotFoundError(graph)
+    return (snapshot / graph).absolute()
 
 
 def _weight_files(graph: Path) -> list[str]:
-    """Found by their bytes, because only workers parse graphs. A false match names no file of the repository."""
+    """Found by their bytes, because only workers parse graphs."""
     if not graph.stat().st_size:
         return []
     names = set()

@@ -65,9 +65,12 @@ def discover(path: str) -> list[ModelSource]:
 
 def source_at(place: Path, origin: str) -> ModelSource:
     """The one model at an absolute path, named by its manifest, or else after its file or folder."""
-    stem = archive.archive_stem(place)
-    declared = archive.declared_name(place) if stem is not None or os.path.isdir(place) else None
-    name = declared or stem or (place.stem if folders.is_graph(place) else place.name)
+    if os.path.isdir(place):
+        name = archive.declared_name(place) or place.name
+    elif (stem := archive.archive_stem(place)) is not None:
+        name = archive.declared_name(place) or stem
+    else:
+        name = place.stem
     return ModelSource(safe_name(name), str(place), origin)
 
 

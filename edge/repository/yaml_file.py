@@ -22,7 +22,7 @@ def read_mapping(path: Path, label: str) -> dict[str, Any]:
         if not isinstance(root, yaml.MappingNode):
             came = quoted(root.value) if isinstance(root, yaml.ScalarNode) else "a list"
             raise LoadError(f"{label}: expected lines of the form 'key: value' (note the space), got {came}")
-        return _Values(label).mapping(root)
+        return _Values(root, label).mapping(root)
     except RecursionError:
         raise LoadError(f"{label}: nested too deeply") from None
 
@@ -31,6 +31,10 @@ def _parse(text: str, label: str) -> yaml.Node | None:
     try:
         return _document(text, label)
     except yaml.YAMLError as error:
+        if found := re.search("[\u00a0\u202f\u3000]", text):
+            line = text.count("\n", 0, found.start()) + 1
+            hint = f"line {line} has a no-break or wide space, which YAML does not count as one"
+            raise LoadError(f"{_syntax_error(error, text, label)}; {hint}") from None
         if "\t" not in text:
             raise _syntax_error(error, text, label) from None
     # YAML forbids tabs, but their meaning is only in doubt where they are mixed with spaces.
@@ -57,7 +61,8 @@ def _syntax_error(error: yaml.YAMLError, text: str, label: str) -> LoadError:
 
 
 class _Values:
-    def __init__(self, label: str) -> None:
+    def __init__(self, root: yaml.Node, label: str) -> None:
+        self._root = root
         self._label = label
         self._count = 0
 
@@ -75,6 +80,8 @@ class _Values:
                     merged = self._value(part) | merged
             elif key.value in lines:
                 raise self._error(key, f"{quoted(key.value)} is also set on line {lines[key.value]}; keep one")
+            elif child.tag == _TAG + "null" and not child.value and node is self._root:
+                raise self._error(key, f"{quoted(key.value)} has no value; give it one, or remove the line")
             else:
                 lines[key.value] = key.start_mark.line + 1
                 values[key.value] = self._value(child)

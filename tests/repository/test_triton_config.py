@@ -1,0 +1,211 @@
+import json
+
+import pytest
+from msgspec import structs
+
+from edge.errors import LoadError
+from edge.inference import Batching, ModelFacts
+from edge.repository.spec import DeclaredTensor, SessionOptions, TensorRT, Warmup, WarmupInput
+from edge.repository.triton_view import model_config, model_config_json
+from edge.tensors import Signature, TensorSpec
+from tests.support.model_folders import lay_out, read, write
+
+TENSORS = """
+input [{name: "x" data_type: TYPE_FP32 dims: [4]}]
+output [{name: "y" data_type: TYPE_FP32 dims: [3]}]
+"""
+FULL = """
+name: "m"
+platform: "onnxruntime_onnx"
+max_batch_size: 8
+default_model_filename: "net.onnx"
+version_policy { all {} }
+input [
+  {name: "x" data_type: TYPE_FP32 format: FORMAT_NCHW dims: [1] reshape {shape: []}},
+  {name: "tag" data_type: TYPE_STRING dims: [-1] optional: true}
+]
+output [{name: "y" data_type: TYPE_FP32 dims: [3] label_filename: "labels.txt"}]
+instance_group [{kind: KIND_GPU count: 2 gpus: [0, 1]}]
+dynamic_batching {
+  preferred_batch_size: [4, 8]
+  max_queue_delay_microseconds: 1500
+  default_queue_policy {max_queue_size: 7 default_timeout_microseconds: 250000}
+}
+model_warmup [{name: "w" batch_size: 2 count: 3
+  inputs {key: "x" value {data_type: TYPE_FP32 dims: [1] input_data_file: "x.raw"}}}]
+parameters {key: "intra_op_thread_count" value {string_value: "2"}}
+parameters {key: "execution_mode" value {string_value: "1"}}
+parameters {key: "enable_mem_arena" value {string_value: "0"}}
+parameters {key: "cudnn_conv_algo_search" value {string_value: "1"}}
+parameters {key: "gpu_mem_limit" value {string_value: "1073741824"}}
+optimization {
+  graph {level: 2}
+  execution_accelerators {gpu_execution_accelerator [{name: "tensorrt"
+    parameters {key: "precision_mode" value: "FP16"} parameters {key: "max_workspace_size_bytes" value: "1024"}}]}
+}
+"""
+
+
+@pytest.fixture
+def root(tmp_path):
+    return lay_out(tmp_path / "m", "1/model.onnx", "1/net.onnx")
+
+
+def load(root, text):
+    write(root / "config.pbtxt", text)
+    return read(root)[-1]
+
+
+@pytest.fixture
+def full(root):
+    write(root / "labels.txt", "cat\r\ndog\r\nbird\r\n".encode("utf-8-sig"))
+    write(root / "warmup/x.raw", bytes(4))
+    return load(root, FULL.replace("\n", "\r\n").encode("utf-8-sig"))
+
+
+def facts(inputs, outputs, size):
+    return ModelFacts(Signature(tuple(inputs), tuple(outputs)), "hash", Batching(size, ""))
+
+
+def test_every_supported_field_reaches_the_spec(root, full):
+    assert full.path == str(root / "1/net.onnx")
+    assert full.inputs == (
+        DeclaredTensor("x", "FP32", (-1, 1), reshape=(-1,)),
+        DeclaredTensor("tag", "BYTES", (-1, -1), optional=True),
+    )
+    assert full.outputs == (DeclaredTensor("y", "FP32", (-1, 3), labels=("cat", "dog", "bird")),)
+    assert full.warmups == (Warmup("w", (WarmupInput("x", "FP32", (2, 1), str(root / "warmup/x.raw")),), 3),)
+    assert full.session == SessionOptions(graph_level="disabled", parallel=True, memory_arena=False)
+    assert full.warnings == ()
+    assert full.settings == type(full.settings)(
+        min_workers=4,
+        batch_size=8,
+        preferred_batch_sizes=(4,),
+        max_batch_delay_ms=1.5,
+        job_queue_size=7,
+        client_timeout_ms=250,
+        device_type="gpu",
+        device_ids=(0, 1, 0, 1),
+        gpu_memory_limit_mb=1024,
+        cuda_options={"cudnn_conv_algo_search": "HEURISTIC"},
+        tensorrt=TensorRT("fp16", {"trt_max_workspace_size": "1024"}),
+        intra_op_threads=2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "batch_size", "declared"),
+    [
+        ("", None, None),
+        ("dynamic_batching {}", None, None),
+        ("max_batch_size: 8", 8, 8),
+        ("max_batch_size: 1", 0, 1),
+        ("max_batch_size: 8" + TENSORS, 0, 8),
+        ("max_batch_size: 8 dynamic_batching {}" + TENSORS, 8, 8),
+        (TENSORS, 0, 0),
+        ("dynamic_batching {}" + TENSORS, 0, 0),
+    ],
+)
+def test_requests_share_a_run_only_where_triton_would_let_them(root, text, batch_size, declared):
+    spec = load(root, text)
+    assert (spec.settings.batch_size, spec.declared_batch_size) == (batch_size, declared)
+
+
+@pytest.mark.parametrize(
+    ("policy", "versions"),
+    [
+        ("", ["10"]),
+        ("version_policy {latest {num_versions: 2}}", ["2", "10"]),
+        ("version_policy {all {}}", ["1", "2", "10"]),
+        ("version_policy {specific {versions: [10, 1]}}", ["1", "10"]),
+    ],
+)
+def test_the_version_policy_selects(root, policy, versions):
+    write(lay_out(root, "2/model.onnx", "10/model.onnx", "11.0/model.onnx") / "config.pbtxt", policy)
+    assert [spec.version for spec in read(root)] == versions
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("sequence_batching {}", "sequence_batching is not supported"),
+        ('platform: "ensemble" ensemble_scheduling {}', "ensemble_scheduling is not supported"),
+        ('backend: "python"', "backend 'python' is not supported"),
+        ('input {name: "x" data_type: TYPE_FP32 dims: -1 allow_ragged_batch: true}', "allow_ragged_batch"),
+        ("model_transaction_policy {decoupled: true}", "decoupled"),
+        ('batch_input {target_name: "n"}', "batch_input"),
+        ("\nmax_batchsize: 4", 'line 2.*no field named "max_batchsize"'),
+        ("max_batch_size: 4 max_batch_size: 8", "multiple"),
+        ("max_batch_size: -1", "max_batch_size"),
+        ('input {name: "x" dims: 1}', "data_type is missing"),
+        ('input {name: "x" data_type: TYPE_FP32 dims: 4 reshape {shape: [3]}}', "different sizes"),
+        ('output {name: "y" data_type: TYPE_FP32 dims: 1 label_filename: "../x"}', "inside the model's folder"),
+        ('output {name: "y" data_type: TYPE_FP32 dims: 1 label_filename: "x"}', "'x': missing"),
+        ('default_model_filename: "../../model.onnx"', "inside the model's folder"),
+        ("version_policy {specific {versions: 5}}", r"\[5\], but the model has \[1\]"),
+        ("max_batch_size: 4 dynamic_batching {preferred_batch_size: 8}", "preferred_batch_size"),
+        ('parameters {key: "intra_op_thread_count" value {string_value: "many"}}', "intra_op_thread_count"),
+    ],
+)
+def test_what_would_change_answers_fails_by_name(root, text, cause):
+    with pytest.raises(LoadError, match=f"^config.pbtxt.*{cause}"):
+        load(root, text)
+
+
+def test_hints_are_warnings_and_are_not_claimed(root):
+    spec = load(root, 'name: "other" response_cache {enable: true} dynamic_batching {priority_levels: 2}')
+    assert [text.split()[1] for text in spec.warnings] == ["response_cache", "dynamic_batching.priority_levels", "name"]
+    assert "response_cache" not in model_config_json(spec, facts([], [], 0))
+
+
+def test_the_yaml_wins_over_the_file_and_an_override_over_both(root, full):
+    write(root / "model-config.yaml", "deviceType: cpu\nbatchSize: 2\nmaxWorkers: 1")
+    settings = read(root)[0].settings
+    assert (settings.batch_size, settings.min_workers, settings.max_batch_delay_ms) == (2, 1, 1.5)
+    assert (settings.tensorrt, settings.device_ids, settings.preferred_batch_sizes) == (None, (), ())
+    settings = read(root, config_json='{"max_batch_size": "16"}')[0].settings
+    assert (settings.batch_size, settings.device_type, settings.max_batch_delay_ms) == (16, "cpu", 0)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "{", '{"nope": 1}', '{"input": 3}', '{"input": [null]}', '{"name": "\\ud800"}', '{"a":' * 5000]
+)
+def test_a_bad_override_is_a_load_error(root, text):
+    with pytest.raises(LoadError, match=r"^the config override"):
+        read(root, config_json=text)
+
+
+def test_the_json_view_is_tritons_and_loads_back_unchanged(root, full):
+    tensors = [TensorSpec(item.name, item.datatype, item.shape, item.optional) for item in full.inputs + full.outputs]
+    view = model_config_json(full, facts(tensors[:2], tensors[2:], 8))
+    assert view["max_batch_size"] == 8
+    assert view["input"][0] | {"dims": [1], "format": "FORMAT_NCHW", "reshape": {"shape": []}} == view["input"][0]
+    assert view["dynamic_batching"]["max_queue_delay_microseconds"] == 1500
+    assert view["model_warmup"][0]["inputs"]["x"]["dims"] == [1]
+    assert view["batch_input"] == []
+    assert not {"sequence_batching", "response_cache", "model_transaction_policy"} & set(view)
+    (again,) = read(root, config_json=json.dumps(view))
+    settings = structs.replace(again.settings, device_ids=(0, 1, 0, 1))
+    assert sorted(again.settings.device_ids) == [0, 0, 1, 1]
+    assert structs.replace(again, triton_config=full.triton_config, settings=settings) == full
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "max_batch_size", "dims"),
+    [((-1, 4), 32, 32, [4]), ((-1,), 32, 32, []), ((-1, 4), 0, 0, [-1, 4]), ((), 0, 0, []), ((1, 4), 0, 0, [1, 4])],
+)
+def test_a_model_without_a_config_keeps_its_shapes_and_versions_when_sent_back(root, shape, size, max_batch_size, dims):
+    spec = read(lay_out(root, "2/net.onnx"))[-1]
+    found = facts([TensorSpec("x", "FP32", shape)], [TensorSpec("y", "BYTES", shape)], size)
+    config = model_config(spec, found)
+    assert (config.max_batch_size, list(config.input[0].dims)) == (max_batch_size, dims)
+    assert config.HasField("dynamic_batching") == bool(size)
+    _, again = read(root, config_json=json.dumps(model_config_json(spec, found)))
+    assert (again.inputs[0].shape, again.outputs[0].datatype, again.settings.batch_size) == (shape, "BYTES", size)
+
+
+def test_a_handlers_signature_is_not_declared_for_its_graph(root):
+    write(root / "model-config.yaml", "handler: text_embedder")
+    found = facts([TensorSpec("data", "BYTES", (-1,))], [TensorSpec("result", "BYTES", (-1,))], 32)
+    (again,) = read(root, config_json=json.dumps(model_config_json(read(root)[0], found)))
+    assert (again.inputs, again.outputs, again.settings.handler) == ((), (), "text_embedder")
