@@ -20,6 +20,7 @@ _CUDA_NAMES = {
 }
 _CUDA_PARAMETERS = (*_CUDA_NAMES, "gpu_mem_limit", "do_copy_in_default_stream")
 _TENSORRT_SHORT_NAMES = ("max_workspace_size_bytes", "int8_calibration_table_name", "int8_use_native_calibration_table")
+_TENSORRT_CACHE_PREFIXES = ("trt_engine_cache_", "trt_timing_cache_", "trt_force_timing_cache", "trt_dump_")
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _DEVICE_INITIALIZERS = "session.use_device_allocator_for_initializers"
 _BOOLEANS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
@@ -130,7 +131,7 @@ def _accelerators(message: Any, parameters: dict[str, str], ignored: list[str]) 
     for item in accelerators.gpu_execution_accelerator:
         options = dict(sorted(item.parameters.items()))
         if item.name == "tensorrt":
-            values["tensorrt"] = _tensorrt(options)
+            values["tensorrt"] = _tensorrt(options, ignored)
         elif item.name == "cuda":
             cuda |= options
         else:
@@ -143,11 +144,13 @@ def _accelerators(message: Any, parameters: dict[str, str], ignored: list[str]) 
     return values
 
 
-def _tensorrt(parameters: Mapping[str, str]) -> dict[str, Any]:
+def _tensorrt(parameters: Mapping[str, str], ignored: list[str]) -> dict[str, Any]:
     precision, options = "fp32", {}
     for key, value in parameters.items():
         if key == "precision_mode":
             precision = value
+        elif key.startswith(_TENSORRT_CACHE_PREFIXES):
+            ignored.append(f"Edge keeps its own engine cache, so the tensorrt parameter {quoted(key)}")
         elif key.startswith("trt_"):
             options[key] = value
         elif key in _TENSORRT_SHORT_NAMES:

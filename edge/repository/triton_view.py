@@ -41,6 +41,9 @@ def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
     batch_axes = 1 if config.max_batch_size else 0
     _add_tensors(config.input, facts.signature.inputs, given.input, batch_axes)
     _add_tensors(config.output, facts.signature.outputs, given.output, batch_axes)
+    # Sent back, a partial list would hide the outputs that it lacks, while an empty one is completed from the graph.
+    if len(config.output) < len(facts.signature.outputs):
+        config.ClearField("output")
     _add_instances(config, spec.settings)
     if config.max_batch_size and facts.batching.size:
         _add_batching(config, spec.settings)
@@ -67,8 +70,8 @@ def _max_batch_size(spec: ModelSpec, facts: ModelFacts) -> int:
 def _add_tensors(target: Any, tensors: Sequence[TensorSpec], given: Sequence[Any], batch_axes: int) -> None:
     declared = {item.name: item for item in given}
     for tensor in tensors:
-        # Triton cannot write an unknown rank, and a guess that came back as an override would refuse good requests.
-        if tensor.shape is None or len(tensor.shape) < batch_axes:
+        # Triton cannot write these shapes, and a guess that came back as an override would refuse good requests.
+        if tensor.shape is None or tensor.shape[:batch_axes] != (-1,) * batch_axes:
             continue
         item = target.add(name=tensor.name)
         if tensor.name in declared:

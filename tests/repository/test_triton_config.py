@@ -1,14 +1,18 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from msgspec import structs
 
 from edge.errors import LoadError
 from edge.inference import Batching, ModelFacts
+from edge.repository.layout import examples_path
 from edge.repository.spec import DeclaredTensor, SessionOptions, TensorRT, Warmup, WarmupInput
 from edge.repository.triton_view import model_config, model_config_json
 from edge.tensors import Signature, TensorSpec
 from tests.support.model_folders import lay_out, read, write
+from tests.support.worker import Worker, start_message
 
 TENSORS = """
 input [{name: "x" data_type: TYPE_FP32 dims: [4]}]
@@ -209,3 +213,41 @@ def test_a_handlers_signature_is_not_declared_for_its_graph(root):
     found = facts([TensorSpec("data", "BYTES", (-1,))], [TensorSpec("result", "BYTES", (-1,))], 32)
     (again,) = read(root, config_json=json.dumps(model_config_json(read(root)[0], found)))
     assert (again.inputs, again.outputs, again.settings.handler) == ((), (), "text_embedder")
+
+
+def test_an_output_that_cannot_be_written_is_not_hidden_when_sent_back(root):
+    found = facts([TensorSpec("x", "FP32", (-1,))], [TensorSpec("y", "FP32", (-1,)), TensorSpec("z", "FP32", None)], 0)
+    (again,) = read(root, config_json=json.dumps(model_config_json(read(root)[0], found)))
+    assert (len(again.inputs), again.outputs) == (1, ())
+
+
+def test_tritons_engine_cache_gives_way_to_edges(root):
+    accelerator = '{name: "tensorrt" parameters {key: "trt_engine_cache_enable" value: "true"}}'
+    spec = load(root, f"optimization {{execution_accelerators {{gpu_execution_accelerator {accelerator}}}}}")
+    assert spec.settings.tensorrt == TensorRT()
+    assert "trt_engine_cache_enable" in spec.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("example", "text"),
+    [
+        ("iris", None),
+        (
+            "half_plus_two",
+            """max_batch_size: 4 dynamic_batching {}
+            input {name: "x" data_type: TYPE_FP32 dims: 1 reshape {}}
+            model_warmup {batch_size: 2 inputs {key: "x" value {data_type: TYPE_FP32 dims: 1 random_data: true}}}""",
+        ),
+    ],
+)
+def test_a_real_worker_serves_the_same_signature_from_its_own_config(tmp_path, example, text):
+    def loaded(spec):
+        with Worker(structs.replace(start_message(Path(spec.path)), spec=spec)) as worker:
+            return worker.report.facts
+
+    root = shutil.copytree(Path(examples_path(), example), tmp_path / "m")
+    spec = load(root, text) if text else read(root)[0]
+    first = loaded(spec)
+    second = loaded(read(root, config_json=json.dumps(model_config_json(spec, first)))[0])
+    assert second.signature == first.signature
+    assert second.batching.size == first.batching.size > 0
