@@ -11,7 +11,7 @@ extensions = [
         [str(source)],
         language="c++",
         include_dirs=["native"],
-        depends=[str(header) for header in Path("native").glob(f"{source.stem}*.h")],
+        depends=[str(header) for header in Path("native").glob("*.h")],
         extra_compile_args=["-std=c++17", "-O2", "-g0"],
     )
     for source in sorted(Path("native").glob("*.pyx"))

@@ -1,6 +1,6 @@
 """The one request type that every protocol decodes into, and the outcome that it gets back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -8,7 +8,7 @@ from msgspec import Struct
 from edge.errors import EdgeError
 from edge.tensors import Signature, Tensor
 
-Headers = Sequence[tuple[bytes, bytes]]
+Headers = Mapping[bytes, bytes]
 
 HTTP_INFER = "infer"
 HTTP_PREDICTIONS = "predictions"
@@ -38,7 +38,7 @@ class InferRequest(Struct, gc=False):
     timeout_s: float = 0.0
     #: The transport sets these two. Header names are lower case, and keys and cookies are still among them.
     method: str = HTTP_INFER
-    headers: Headers = ()
+    headers: Headers = {}
 
 
 class Batching(Struct, frozen=True):

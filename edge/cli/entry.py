@@ -8,9 +8,9 @@ from edge.ipc.parent import CHILD_ARGUMENT, join_parent
 def main() -> None:
     # Imports wait until the role is known: a worker must not pay for the web stack, nor the front load ONNX Runtime.
     if sys.argv[1:2] != [CHILD_ARGUMENT]:
-        from edge.cli.commands import commands
+        from edge.cli import commands
 
-        commands(prog_name="edge")
+        commands.run()
         return
     role = sys.argv[2]
     parent = join_parent(sys.argv[3:])

@@ -1,0 +1,1 @@
+"""Private: HTTP connections, in front of the Litestar app."""

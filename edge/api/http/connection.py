@@ -1,0 +1,223 @@
+"""One HTTP connection: its calls are answered one at a time and in order, in the express lane or by the app."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from http import HTTPStatus
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from edge.api.context import LARGE_BYTES
+from edge.api.http.asgi import run_app
+from edge.api.http.call import Call
+from edge.api.http.reader import MIN_BYTES_PER_S, Reader
+from edge.api.oip.exchange import Exchange
+from edge.api.paths import Area
+from edge.api.replies import error_reply
+from edge.errors import EdgeError, NotFound, Unavailable, quoted
+from edge.inference import HTTP_INFER, InferRequest
+from edge.logs import log
+
+if TYPE_CHECKING:
+    from edge.api.http.server import HttpServer
+
+_STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, server: HttpServer, areas: frozenset[Area] | None) -> None:
+        self._server = server
+        self._areas = areas
+        self._reader = Reader(server, self)
+        self._transport: asyncio.Transport
+        self._call: Call | None = None
+        #: What to cancel if the caller leaves.
+        self._work: Exchange | asyncio.Task[None] | None = None
+        self._pipeline: deque[Call] = deque()
+        self._is_surplus = self._write_paused = self._advancing = False
+        self._last_reply = server.now
+        self._lingering_since = 0.0
+        #: As of the last sweep: bytes that the caller has yet to take, and by when it must have taken more.
+        self.unsent_bytes = 0
+        self._send_by = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._is_surplus = self._server.register(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._reader.stop()
+        call, work, self._call, self._work = self._call, self._work, None, None
+        # A change to a model is finished even if nobody waits for the answer.
+        if call and work and call.target.area != "management":
+            work.cancel()
+        for each in filter(None, (call, *self._pipeline)):
+            self._server.release(each)
+        self._pipeline.clear()
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+
+    def pause_writing(self) -> None:
+        self._write_paused = True
+
+    def resume_writing(self) -> None:
+        self._write_paused = False
+        self._advance()
+
+    def objection(self, call: Call) -> EdgeError | None:
+        """Why a call will be refused, judged by its head alone."""
+        target = call.target
+        if self._areas is not None and target.area not in self._areas:
+            return NotFound(f"{quoted(target.path)} is not served on this port")
+        if self._is_surplus:
+            call.keep_alive = False
+            if not target.is_open:
+                return Unavailable("the server has too many connections (--max-connections)")
+        access = self._server.context.access
+        if access.needs_key and not target.is_open:
+            try:
+                access.check_use(call.headers)
+            except EdgeError as error:
+                return error
+        return None
+
+    def invite_body(self) -> None:
+        if self._call is None and not self._pipeline:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def accept(self, call: Call) -> None:
+        if self._call is None and not self._pipeline and not self._write_paused:
+            self._begin(call)
+        else:
+            self._pipeline.append(call)
+            self._transport.pause_reading()
+
+    def respond(self, status: int, headers: bytes, chunks: Sequence[bytes | memoryview]) -> None:
+        call, server = self._call, self._server
+        if call is None:
+            return
+        self._call = self._work = None
+        self._last_reply = server.now
+        if call.held_bytes:
+            server.release(call)
+        keep_alive = call.keep_alive and server.keeps_connections
+        size_bytes = sum(map(len, chunks))
+        head = b"%b%b%bcontent-length: %d\r\nx-request-id: %b\r\n%b\r\n" % (
+            _STATUS_LINES[status],
+            server.date_header,
+            headers,
+            size_bytes,
+            call.headers[b"x-request-id"],
+            # An HTTP/1.0 client keeps the connection only if it is told so.
+            (b"connection: keep-alive\r\n" if b"connection" in call.headers else b"")
+            if keep_alive
+            else b"connection: close\r\n",
+        )
+        if self._transport.is_closing():
+            return
+        if call.method == b"HEAD":
+            self._transport.write(head)
+        elif size_bytes > LARGE_BYTES:
+            self._transport.writelines([head, *chunks])
+        else:
+            self._transport.write(b"".join([head, *chunks]))
+        if call.started:
+            self._log(call, status, size_bytes)
+        if not keep_alive:
+            self._linger()
+        elif self._pipeline:
+            self._advance()
+
+    def sweep(self, now: float) -> None:
+        """Ends a connection that is too slow or has been idle too long."""
+        settings = self._server.context.settings
+        timeout_s = settings.http_idle_timeout_secs
+        stall_s = settings.http_read_timeout_secs
+        unsent_bytes = self._transport.get_write_buffer_size()
+        if not self.unsent_bytes:
+            self._send_by = now + stall_s
+        elif unsent_bytes != self.unsent_bytes:
+            earned_s = abs(self.unsent_bytes - unsent_bytes) / MIN_BYTES_PER_S
+            self._send_by = min(now + stall_s, self._send_by + earned_s)
+        self.unsent_bytes = unsent_bytes
+        if unsent_bytes:
+            self._last_reply = now
+            if now > self._send_by:
+                self.abort()
+        elif self._lingering_since:
+            if now - self._lingering_since > stall_s:
+                self.abort()
+        elif self._pipeline:
+            # It is the server that has stopped reading.
+            self._reader.excuse(now)
+        elif self._reader.began:
+            self._reader.check_time(now, stall_s)
+        elif self._call is None and now - self._last_reply > timeout_s:
+            self._transport.close()
+
+    @property
+    def is_answering(self) -> bool:
+        return self._call is not None or self._transport.get_write_buffer_size() > 0
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def _begin(self, call: Call) -> None:
+        self._call, server, target = call, self._server, call.target
+        if server.logs_access:
+            call.started = monotonic()
+        if call.error is not None:
+            if target.method:
+                request = InferRequest(target.model, target.version, [], method=target.method, headers=call.headers)
+                server.context.engine.refuse(request, call.error)
+            self.respond(*error_reply(target.path, call.error))
+        elif target.method == HTTP_INFER and call.method == b"POST" and server.express:
+            # The express lane: what the app's infer route does, without the cost of getting there.
+            exchange = self._work = Exchange(server.context, target.model, target.version, call.headers, self.respond)
+            exchange.start(call.take_body())
+        else:
+            self._work = server.start_task(run_app(server.app, call, server.scheme, self.respond))
+
+    def _advance(self) -> None:
+        # A loop, because calls that are refused at once would otherwise nest as deep as the pipeline is long.
+        if self._advancing or not self._pipeline:
+            return
+        self._advancing = True
+        try:
+            while self._pipeline and self._call is None and not self._write_paused:
+                self._begin(self._pipeline.popleft())
+        finally:
+            self._advancing = False
+        if not self._pipeline and not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _linger(self) -> None:
+        """Closing with input unread would reset the connection, and the caller might lose the reply."""
+        is_mid_request = self._reader.gave_up or self._reader.began or self._pipeline
+        self._reader.stop()
+        while self._pipeline:
+            self._server.release(self._pipeline.pop())
+        if not is_mid_request:
+            self._transport.close()
+            return
+        self._lingering_since = self._server.now
+        self._transport.resume_reading()
+        if self._transport.can_write_eof():
+            self._transport.write_eof()
+
+    def _log(self, call: Call, status: int, size_bytes: int) -> None:
+        fields = {
+            "status": status,
+            "ms": round((monotonic() - call.started) * 1000, 3),
+            "bytes": size_bytes,
+            "client": (self._transport.get_extra_info("peername") or [""])[0],
+            "request_id": call.headers[b"x-request-id"].decode(),
+        }
+        log.info("%s %s", call.method.decode(), quoted(call.target.path, 200), extra={"fields": fields})

@@ -1,0 +1,162 @@
+"""Turns a connection's bytes into whole calls, within the limits. httptools does the parsing."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+import httptools
+
+from edge.api.context import LARGE_BYTES
+from edge.api.http.call import Call
+from edge.api.paths import UNREADABLE, read_target
+from edge.errors import BadRequest, EdgeError, HeadersTooLarge, RequestTimeout, TooLarge, Unavailable
+
+if TYPE_CHECKING:
+    from edge.api.http.connection import Connection
+    from edge.api.http.server import HttpServer
+
+MAX_HEAD_BYTES = 64 * 1024
+#: A body or a reply may take `--http-read-timeout-secs`, and a second more for each this many bytes that have moved.
+MIN_BYTES_PER_S = 1024
+_REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
+
+
+class Reader:
+    """The `on_*` methods are the parser's callbacks. Times come from the server's coarse clock."""
+
+    def __init__(self, server: HttpServer, connection: Connection) -> None:
+        self._server = server
+        self._connection = connection
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._call: Call | None = None
+        self._head_bytes = 0
+        # The parser keeps an unfinished header to itself, so what it has swallowed is counted from outside.
+        self._swallowed_bytes = 0
+        #: When the request in hand began; 0 between requests.
+        self.began = 0.0
+        self.last_heard = server.now
+        self.gave_up = False
+
+    def feed(self, data: bytes) -> None:
+        while (parser := self._parser) is not None:
+            self.last_heard = self._server.now
+            self._swallowed_bytes += len(data)
+            try:
+                parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade(parser.get_method()) + data[upgrade.args[0] :]
+            except httptools.HttpParserCallbackError as error:
+                if not isinstance(error.__context__, EdgeError):
+                    raise
+                self._give_up(error.__context__)
+            except httptools.HttpParserError as error:
+                self._give_up(BadRequest(f"this is not a valid HTTP/1.1 request: {error}"))
+            else:
+                if self._swallowed_bytes > MAX_HEAD_BYTES:
+                    self._give_up(_head_too_large())
+                return
+
+    def check_time(self, now: float, timeout_s: float) -> None:
+        if self.began:
+            allowed_s = timeout_s + (self._call.size_bytes / MIN_BYTES_PER_S if self._call else 0)
+            if now - self.began > allowed_s or now - self.last_heard > timeout_s:
+                self._give_up(
+                    RequestTimeout(f"the request came too slowly (--http-read-timeout-secs is {timeout_s:g})")
+                )
+
+    def excuse(self, now: float) -> None:
+        """Starts the clock of the request in hand again."""
+        self.began, self.last_heard = self.began and now, now
+
+    def stop(self) -> None:
+        """Whatever arrives from now on is thrown away."""
+        if self._call:
+            self._server.release(self._call)
+        self._parser = self._call = None
+        self.began = 0.0
+
+    def on_message_begin(self) -> None:
+        self.began = self.last_heard
+        self._url, self._headers, self._head_bytes = b"", {}, 0
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+        self._head_bytes += len(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_bytes += len(name) + len(value) + 4
+        if self._head_bytes > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        if self._call is None:  # Otherwise it is a trailer.
+            name, headers = name.lower(), self._headers
+            headers[name] = headers[name] + b", " + value.rstrip() if name in headers else value.rstrip()
+
+    def on_headers_complete(self) -> None:
+        parser, server, headers = self._parser, self._server, self._headers
+        if self._head_bytes > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        if parser is None or parser.should_upgrade():
+            return
+        if b"x-request-id" not in headers or not _REQUEST_ID.fullmatch(headers[b"x-request-id"]):
+            headers[b"x-request-id"] = server.next_request_id()
+        call = self._call = Call(parser.get_method(), read_target(self._url), headers, parser.should_keep_alive())
+        call.error = self._connection.objection(call)
+        if b"expect" in headers or len(headers.get(b"content-length", b"")) > server.harmless_length_digits:
+            if call.error:
+                raise call.error
+            if int(headers.get(b"content-length", 0)) > server.max_input_bytes:
+                raise self._body_too_large()
+            if headers.get(b"expect", b"").lower() == b"100-continue":
+                self._connection.invite_body()
+
+    def on_body(self, chunk: bytes) -> None:
+        call, server = self._call, self._server
+        if call is None:
+            return
+        self._swallowed_bytes = 0
+        call.chunks.append(chunk)
+        size_bytes = call.size_bytes = call.size_bytes + len(chunk)
+        if size_bytes > server.max_input_bytes:
+            raise self._body_too_large()
+        # Small bodies are bounded by the count of connections, and never wait behind large ones.
+        if size_bytes > LARGE_BYTES:
+            if call.error:
+                raise call.error
+            if not server.hold(call):
+                raise Unavailable("the server holds too many large requests (--max-body-bytes)")
+
+    def on_message_complete(self) -> None:
+        call, self._call = self._call, None
+        self._swallowed_bytes, self.began = 0, 0.0
+        if call is not None:
+            if not call.keep_alive:
+                self._parser = None
+            self._connection.accept(call)
+
+    def _body_too_large(self) -> TooLarge:
+        return TooLarge(f"the body is over the limit of {self._server.max_input_bytes} bytes (--http-max-input-size)")
+
+    def _decline_upgrade(self, method: bytes) -> bytes:
+        """Java's client offers HTTP/2 on ordinary requests, and the parser stops there. Gives the head to read again."""
+        if self._headers.pop(b"upgrade", None) is None:
+            self._give_up(BadRequest("this server is not a proxy"))
+        elif self._parser is not None:
+            self._parser = httptools.HttpRequestParser(self)
+        lines = b"".join(b"%b: %b\r\n" % header for header in self._headers.items())
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (method, self._url, lines)
+
+    def _give_up(self, error: EdgeError) -> None:
+        if self._parser is None:
+            return
+        call = self._call or Call(b"", UNREADABLE, {b"x-request-id": self._server.next_request_id()}, False)
+        self.stop()
+        self.gave_up = True
+        call.error, call.keep_alive, call.chunks = error, False, []
+        self._connection.accept(call)
+
+
+def _head_too_large() -> HeadersTooLarge:
+    return HeadersTooLarge(f"the request line and headers are over the limit of {MAX_HEAD_BYTES} bytes")

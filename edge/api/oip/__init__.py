@@ -1,0 +1,1 @@
+"""Private: the Open Inference Protocol and Triton's extensions, over HTTP."""

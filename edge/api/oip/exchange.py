@@ -1,0 +1,129 @@
+"""One infer call over HTTP, from its body to its reply. The express lane and the Litestar route both run this."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from edge._native.batcher import Job
+from edge.api.context import LARGE_BYTES, Context
+from edge.api.replies import JSON_TYPE, Reply, Respond, error_reply, server_timing
+from edge.errors import Cancelled, EdgeError
+from edge.inference import Headers, InferRequest
+from edge.logs import log
+from edge.tensors import Signature
+from edge.wire.compression import choose_encoding, compress, inflate
+from edge.wire.oip import decode_raw_request, decode_request, encode_response
+
+_Result = TypeVar("_Result")
+_HEADER_LENGTH = b"inference-header-content-length"
+_BINARY_TYPE = b"content-type: application/octet-stream\r\n" + _HEADER_LENGTH + b": %d\r\n"
+# Smaller replies fit one packet anyway.
+_COMPRESS_FROM_BYTES = 1024
+
+
+class Exchange:
+    """`respond` is called once, on the loop and perhaps before `start` returns, unless `cancel` comes first."""
+
+    __slots__ = ("_context", "_headers", "_job", "_model", "_pending", "_respond", "_version")
+
+    def __init__(self, context: Context, model: str, version: str, headers: Headers, respond: Respond) -> None:
+        self._context = context
+        self._model = model
+        self._version = version
+        self._headers = headers
+        self._respond = respond
+        self._job: Job | None = None
+        self._pending: asyncio.Future[Any] | None = None
+
+    def start(self, body: bytes) -> None:
+        headers = self._headers
+        header_length = headers.get(_HEADER_LENGTH)
+        if header_length == b"0":
+            # A body that is one bare tensor means nothing without the signature.
+            describing = asyncio.ensure_future(self._context.engine.describe(self._model, self._version))
+            self._after(describing, lambda found: self._decode_off_loop(body, found[1].signature))
+        elif len(body) > LARGE_BYTES or b"content-encoding" in headers:
+            self._decode_off_loop(body, None)
+        else:
+            try:
+                request = decode_request(body, header_length, self._model, self._version)
+            except EdgeError as error:
+                self._fail(error)
+            else:
+                self._submit(request)
+
+    def cancel(self) -> None:
+        if self._job is not None:
+            self._context.engine.cancel(self._job)
+        elif self._pending is not None:
+            self._record(Cancelled("the caller left"))
+        if pending := self._pending:
+            self._pending = None
+            pending.cancel()
+
+    def _decode_off_loop(self, body: bytes, raw_signature: Signature | None) -> None:
+        self._off_loop(self._context.codec_threads.submit(self._decode, body, raw_signature), self._submit)
+
+    def _decode(self, body: bytes, raw_signature: Signature | None) -> InferRequest:
+        if encoding := self._headers.get(b"content-encoding"):
+            body = inflate(body, encoding, self._context.settings.http_max_input_size)
+        if raw_signature:
+            return decode_raw_request(body, raw_signature, self._model, self._version)
+        return decode_request(body, self._headers.get(_HEADER_LENGTH), self._model, self._version)
+
+    def _submit(self, request: InferRequest) -> None:
+        request.headers = self._headers
+        self._job = self._context.engine.submit(request, self._on_done)
+
+    def _on_done(self, job: Job) -> None:
+        if job.error is not None:
+            self._respond(*error_reply("", job.error))
+            return
+        size_bytes = 0
+        for tensor in job.outputs:
+            size_bytes += len(tensor.data)
+        if size_bytes > LARGE_BYTES:
+            self._off_loop(self._context.codec_threads.submit(self._encode, job), lambda reply: self._respond(*reply))
+            return
+        try:
+            status, headers, chunks = self._encode(job)
+        except Exception as error:
+            self._fail(error)
+        else:
+            self._respond(status, headers, chunks)
+
+    def _encode(self, job: Job) -> Reply:
+        assert job.facts is not None
+        chunks, json_bytes = encode_response(job.request, job.version, job.outputs, job.facts.signature)
+        headers = (JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes) + server_timing(
+            job.queue_s, job.run_s
+        )
+        accepted = self._headers.get(b"accept-encoding")
+        if accepted and sum(map(len, chunks)) >= _COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
+            return 200, headers + b"content-encoding: %b\r\n" % encoding, [compress(chunks, encoding)]
+        return 200, headers, chunks
+
+    def _off_loop(self, work: "Future[_Result]", then: Callable[[_Result], None]) -> None:
+        self._after(asyncio.wrap_future(work), then)
+
+    def _after(self, pending: "asyncio.Future[_Result]", then: Callable[[_Result], None]) -> None:
+        def resume(_: object) -> None:
+            error = None if pending.cancelled() else pending.exception()
+            if self._pending is pending:
+                self._pending = None
+                self._fail(error) if error else then(pending.result())
+
+        self._pending = pending
+        pending.add_done_callback(resume)
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, EdgeError):
+            log.error("an infer call failed", exc_info=error)
+            error = EdgeError("internal error; the server's log has the details")
+        self._record(error)
+        self._respond(*error_reply("", error))
+
+    def _record(self, error: EdgeError) -> None:
+        if self._job is None:
+            self._context.engine.refuse(InferRequest(self._model, self._version, [], headers=self._headers), error)

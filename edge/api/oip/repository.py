@@ -1,0 +1,9 @@
+"""Triton's model repository routes."""
+
+from litestar.handlers import HTTPRouteHandler
+
+from edge.api.context import Context
+
+
+def routes(context: Context) -> list[HTTPRouteHandler]:
+    return []

@@ -1,0 +1,30 @@
+"""HTTP replies in the form that both lanes share, and the two shapes of an error."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import json
+
+from edge.api.paths import is_torchserve
+from edge.errors import EdgeError
+
+JSON_TYPE = b"content-type: application/json\r\n"
+
+#: Status; header lines, each ending in CRLF, without the length; the body in pieces.
+Reply = tuple[int, bytes, Sequence[bytes | memoryview]]
+Respond = Callable[[int, bytes, Sequence[bytes | memoryview]], None]
+
+_EXTRA_HEADERS = {401: b"www-authenticate: Bearer\r\n", 503: b"retry-after: 1\r\n"}
+
+
+def error_reply(path: str, error: EdgeError) -> Reply:
+    return status_reply(path, error.status, error.torchserve_type, str(error))
+
+
+def status_reply(path: str, status: int, torchserve_type: str, message: str) -> Reply:
+    message = message.encode(errors="backslashreplace").decode()
+    body = {"code": status, "type": torchserve_type, "message": message} if is_torchserve(path) else {"error": message}
+    return status, JSON_TYPE + _EXTRA_HEADERS.get(status, b""), [json.encode(body)]
+
+
+def server_timing(queue_s: float, run_s: float) -> bytes:
+    return b"server-timing: queue;dur=%.3f, run;dur=%.3f\r\n" % (queue_s * 1000, run_s * 1000)

@@ -1,0 +1,1 @@
+"""Private: TorchServe's inference and management APIs."""

@@ -1,0 +1,82 @@
+"""`edge serve`: checks what the operator asked for, then runs the server."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import rich_click as click
+from msgspec import structs
+
+from edge.api.access import is_loopback
+from edge.cli.flags import FlagsCommand, options
+from edge.errors import StartupError
+from edge.repository.layout import examples_path, resolve
+from edge.repository.saved_state import default_state_dir
+from edge.settings import Settings
+
+
+@click.command(cls=FlagsCommand, params=options())
+@click.argument("paths", metavar="[PATH]...", nargs=-1)
+def command(paths: tuple[str, ...], **given: Any) -> None:
+    """Serve models over HTTP and gRPC.
+
+    A PATH is a repository, one model's folder, an .onnx or .mar file, or hf://owner/repo[/file]. With none, the examples
+    are served. Every flag has a variable: --http-port is EDGE_HTTP_PORT. Any boolean flag can be turned off as --no-FLAG.
+    """
+    from edge.cli.server import serve
+
+    settings = _settle(paths, {name: value for name, value in given.items() if value not in (None, ())})
+    serve(settings, lambda: [source for path in settings.model_repository for source in resolve(path)])
+
+
+def _settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
+    """Afterwards each setting stands in one field: no alias, key file or empty default is left to interpret."""
+    settings = Settings(**given)
+    repositories = (*paths, *settings.model_repository) or (examples_path(),)
+    if settings.enable_model_api and given.get("model_control_mode", "explicit") != "explicit":
+        raise StartupError(f"--enable-model-api contradicts --model-control-mode {settings.model_control_mode}")
+    settings = structs.replace(
+        settings,
+        model_repository=repositories,
+        model_control_mode="explicit" if settings.enable_model_api else settings.model_control_mode,
+        state_dir=os.path.abspath(os.path.expanduser(settings.state_dir or default_state_dir(repositories))),
+        http_address=settings.http_address or settings.host,
+        grpc_address=settings.grpc_address or settings.host,
+        metrics_address=settings.metrics_address or settings.host,
+        api_key=_key("api", given),
+        admin_key=_key("admin", given),
+        payload_processor=settings.payload_processor or tuple(os.environ.get("MM_PAYLOAD_PROCESSORS", "").split()),
+    )
+    addresses = [settings.http_address] + [settings.grpc_address] * settings.allow_grpc
+    if settings.model_control_mode == "explicit" and not settings.admin_key and not all(map(is_loopback, addresses)):
+        raise StartupError("anyone on the network could change the models: set --admin-key, or listen on loopback only")
+    if settings.load_model and settings.model_control_mode != "explicit":
+        raise StartupError("--load-model needs --model-control-mode explicit")
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise StartupError("--tls-cert and --tls-key go together")
+    if settings.shutdown_delay_secs and settings.shutdown_delay_secs >= settings.exit_timeout_secs:
+        raise StartupError("--shutdown-delay-secs is part of --exit-timeout-secs, and must be shorter")
+    for pattern in settings.allowed_urls:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise StartupError(f"--allowed-urls {pattern}: {error}") from None
+    return settings
+
+
+def _key(kind: str, given: dict[str, Any]) -> str:
+    key, path = given.get(f"{kind}_key"), given.get(f"{kind}_key_file")
+    if path is not None:
+        if key is not None:
+            raise StartupError(f"give --{kind}-key or --{kind}-key-file, not both")
+        try:
+            key = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
+        except OSError as error:
+            raise StartupError(f"--{kind}-key-file {path}: {error.strerror}") from None
+    # click takes an empty variable for an unset one, but a secret that failed to expand must not open the server.
+    if key is None and "" in (os.environ.get(f"EDGE_{kind.upper()}_KEY{suffix}") for suffix in ("", "_FILE")):
+        key = ""
+    if key is not None and not re.fullmatch(r"[\x21-\x7e]+", key):
+        raise StartupError(f"the {kind} key is empty, or holds more than printable ASCII with no spaces")
+    return key or ""

@@ -1,0 +1,248 @@
+"""One version of one model being served: its queue, and the traffic between the queue and its workers."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from time import monotonic
+
+from msgspec import Struct, structs
+
+from edge import padding
+from edge._native.batcher import Batcher, Budget, Job, complete
+from edge._native.counters import Counters
+from edge.errors import EdgeError, LoadError, ModelCrashed, Rejected, Unavailable
+from edge.inference import Batching, ModelFacts
+from edge.ipc.messages import Done, Failed, RowFailure
+from edge.logs import log
+from edge.repository.spec import ModelSpec
+from edge.serving.blame import Culprits, Verdict, after_death, after_failure
+from edge.serving.outcomes import Outcomes
+from edge.wire.validate import check_request
+from edge.workers.policy import Death
+from edge.workers.pool import Machine, Pool
+from edge.workers.worker import Worker
+
+
+class Surroundings(Struct, frozen=True):
+    """What all deployments share."""
+
+    machine: Machine
+    outcomes: Outcomes
+    budget: Budget
+    max_model_queue_bytes: int
+    #: Asks for a first worker for a model that loads on demand. Raises Unavailable.
+    demand: Callable[["Deployment"], None]
+
+
+class Deployment:
+    def __init__(self, spec: ModelSpec, counters: Counters, surroundings: Surroundings) -> None:
+        settings = spec.settings
+        self.spec = spec
+        self.counters = counters
+        self.pool = Pool(surroundings.machine, spec, self)
+        #: The pool's, except that batching may since have been turned off.
+        self.facts: ModelFacts | None = None
+        self.culprits = Culprits()
+        self.batcher = Batcher(
+            Budget(settings.job_queue_size, surroundings.max_model_queue_bytes),
+            surroundings.budget,
+            settings.max_batch_delay_ms / 1000,
+            settings.preferred_batch_sizes,
+        )
+        #: Callers in `loaded`.
+        self.awaited_by = 0
+        self.last_used = monotonic()
+        #: When the model was last seen to be unable to load.
+        self.failed_at = -math.inf
+        self._outcomes = surroundings.outcomes
+        self._demand = surroundings.demand
+        self._timeout_s = settings.client_timeout_ms / 1000 or math.inf
+        self._required_inputs = 0
+        self._is_down = self.closed = False
+        self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+
+    @property
+    def on_demand(self) -> bool:
+        return self.spec.settings.min_workers == 0
+
+    @property
+    def has_work(self) -> bool:
+        return self.batcher.waiting > 0 or any(worker.working_since for worker in self.pool.workers + self.pool.leaving)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.has_work or self.awaited_by)
+
+    def admit(self, job: Job) -> None:
+        """Queues a request, or raises EdgeError."""
+        request, facts = job.request, self.facts
+        job.owner, job.version, job.facts = self, self.spec.version, facts
+        tensors, alone = request.inputs, True
+        if facts is not None:
+            tensors = check_request(request, facts.signature)
+            if self.culprits.known and (error := self.culprits.find(request)):
+                raise error
+            if facts.batching.pads and self.spec.settings.padding:
+                tensors, job.true_length = padding.pad(tensors, self.spec.settings.padding)
+            # An optional input replaces a weight, which has no rows to share out.
+            alone = len(tensors) > self._required_inputs
+        if not self.pool.workers:
+            self._demand(self)
+        elif self._is_down:
+            raise self.down_error()
+        timeout_s = request.timeout_s
+        job.deadline = job.arrived + (timeout_s if 0 < timeout_s < self._timeout_s else self._timeout_s)
+        if not self.batcher.add(job, tensors, alone):
+            raise Unavailable(f"Exceeds maximum queue size: {self.batcher.waiting} requests wait for '{request.model}'")
+        if self.pool.free or job.deadline < self._timer_at:
+            self._advance()
+
+    def fail(self, job: Job, error: EdgeError) -> None:
+        """Ends a job, unless it has ended already."""
+        if ended := self.batcher.fail(job, error):
+            self._outcomes.record_failure(ended, self.counters)
+            self._outcomes.deliver((ended,))
+
+    def down_error(self) -> Unavailable:
+        return Unavailable(f"model '{self.spec.name}' version {self.spec.version} cannot load: {self.pool.load_error}")
+
+    async def loaded(self, workers: int) -> None:
+        """Waits until this many workers are loaded, or all that it has if they are fewer. Raises LoadError."""
+        self.awaited_by += 1
+        try:
+            while self.pool.loaded_workers < max(1, min(workers, len(self.pool.workers))):
+                if self.closed:
+                    raise LoadError(f"'{self.spec.name}' was unloaded while it was loading")
+                if self.pool.load_error:
+                    raise LoadError(self.pool.load_error)
+                await self._changed.wait()
+        finally:
+            self.awaited_by -= 1
+
+    async def drain(self) -> None:
+        """For a deployment that gets no more requests: answers those that it has, then ends its workers."""
+        while self.has_work:
+            await asyncio.sleep(0.01)
+        await self.close("the model was unloaded", kill=False)
+
+    async def close(self, reason: str, kill: bool) -> None:
+        self.closed = True
+        await self.pool.close(kill)
+        for job in self.batcher.drain():
+            self.fail(job, Unavailable(reason))
+        self._set_timer(math.inf)
+        self._notify()
+
+    def facts_changed(self) -> None:
+        waiting = self.batcher.drain()
+        facts = self.facts = self.pool.facts
+        assert facts is not None
+        self._required_inputs = sum(not spec.optional for spec in facts.signature.inputs)
+        self._is_down = False
+        self.culprits = Culprits()
+        budget = self.spec.settings.padding.max_elements if self.spec.settings.padding else 0
+        self.batcher.configure(facts.batching.size, facts.batching.splits, budget)
+        for job in waiting:
+            try:
+                self.admit(job)
+            except EdgeError as error:
+                self.fail(job, error)
+
+    def workers_changed(self) -> None:
+        self._is_down = bool(self.pool.load_error) and not self.pool.loaded_workers
+        if self._is_down:
+            self.failed_at = monotonic()
+            if self.on_demand:
+                self.pool.resize(0)
+            for job in self.batcher.drain():
+                self.fail(job, self.down_error())
+        self._notify()
+        self._advance()
+
+    def answered(self, worker: Worker, batch: list[Job], report: Done, received: float) -> None:
+        now = self.last_used = monotonic()
+        rows, gather_s = worker.rows, worker.gather_s
+        # The worker gets its next batch before any reply is written.
+        self._advance()
+        for failure in report.row_failures:
+            self._fail_row(batch, failure)
+        jobs = complete(batch, report.run_s)
+        if settings := self.spec.settings.padding:
+            for job in jobs:
+                if job.true_length >= 0:
+                    job.outputs = padding.trim(job.outputs, settings, job.true_length)
+        self.counters.add_run(jobs, rows, gather_s, report.run_s, now - received, now)
+        self._outcomes.deliver(jobs)
+
+    def failed(self, batch: list[Job], report: Failed) -> None:
+        if report.kind == "unsplittable" and (len(batch) > 1 or batch[0].whole):
+            self._stop_batching(report.message)
+            for job in reversed(batch):
+                job.deadline = math.inf
+                self.batcher.unsplit(job)
+        else:
+            # They reached a worker in time, and must not expire for a batch-mate's fault.
+            for job in batch:
+                job.deadline = math.inf
+            self._carry_out(after_failure(batch, report), batch)
+        self._advance()
+
+    def lost(self, batch: list[Job], had_begun: bool, death: Death | None) -> None:
+        if death:
+            restarts = self.counters.restarts_by_cause
+            restarts[death.cause] = restarts.get(death.cause, 0) + 1
+        if batch:
+            self._carry_out(after_death(batch, had_begun, death, monotonic()), batch)
+
+    def _carry_out(self, verdict: Verdict, batch: list[Job]) -> None:
+        self.batcher.retry(verdict.retries)
+        if verdict.error:
+            if verdict.remember:
+                self.culprits.add(batch[0].request, verdict.error, monotonic())
+            self.fail(batch[0], verdict.error)
+
+    def _fail_row(self, batch: list[Job], failure: RowFailure) -> None:
+        row = failure.row
+        for job in batch:
+            row -= job.rows
+            if row < 0 or job is batch[-1]:
+                self.fail(job, (Rejected if failure.callers_fault else ModelCrashed)(failure.message))
+                return
+
+    def _stop_batching(self, reason: str) -> None:
+        if self.facts and self.batcher.size:
+            log.warning("%s/%s: batching is now off: %s", self.spec.name, self.spec.version, reason)
+            self.facts = structs.replace(self.facts, batching=Batching(0, reason))
+            self.batcher.configure(0)
+
+    def _advance(self) -> None:
+        """Drops what has expired, gives each free worker a batch, and sets the timer for whichever comes next."""
+        batcher, free, now = self.batcher, self.pool.free, monotonic()
+        if now >= batcher.next_deadline:
+            for job in batcher.expire(now):
+                job.queue_s = now - job.arrived
+                self.fail(job, Unavailable(f"Request timeout expired after {job.queue_s * 1000:.0f} ms in the queue"))
+        while free and (batch := batcher.take(now)):
+            free.pop().run(batch, now)
+        if batcher.waiting:
+            wake_at = min(batcher.next_deadline, batcher.next_due) if free else batcher.next_deadline
+            if wake_at < self._timer_at:
+                self._set_timer(wake_at)
+
+    def _set_timer(self, when: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = when
+        self._timer = None if when == math.inf else self._loop.call_later(when - monotonic(), self._on_timer)
+
+    def _on_timer(self) -> None:
+        # The loop's timers count whole milliseconds. One that fires early is just set again.
+        self._timer, self._timer_at = None, math.inf
+        self._advance()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

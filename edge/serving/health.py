@@ -1,0 +1,67 @@
+"""Whether the server and its models are ready and healthy. Each function gives the reason why not, or ""."""
+
+from time import monotonic
+
+from edge.errors import EdgeError
+from edge.serving.deployment import Deployment
+from edge.serving.engine import Engine
+from edge.serving.scaling import RETRY_LOAD_S
+from edge.workers.health import can_infer, is_active
+from edge.workers.states import NAMES
+
+_SHUTTING_DOWN = "the server is shutting down"
+
+
+def why_version_not_ready(deployment: Deployment) -> str:
+    now, pool = monotonic(), deployment.pool
+    if any(can_infer(worker.row, now) for worker in pool.workers):
+        return ""
+    if deployment.on_demand:
+        # Unloaded, or loading for a request, is how it is meant to be. A failure counts until the next try is due.
+        if now - deployment.failed_at >= RETRY_LOAD_S and not any(each.row.has_loaded for each in pool.workers):
+            return ""
+    if pool.load_error:
+        return f"cannot load: {pool.load_error}"
+    if deployment.facts is None:
+        return "loading"
+    if pool.loaded_workers:
+        return "its workers are frozen"
+    return f"no worker can infer ({', '.join(NAMES[worker.row.state] for worker in pool.workers)})"
+
+
+def why_model_not_ready(engine: Engine, name: str, version: str = "") -> str:
+    try:
+        return _SHUTTING_DOWN if engine.stopping else why_version_not_ready(engine.find(name, version))
+    except EdgeError as error:
+        return str(error)
+
+
+def why_not_ready(engine: Engine, strict: bool) -> str:
+    if engine.stopping:
+        return _SHUTTING_DOWN
+    reasons = [(_label(each), why_version_not_ready(each)) for each in engine.deployments()] + _unreadable(engine)
+    if not strict and any(not reason for _, reason in reasons):
+        return ""
+    return "; ".join(f"{label}: {reason}" for label, reason in reasons if reason)
+
+
+def why_unhealthy(engine: Engine) -> str:
+    """For `/ping`: which models have fewer active workers than their minimum."""
+    now, short = monotonic(), _unreadable(engine)
+    for deployment in engine.deployments():
+        settings = deployment.spec.settings
+        active = sum(is_active(worker.row, now, settings.max_retry_timeout_s) for worker in deployment.pool.workers)
+        # Workers that wait for the first one to load have not failed themselves, but they get no grace either.
+        if deployment.facts is None and deployment.pool.load_error:
+            active = 0
+        if active < settings.min_workers:
+            short.append((_label(deployment), f"{active} of {settings.min_workers} workers are active"))
+    return "; ".join(f"{label}: {reason}" for label, reason in short)
+
+
+def _label(deployment: Deployment) -> str:
+    return f"{deployment.spec.name}/{deployment.spec.version}"
+
+
+def _unreadable(engine: Engine) -> list[tuple[str, str]]:
+    return [(name, f"cannot load: {why}") for name, why in engine.unreadable.items() if not engine.versions(name)]

@@ -1,0 +1,53 @@
+"""Where every request ends: its caller is told, then the log, the counters and the observers."""
+
+import logging
+from collections.abc import Sequence
+from time import monotonic
+
+from edge._native.batcher import Job
+from edge._native.counters import Counters
+from edge.errors import Cancelled, EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable, quoted
+from edge.inference import Observer
+from edge.logs import FloodGuard, log
+
+_REASONS: dict[type[EdgeError], str] = {
+    Unavailable: "REJECTED",
+    Cancelled: "CANCELED",
+    Rejected: "BACKEND",
+    ModelCrashed: "BACKEND",
+    RunTimeout: "BACKEND",
+}
+
+
+class Outcomes:
+    def __init__(self) -> None:
+        self.observers: list[Observer] = []
+        # Apart, so that a flood of bad requests cannot hide the server's own faults.
+        self._guards = {4: FloodGuard(), 5: FloodGuard()}
+
+    def deliver(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            on_done, job.on_done = job.on_done, None
+            if on_done is not None:
+                try:
+                    on_done(job)
+                except Exception:
+                    log.exception("a reply could not be delivered")
+        for observer in self.observers:
+            try:
+                observer(jobs)
+            except Exception:
+                log.exception("an observer of requests failed")
+
+    def record_failure(self, job: Job, counters: Counters | None) -> None:
+        error, request = job.error, job.request
+        assert error is not None
+        # A traceback would keep the request's body alive in a cycle.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        if counters is not None:
+            counters.add_failure(_REASONS.get(type(error), "OTHER"), monotonic() - job.arrived)
+        if not isinstance(error, Cancelled):
+            request_id = request.headers.get(b"x-request-id", b"")[:128].decode(errors="replace") or request.id[:128]
+            self._guards[error.status // 100].log(
+                logging.WARNING, "%d for %s: %.500s", error.status, quoted(request.model), error, request_id=request_id
+            )
