@@ -1,0 +1,1 @@
+"""Benchmarks of Edge, alone and beside other servers."""

@@ -1,0 +1,1 @@
+"""The targets that are not about throughput against peers."""

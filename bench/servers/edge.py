@@ -1,0 +1,38 @@
+"""Edge, on its defaults but for one CPU thread."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.servers.base import Deployment, Launch, Ports, Server, Settings, link_model
+from bench.workloads import Workload
+
+
+class Edge(Server):
+    def __init__(self, name: str = "edge", label: str = "Edge", flags: Sequence[str] = ()) -> None:
+        self.name, self.label, self._flags = name, label, flags
+
+    def configure(self, folder: Path, ports: Ports, deployments: list[Deployment]) -> Launch:
+        for deployment in deployments:
+            settings = {"deviceType": "cpu", "intraOpThreads": 1} | deployment.settings
+            (link_model(deployment, folder / "models") / "model-config.yaml").write_text(json.dumps(settings))
+        command = [sys.executable, "-m", "edge", "serve", str(folder / "models"), *self._flags]
+        command += ["--http-port", str(ports.http), "--grpc-port", str(ports.grpc)]
+        return Launch([*command, "--metrics-port", str(ports.spare[0])], {"XDG_STATE_HOME": str(folder / "state")})
+
+
+class PaddingEdge(Edge):
+    def __init__(self) -> None:
+        super().__init__("edge-padding", "Edge, opt-in padding")
+
+    def takes(self, workload: Workload) -> bool:
+        return workload.mixed
+
+    def candidates(self, workload: Workload) -> list[Settings]:
+        tensors: Settings = {
+            "inputs": {"input_ids": {}, "attention_mask": {}, "token_type_ids": {}},
+            "outputs": {"last_hidden_state": {}},
+        }
+        choices = ([8, 16], [8, 12, 16], [6, 8, 10, 12, 14, 16])
+        return [{"padding": {"buckets": buckets} | tensors} for buckets in choices]
