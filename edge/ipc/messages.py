@@ -42,6 +42,8 @@ class Loaded(Struct, frozen=True, tag=True, array_like=True):
     #: `warmup.json` has expected outputs, and they held.
     known_answers_held: bool = False
     warnings: tuple[str, ...] = ()
+    #: The inputs of a request that the model answered at load, if any: name, shape, and data unless it is large.
+    sample: tuple[tuple[str, Shape, bytes | None], ...] = ()
 
 
 class LoadFailed(Struct, frozen=True, tag=True, array_like=True):

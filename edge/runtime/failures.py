@@ -22,26 +22,21 @@ _DEVICE = re.compile(r"\b(?:CUDA|CUBLAS|CUDNN|CUDNN_FE|CUFFT|CURAND) (?:failure|
 #: ONNX Runtime's exceptions share no base class, and a kernel may refuse values with any of these.
 _REFUSALS = ("InvalidArgument", "Fail", "RuntimeException")
 
-_NOISE = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?s)\s*Stacktrace:.*", ""),
-        (r"\[ONNXRuntimeError\] : \d+ : \w+ : ", ""),
-        (r"\s*; (?:GPU|hostname|file|line|expr)=[^;\n]*", ""),
-        (r"Load model from .*? failed:\s*", ""),
-        # A source position, and the C++ signature that follows it.
-        (
-            r"\S+\.(?:cc|cpp|cu|cuh|h|hpp):\d+ (?:[^()\n]{0,300}\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? )?",
-            "",
-        ),
-        (r"Non-zero status code returned while running (\S+) node\. Name:'' Status Message:", r"\1 node:"),
-        (r"Non-zero status code returned while running (\S+) node\. Name:('.*?') Status Message:", r"\1 node \2:"),
-        # Nodes are often named like paths, but come in single quotes.
-        (r"(?<![\w'/.:])/(?:[^\s/\"']+/)+", ""),
-        (r"(?<=: )'/(?:[^\s/\"']+/)+", "'"),
-        (r"\s+", " "),
-    )
-]
+_SOURCE_POSITION = r"(?<!\S)\S+\.(?:cc|cpp|cu|cuh|h|hpp):\d+ "
+_CPP_SIGNATURE = r"[^()]{0,200}::[^()]{0,100}\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? "
+_NODE_FAILED = r"Non-zero status code returned while running (\S+) node\. Name:"
+#: Patterns and their replacements, in order.
+_REWORDINGS = (
+    (r"\s+", " "),
+    (r"Stacktrace:.*|\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", ""),
+    (r" ?; (?:GPU|hostname|file|line|expr)=[^;]*", ""),
+    (f"{_SOURCE_POSITION}(?:{_CPP_SIGNATURE})?", ""),
+    (f"{_NODE_FAILED}'' Status Message:", r"\1 node:"),
+    (f"{_NODE_FAILED}('.*?') Status Message:", r"\1 node \2:"),
+    (r'(?<=")/(?:[^/"]+/)+', ""),
+    # Folders. Nodes are often named like paths too, but come in single quotes and not after a colon.
+    (r"(?<![\w'/.:])/(?:[^\s/\"']+/)+|(?<=: ')/(?:[^\s/\"']+/)+", ""),
+)
 
 
 def classify(error: BaseException) -> RunFailure:
@@ -69,9 +64,9 @@ def classify_on_cpu(error: BaseException) -> RunFailure:
 
 def describe(error: BaseException) -> str:
     """One line, without host names, folders or source positions."""
-    text = str(error)[: 8 * _MESSAGE_LIMIT]
-    for pattern, replacement in _NOISE:
-        text = pattern.sub(replacement, text)
+    text = str(error)[: 4 * _MESSAGE_LIMIT]
+    for pattern, replacement in _REWORDINGS:
+        text = re.sub(pattern, replacement, text)
     text = text.strip(" ;").encode(errors="replace").decode()
     return text[:_MESSAGE_LIMIT] or type(error).__name__
 

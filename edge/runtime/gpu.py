@@ -9,12 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnxruntime
+from msgspec.structs import replace
 
 from edge.errors import LoadError
+from edge.repository.spec import ModelSettings, ModelSpec
+from edge.runtime.contents import content_hash
 from edge.runtime.providers import CUDA, TENSORRT, Backend
 
 _DRIVER = "libcuda.so.1"
 _TENSORRT_LIBRARIES = ("libnvinfer.so.10", "libnvonnxparser.so.10")
+_CALIBRATION_TABLE = "trt_int8_calibration_table_name"
 _COMPUTE_CAPABILITY_ATTRIBUTES = (75, 76)
 
 
@@ -47,6 +51,17 @@ def missing_libraries() -> str:
     needed = [f"lib{name}.so.{major}" for name in ("cudart", "cublas", "cublasLt")]
     missing = [name for name in (_DRIVER, *needed, "libcurand.so.10", "libcudnn.so.9") if not _loads(name)]
     return f"{', '.join(missing)} cannot be loaded; the CUDA libraries come with edge-infer[cuda]" if missing else ""
+
+
+def locate_calibration_table(spec: ModelSpec) -> tuple[ModelSettings, str]:
+    """The settings with the INT8 table's whole path, and its hash. ONNX Runtime would look among the engines."""
+    tensorrt = spec.settings.tensorrt
+    if tensorrt is None or _CALIBRATION_TABLE not in tensorrt.options:
+        return spec.settings, ""
+    name = Path(str(tensorrt.options[_CALIBRATION_TABLE])).name
+    folder = Path(next((each for each in spec.folders if Path(each, name).is_file()), Path(spec.path).parent))
+    tensorrt = replace(tensorrt, options=tensorrt.options | {_CALIBRATION_TABLE: str(folder / name)})
+    return replace(spec.settings, tensorrt=tensorrt), content_hash(folder, [name])
 
 
 @contextlib.contextmanager

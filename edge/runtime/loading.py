@@ -23,11 +23,13 @@ from edge.runtime.probe import decide, probe
 from edge.runtime.samples import Recipe, find_recipe, required_inputs
 from edge.runtime.session import Session
 from edge.runtime.warmup import pass_declared_warmup, pass_warmup_file, read_warmup_file
-from edge.tensors import Signature, Tensor
+from edge.tensors import Shape, Signature, Tensor
 
 if TYPE_CHECKING:
     from edge.runtime.handlers.pipeline import HandledModel
     from edge.wire.warmup import WarmupFile
+
+_SAMPLE_BYTES = 4096
 
 
 class Ready(Struct, frozen=True):
@@ -51,7 +53,7 @@ class _Source(Struct, frozen=True):
 def load(start: Start) -> Ready:
     """Raises LoadError."""
     spec = start.spec
-    providers.check_options(spec.settings)
+    warnings = providers.check_options(spec.settings)
     path = Path(spec.path)
     stamp = contents.stamp(path)
     source = _recall(start) or _read(start)
@@ -59,7 +61,7 @@ def load(start: Start) -> Ready:
     # With a handler, the file holds either the graph's tensors or, like a client's request, files.
     graph_inputs = {(tensor.name, tensor.datatype) for tensor in source.signature.inputs}
     of_files = spec.settings.handler and warmup and not graph_inputs & {(x.name, x.datatype) for x in warmup.inputs}
-    ready = _load_on_best_device(start, source, None if of_files else warmup)
+    ready = _load_on_best_device(start, source, None if of_files else warmup, warnings)
     if contents.stamp(path) != stamp:
         raise LoadError(f"{path.name} changed while it was being loaded")
     return _with_handler(start, ready, warmup if of_files else None) if spec.settings.handler else ready
@@ -90,7 +92,7 @@ def _read(start: Start) -> _Source:
     return _Source(signature, contents.content_hash(path.parent, files), files, graph.rewritten, graph.row_mixing_node)
 
 
-def _load_on_best_device(start: Start, source: _Source, warmup: "WarmupFile | None") -> Ready:
+def _load_on_best_device(start: Start, source: _Source, warmup: "WarmupFile | None", warnings: list[str]) -> Ready:
     *preferred, last = providers.backends_to_try(start.spec.settings)
     reasons = []
     for backend in preferred:
@@ -105,8 +107,8 @@ def _load_on_best_device(start: Start, source: _Source, warmup: "WarmupFile | No
     if reasons and report.device == "cpu":
         report = replace(report, fallback_reason=reasons[-1])
     elif reasons:
-        report = replace(report, warnings=(*report.warnings, f"running on CUDA without TensorRT: {reasons[0]}"))
-    return replace(ready, report=report)
+        warnings = [*warnings, f"running on CUDA without TensorRT: {reasons[0]}"]
+    return replace(ready, report=replace(report, warnings=(*warnings, *report.warnings)))
 
 
 def _load_on(backend: providers.Backend, start: Start, source: _Source, warmup: "WarmupFile | None") -> Ready:
@@ -117,19 +119,23 @@ def _load_on(backend: providers.Backend, start: Start, source: _Source, warmup: 
         with contextlib.ExitStack() as building:
             folder = None
             if backend == "tensorrt":
-                key = providers.engine_key(source.content_hash, settings, start.spec.session.graph_level, platform)
+                settings, table_hash = gpu.locate_calibration_table(start.spec)
+                level = start.spec.session.graph_level
+                key = providers.engine_key(source.content_hash + table_hash, settings, level, platform)
                 folder = building.enter_context(gpu.engine_folder(start.cache_dir, key))
                 if folder is None:
                     warnings.append("the cache folder is not writable, so every start builds TensorRT engines anew")
             chosen = providers.choose_providers(backend, settings, start.device_id, folder)
-            model = _prove(Session(start, source.signature, chosen, source.rewritten), start, source, warmup, warnings)
+            session = Session(start, source.signature, chosen, source.rewritten)
+            model = _prove(session, start, source, warmup, warnings)
     except (LoadError, RunFailure) as error:
         missing = "" if backend == "cpu" else gpu.missing_libraries()
         raise LoadError(f"{error} ({missing})" if missing else str(error)) from None
     facts = ModelFacts(source.signature, source.content_hash, model.batching, source.files)
     device = "cpu" if backend == "cpu" else f"{backend}:{start.device_id}"
     held = bool(warmup and warmup.expected)
-    return Ready(Loaded(facts, device, known_answers_held=held, warnings=tuple(warnings)), model)
+    sample = _sample(to_tensors(source.signature.inputs, session.canary or {}))
+    return Ready(Loaded(facts, device, known_answers_held=held, warnings=tuple(warnings), sample=sample), model)
 
 
 def _prove(session: Session, start: Start, source: _Source, warmup: "WarmupFile | None", warnings: list[str]) -> Model:
@@ -209,7 +215,8 @@ def _warm_sizes(session: Session, sample: Arrays, settings: ModelSettings, batch
         trials.insert(0, (max(size, 1), longest))
     for size, inputs in trials:
         result = session.attempt(repeat_rows(inputs, size))
-        if isinstance(result, RunFailure):
+        # A configured batch size is obeyed even where the model refuses it, but no request survives such filling.
+        if isinstance(result, RunFailure) and (result.kind != "rejected" or size in settings.pad_batch_to):
             raise LoadError(f"a batch of {size} rows fails, so lower batchSize or padBatchTo: {result.message}")
 
 
@@ -224,9 +231,14 @@ def _with_handler(start: Start, ready: Ready, warmup: "WarmupFile | None") -> Re
             raise LoadError(failures[0].message)
         return outputs
 
-    report = ready.report
+    report = replace(ready.report, sample=_sample(warmup.inputs if warmup else []))
     if warmup:
         pass_warmup_file(warmup, start.spec.name, handled.signature, answer)
         report = replace(report, known_answers_held=bool(warmup.expected))
     facts = replace(report.facts, signature=handled.signature, batching=handled.batching)
     return Ready(replace(report, facts=facts), ready.model, handled)
+
+
+def _sample(inputs: list[Tensor]) -> tuple[tuple[str, Shape, bytes | None], ...]:
+    small = sum(len(tensor.data) for tensor in inputs) <= _SAMPLE_BYTES
+    return tuple((tensor.name, tensor.shape, bytes(tensor.data) if small else None) for tensor in inputs)

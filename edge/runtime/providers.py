@@ -32,6 +32,12 @@ _TENSORRT_OPTIONS = frozenset({
     "trt_int8_use_native_calibration_table", "trt_layer_norm_fp32_fallback", "trt_max_partition_iterations",
     "trt_max_workspace_size", "trt_min_subgraph_size", "trt_op_types_to_exclude", "trt_profile_max_shapes",
     "trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_sparsity_enable", "trt_tactic_sources",
+    "trt_bf16_enable", "trt_fp16_enable", "trt_int8_enable",
+})  # fmt: skip
+#: Common in Triton configs. Obeying them could bring back an engine that was built from other weights.
+_IGNORED_OPTIONS = frozenset({
+    "trt_engine_cache_enable", "trt_engine_cache_path", "trt_engine_cache_prefix", "trt_force_timing_cache",
+    "trt_timing_cache_enable", "trt_timing_cache_path",
 })  # fmt: skip
 _PROFILE_OPTIONS = ("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes")
 
@@ -44,14 +50,15 @@ def backends_to_try(settings: ModelSettings) -> tuple[Backend, ...]:
     return order if settings.device_type == "auto" else order[:1]
 
 
-def check_options(settings: ModelSettings) -> None:
-    """On every device, so that a mistake shows on the laptop as well."""
+def check_options(settings: ModelSettings) -> list[str]:
+    """Gives warnings. It applies on every device, so that a mistake shows on a machine without a GPU as well."""
     _check_names("cudaOptions", settings.cuda_options, _CUDA_OPTIONS)
-    if settings.tensorrt:
-        options = settings.tensorrt.options
-        _check_names("tensorrt.options", options, _TENSORRT_OPTIONS)
-        if len({name in options for name in _PROFILE_OPTIONS}) > 1:
-            raise LoadError(f"tensorrt.options: give all of {', '.join(_PROFILE_OPTIONS)}, or none")
+    options = settings.tensorrt.options if settings.tensorrt else {}
+    _check_names("tensorrt.options", _tensorrt_options(options), _TENSORRT_OPTIONS)
+    if len({name in options for name in _PROFILE_OPTIONS}) > 1:
+        raise LoadError(f"tensorrt.options: give all of {', '.join(_PROFILE_OPTIONS)}, or none")
+    ignored = [name for name in options if name in _IGNORED_OPTIONS]
+    return [f"Edge keeps its own TensorRT cache, and ignores {', '.join(ignored)}"] if ignored else []
 
 
 def choose_providers(
@@ -72,7 +79,7 @@ def choose_providers(
     providers.insert(0, (CUDA, cuda))
     if backend == "tensorrt" and settings.tensorrt:
         workspace_bytes = min(settings.gpu_memory_limit_mb or 1024, 1024) << 20
-        tensorrt: dict[str, OptionValue] = {"trt_max_workspace_size": workspace_bytes, **settings.tensorrt.options}
+        tensorrt = {"trt_max_workspace_size": workspace_bytes, **_tensorrt_options(settings.tensorrt.options)}
         tensorrt["device_id"] = device_id
         if settings.tensorrt.precision != "fp32":
             tensorrt[f"trt_{settings.tensorrt.precision}_enable"] = True
@@ -87,6 +94,15 @@ def engine_key(content_hash: str, settings: ModelSettings, graph_level: str, pla
     """Names the folder for a model's engines. ONNX Runtime's own cache key covers neither weights nor options."""
     options = choose_providers("tensorrt", settings, device_id=0)[0][1]
     return hashlib.sha256(json.encode([content_hash, options, graph_level, platform], order="sorted")).hexdigest()[:32]
+
+
+def _tensorrt_options(options: Mapping[str, OptionValue]) -> dict[str, OptionValue]:
+    """This provider may refuse a switch that is written as a number."""
+    return {
+        name: str(value).lower() in ("1", "true") if name.endswith("_enable") else value
+        for name, value in options.items()
+        if name not in _IGNORED_OPTIONS
+    }
 
 
 def _check_names(key: str, options: Mapping[str, OptionValue], allowed: frozenset[str]) -> None:

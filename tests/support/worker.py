@@ -1,5 +1,6 @@
 """The least of a front: starts a real worker process and talks to it."""
 
+import json
 import os
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
 from edge.ipc.slot import ALIGNMENT_BYTES, Slot, create_memory
 from edge.repository.spec import ModelSettings, ModelSpec
 from edge.tensors import Tensor, from_array, to_array
+from tests.support import graphs
 
 
 def start_message(path, *, facts=None, settings=None, **spec_fields):
@@ -25,8 +27,27 @@ def start_message(path, *, facts=None, settings=None, **spec_fields):
     return Start(spec, facts, device_id=0, threads=1, may_spin=False, cache_dir=str(path.parent / "cache"))
 
 
+def load_here(model, folder, **options):
+    """Loads a model as a worker does, but in this process."""
+    from edge.runtime.loading import load
+
+    return load(start_message(graphs.save(model, folder / "model.onnx"), **options))
+
+
+def write_warmup(folder, inputs, expected=None, **more):
+    def listed(arrays):
+        datatypes = {"float32": "FP32", "int64": "INT64"}
+        return [
+            {"name": name, "datatype": datatypes[array.dtype.name], "shape": array.shape, "data": array.tolist()}
+            for name, array in arrays.items()
+        ]
+
+    body = {"inputs": listed(inputs), **({"expected": listed(expected)} if expected else {}), **more}
+    (folder / "warmup.json").write_text(json.dumps(body))
+
+
 class Worker:
-    def __init__(self, start):
+    def __init__(self, start, env=None):
         self._socket, theirs = socket.socketpair()
         self._reader = self._socket.makefile("rb")
         table = create_memory("table", ROW_BYTES)
@@ -35,7 +56,7 @@ class Worker:
         fds = [theirs.fileno(), table, self._inputs.fd, self._outputs.fd]
         arguments = map(str, [os.getpid(), *fds[:2], 0, *fds[2:]])
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "edge", CHILD_ARGUMENT, "worker", *arguments], pass_fds=fds
+            [sys.executable, "-m", "edge", CHILD_ARGUMENT, "worker", *arguments], pass_fds=fds, env=env
         )
         theirs.close()
         os.close(table)
