@@ -1,9 +1,94 @@
-"""TorchServe's inference API."""
+"""TorchServe's inference API: a file or plain JSON in, the model's answer out."""
 
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from litestar import Response, route
 from litestar.handlers import HTTPRouteHandler
+from litestar.params import FromPath
 
-from edge.api.context import Context
+from edge._native.batcher import Job
+from edge.api.context import LARGE_BYTES, Context
+from edge.api.replies import Reply, server_timing
+from edge.api.responses import HttpRequest, headers_of, response_from
+from edge.errors import Cancelled, EdgeError, ModelNotFound, VersionNotFound, quoted
+from edge.inference import HTTP_PREDICTIONS, Headers, InferRequest
+from edge.tensors import Signature, Tensor
+from edge.wire.compression import choose_encoding, compress, inflate
+from edge.wire.torchserve import JSON, Form, encode_json, encode_results
+from edge.wire.torchserve_body import decode_body
+
+_Result = TypeVar("_Result")
+# Smaller replies fit one packet anyway.
+_COMPRESS_FROM_BYTES = 1024
 
 
 def routes(context: Context) -> list[HTTPRouteHandler]:
-    return []
+    @route(
+        ["/predictions/{model:str}", "/predictions/{model:str}/{version:str}"],
+        http_method=["POST", "PUT"],
+        status_code=200,
+        tags=["Inference"],
+        summary="Predict",
+    )
+    async def predict(request: HttpRequest, model: FromPath[str], version: FromPath[str] = "") -> Response[Any]:
+        """Takes a file for a model with a handler, and plain JSON for any other: raw, or in the form field `data`."""
+        call = InferRequest(model, version, [], method=HTTP_PREDICTIONS, headers=headers_of(request))
+        try:
+            call.inputs, form = await _read(context, call, request)
+        except asyncio.CancelledError:
+            context.engine.refuse(call, Cancelled("the caller left"))
+            raise
+        except Exception as error:
+            context.engine.refuse(call, error if isinstance(error, EdgeError) else EdgeError("internal error"))
+            raise
+        job = await context.engine.infer(call)
+        is_large = sum(len(tensor.data) for tensor in job.outputs) > LARGE_BYTES
+        return response_from(await _run(context, partial(_encode, job, form), is_large))
+
+    return [predict]
+
+
+async def _read(context: Context, call: InferRequest, request: HttpRequest) -> tuple[list[Tensor], Form]:
+    # TorchServe's scripts match on these two texts.
+    try:
+        deployment, facts = await context.engine.describe(call.model, call.version)
+    except ModelNotFound:
+        raise ModelNotFound(f"Model not found: {_shown(call.model)}") from None
+    except VersionNotFound:
+        raise VersionNotFound(f"Model version: {_shown(call.version)} does not exist for model: {call.model}") from None
+    body = await request.body()
+    limit_bytes = context.settings.http_max_input_size
+    decode = partial(_decode, body, call.headers, limit_bytes, facts.signature, deployment.spec.settings.handler)
+    return await _run(context, decode, len(body) > LARGE_BYTES or b"content-encoding" in call.headers)
+
+
+def _shown(name: str) -> str:
+    return quoted(name).replace("'", "")
+
+
+async def _run(context: Context, work: Callable[[], _Result], is_large: bool) -> _Result:
+    return await asyncio.get_running_loop().run_in_executor(context.codec_threads, work) if is_large else work()
+
+
+def _decode(
+    body: bytes, headers: Headers, limit_bytes: int, signature: Signature, handler: str | None
+) -> tuple[list[Tensor], Form]:
+    body = inflate(body, headers.get(b"content-encoding", b""), limit_bytes)
+    return decode_body(body, headers.get(b"content-type", b"").decode("latin-1"), signature, handler)
+
+
+def _encode(job: Job, form: Form) -> Reply:
+    assert job.facts is not None
+    signature = job.facts.signature
+    if signature.text_only:
+        body, content_type = encode_json(job.outputs, signature, form), JSON
+    else:
+        body, content_type = encode_results(job.outputs, form)
+    headers = b"content-type: %b\r\n" % content_type + server_timing(job.queue_s, job.run_s)
+    accepted = job.request.headers.get(b"accept-encoding")
+    if accepted and len(body) >= _COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
+        return 200, headers + b"content-encoding: %b\r\n" % encoding, [compress([body], encoding)]
+    return 200, headers, [body]

@@ -58,7 +58,8 @@ class HandledModel:
         else:
             runs = "share a run" if self._run_rows else "run one at a time"
             reason = f"the handler's files {runs}: {model.batching.reason}"
-            self.batching = Batching(files or _DEFAULT_FILES, reason, splits=files is not None)
+            # Files are independent, so a request with many is always split, and no run outgrows its timeout.
+            self.batching = Batching(files or _DEFAULT_FILES, reason, splits=True)
 
     def answer(self, inputs: list[Tensor]) -> tuple[list[Tensor], tuple[RowFailure, ...]]:
         """Raises `RunFailure` only for a broken device or a lack of memory."""

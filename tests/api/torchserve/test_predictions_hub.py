@@ -1,0 +1,57 @@
+"""A public sentence encoder behind `text_embedder`, against a pipeline that shares no code with it."""
+
+import re
+import shutil
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from huggingface_hub import hf_hub_download
+from msgspec import json
+
+from tests.support.server import Server
+
+LONG = (Path(__file__).parents[3] / "LICENSE").read_text()
+TEXTS = ["Hello.", "The pump on line A vibrates more than usual!", "Café déjà vu, naïvely", LONG[:900], LONG]
+
+
+def word_pieces(text, vocabulary):
+    """BERT's tokenisation, as far as Latin text needs it."""
+    plain = "".join(c for c in unicodedata.normalize("NFD", text.lower()) if not unicodedata.combining(c))
+    for word in re.findall(r"[a-z0-9]+|\S", plain):
+        prefix = ""
+        while word:
+            end = next(end for end in range(len(word), 0, -1) if prefix + word[:end] in vocabulary)
+            yield vocabulary[prefix + word[:end]]
+            word, prefix = word[end:], "##"
+
+
+def reference(text, vocabulary, session):
+    ids = np.array([[vocabulary["[CLS]"], *list(word_pieces(text, vocabulary))[:510], vocabulary["[SEP]"]]])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    vector = session.run(None, inputs)[0][0].mean(axis=0)
+    return vector / np.linalg.norm(vector)
+
+
+@pytest.mark.hub
+def test_sentences_match_a_reference_pipeline(tmp_path):
+    folder = tmp_path / "minilm"
+    folder.mkdir()
+    for name in ("onnx/model.onnx", "tokenizer.json", "tokenizer_config.json", "config.json"):
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder / Path(name).name)
+    (folder / "model-config.yaml").write_text("handler: text_embedder")
+
+    with Server(folder) as server, ThreadPoolExecutor(len(TEXTS)) as threads:
+        apart = list(threads.map(lambda text: server.client.post("/predictions/minilm", content=text).json(), TEXTS))
+        together = server.client.post("/predictions/minilm", json=TEXTS).json()
+
+    vocabulary = json.decode((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+    assert len(list(word_pieces(LONG, vocabulary))) > 512
+    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    expected = np.array([reference(text, vocabulary, session) for text in TEXTS])
+    for served in (apart, together):
+        assert np.linalg.norm(served, axis=1) == pytest.approx(1, abs=1e-5)
+        assert (expected * served).sum(axis=1).min() > 0.9999
