@@ -1,0 +1,50 @@
+"""What every gRPC handler does with its call: read the metadata, end it with an error, and log it."""
+
+from time import monotonic
+from typing import Any, NoReturn
+
+import grpc
+
+from edge.errors import EdgeError
+from edge.inference import Headers
+from edge.logs import log
+
+#: A `grpc.aio.ServicerContext`.
+Rpc = Any
+
+# A status travels percent-encoded in a trailer, and clients refuse trailers above 8 KiB.
+_MAX_STATUS_BYTES = 2000
+
+
+def headers_of(rpc: Rpc) -> Headers:
+    return {
+        name.encode(): value.encode(errors="replace") if isinstance(value, str) else value
+        for name, value in rpc.invocation_metadata()
+    }
+
+
+def presentable(error: Exception) -> EdgeError:
+    if isinstance(error, EdgeError):
+        return error
+    log.error("a gRPC call failed", exc_info=error)
+    return EdgeError("internal error; the server's log has the details")
+
+
+def error_text(error: EdgeError) -> str:
+    return str(error).encode(errors="backslashreplace")[:_MAX_STATUS_BYTES].decode(errors="ignore")
+
+
+async def abort(rpc: Rpc, error: EdgeError) -> NoReturn:
+    await rpc.abort(grpc.StatusCode[error.grpc_code], error_text(error))
+    raise AssertionError("abort always raises")
+
+
+def log_access(rpc: Rpc, method: str, headers: Headers, started: float, error: EdgeError | None, model: str) -> None:
+    fields = {
+        "client": rpc.peer().partition(":")[2],
+        "ms": round((monotonic() - started) * 1000, 3),
+        "model": model[:128],
+        "request_id": headers.get(b"x-request-id", b"")[:128].decode(errors="replace"),
+    }
+    code = error.grpc_code if error else "OK"
+    log.info("gRPC %s %s", method, code, extra={"fields": {key: value for key, value in fields.items() if value != ""}})
