@@ -2,7 +2,7 @@
 
 from urllib.parse import unquote_to_bytes
 
-from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
+import multipart  # type: ignore[import-untyped]
 
 from edge.errors import BadRequest, quoted
 from edge.tensors import Signature, Tensor
@@ -10,6 +10,7 @@ from edge.wire.torchserve import Form, check_json, decode_json, wrap_file
 
 _DATA_FIELDS = ("data", "body")
 _MAX_PARTS = 64
+_UNQUOTE_BYTES = 16 * 1024
 
 
 def decode_body(body: bytes, content_type: str, signature: Signature, handler: str | None) -> tuple[list[Tensor], Form]:
@@ -26,25 +27,37 @@ def decode_body(body: bytes, content_type: str, signature: Signature, handler: s
 
 
 def _unwrapped(body: bytes, content_type: str) -> tuple[bytes, str]:
-    media_type, options = parse_options_header(content_type)
+    media_type, options = multipart.parse_options_header(content_type)
     if media_type == "multipart/form-data":
         return _chosen_part(body, options.get("boundary", ""))
     # `curl -d` and `--data-binary` claim this type for any body, so only the field's name shows a real form.
     if media_type == "application/x-www-form-urlencoded" and body.startswith((b"data=", b"body=")):
-        return unquote_to_bytes(body[5:].partition(b"&")[0].replace(b"+", b" ")), ""
+        return _unquoted(body[5:].partition(b"&")[0]), ""
     return body, media_type
 
 
+def _unquoted(text: bytes) -> bytes:
+    """In pieces, because on megabytes of escapes the library holds the GIL for seconds."""
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + _UNQUOTE_BYTES
+        if (cut_escape := text.find(b"%", end - 2, end)) >= 0:
+            end = cut_escape
+        pieces.append(unquote_to_bytes(text[start:end].replace(b"+", b" ")))
+        start = end
+    return b"".join(pieces)
+
+
 def _chosen_part(body: bytes, boundary: str) -> tuple[bytes, str]:
-    parts: list[tuple[MultipartSegment, list[bytes]]] = []
+    parts: list[tuple[multipart.MultipartSegment, list[bytes]]] = []
     try:
-        with PushMultipartParser(boundary, max_segment_count=_MAX_PARTS) as parser:
+        with multipart.PushMultipartParser(boundary, max_segment_count=_MAX_PARTS) as parser:
             for event in parser.parse(body):
-                if isinstance(event, MultipartSegment):
+                if isinstance(event, multipart.MultipartSegment):
                     parts.append((event, []))
                 elif event:
                     parts[-1][1].append(event)
-    except MultipartError as error:
+    except multipart.MultipartError as error:
         raise BadRequest(f"the multipart body cannot be read: {quoted(error, 120)}") from None
     named = [part for part in parts if part[0].name in _DATA_FIELDS]
     chosen = named or [part for part in parts if part[0].filename is not None]

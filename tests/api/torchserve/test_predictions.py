@@ -162,7 +162,7 @@ FILE = b"a=b&c+%41\r\n--\xff\0"
         ({"files": {"other": b"no", "data": FILE}}, FILE),
         ({"files": {"body": (None, FILE)}}, FILE),
         ({"files": {"photo": FILE * 9000}, "data": {"note": "no"}}, FILE * 9000),
-        ({"data": {"data": "é & +", "note": "no"}}, "é & +".encode()),
+        ({"data": {"data": "é & + " * 20_000, "note": "no"}}, "é & + ".encode() * 20_000),
         ({"content": '{"instances": [1]}', "headers": JSON}, b'{"instances": [1]}'),
     ],
     ids=["raw", "form-type", "empty", "data", "body", "only-file", "urlencoded", "json"],
