@@ -52,7 +52,8 @@ def run_python(*arguments: str) -> str:
     """Runs this interpreter to its end and returns what it printed."""
     done = subprocess.run([sys.executable, *arguments], env=child_environment(), capture_output=True, text=True)
     if done.returncode:
-        raise BenchError(f"python {' '.join(arguments)} failed:\n{done.stderr[-2000:]}")
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        raise BenchError(f"python {' '.join(arguments[:2])} failed: {last_line}\n{done.stderr[-2000:]}")
     return done.stdout
 
 

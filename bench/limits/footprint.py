@@ -90,7 +90,7 @@ def sizes(plan: Plan) -> Finding:
     rows = ([r.encoding, f"{r.body_mb:.1f}", spread(r.p50_ms), spread(r.peak_mb)] for r in results)
     text = (
         "One connection, to a model that takes the maximum of its input. Memory is the sum of the processes' peak "
-        "resident sizes; its growth is linear if a byte between the two largest bodies adds no more than one between "
+        "resident sizes; its growth is linear if a byte between the two largest bodies adds about as much as one between "
         "the smaller ones.\n\n"
     ) + table(("Encoding", "Body, MB", "p50, ms", "Peak memory, MB"), rows)
     verdicts = [v for encoding in ENCODINGS for v in _judge_growth([r for r in results if r.encoding == encoding])]
@@ -104,8 +104,10 @@ def _judge_growth(results: list[SizeRuns]) -> list[Verdict]:
         (median(larger.peak_mb) - median(smaller.peak_mb)) / (larger.body_mb - smaller.body_mb)
         for smaller, larger in ((first, middle), (middle, last))
     )
+    # Buffers that are there from the start can hide the growth among small bodies; one copy is the least it can be.
+    linear = late <= LINEAR * max(early, 1)
     goal, subject = f"{LINEAR}x or less", f"a byte of a {last.encoding} body ten times the size"
     return [
         Verdict(f"Time for {subject}", goal, f"{slowdown:.2f}x", slowdown <= LINEAR),
-        Verdict(f"Memory for {subject}", goal, f"{late:.1f} bytes, against {early:.1f}", late <= LINEAR * early),
+        Verdict(f"Memory for {subject}", goal, f"{late:.1f} bytes, against {early:.1f}", linear),
     ]

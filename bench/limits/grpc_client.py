@@ -40,7 +40,11 @@ def main(port: str, method: str, messages: int, body: Path, check: bool) -> None
     request = _request(sample)
     with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         # A unary call is a stream of one message each way on the wire.
-        replies = list(channel.stream_stream(method)(iter([request] * messages), timeout=60, wait_for_ready=True))
+        call = channel.stream_stream(method)(iter([request] * messages), timeout=20, wait_for_ready=True)
+        try:
+            replies = list(call)
+        except grpc.RpcError:
+            sys.exit(f"{method}: {call.code().name}, {call.details()}")
     if len(replies) != messages:
         sys.exit(f"{len(replies)} replies to {messages} requests")
     for reply in replies if check else ():

@@ -1,6 +1,7 @@
 """Edge under more than it can take: too many requests, too much JSON, very many connections."""
 
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
@@ -65,7 +66,9 @@ def ping(plan: Plan) -> Finding:
         load = Load(running, deployment, WORKLOADS["image-json"])
         load.warm_up()
         for _ in range(plan.rounds):
-            saturation = background.submit(load.measure, plan.seconds + 0.3)
+            saturation = background.submit(load.measure, plan.seconds + 0.8)
+            # The pings fall inside the load, clear of its start and end, when the other thread holds the GIL.
+            time.sleep(0.4)
             outcomes = send_at_rate(running.ports.http, "/ping", None, PINGS_A_SECOND, plan.seconds)
             if others := {outcome.status for outcome in outcomes} - {200}:
                 raise BenchError(f"/ping answered {sorted(others)}")
