@@ -7,7 +7,6 @@ from typing import Any, cast
 
 from google.protobuf import json_format, text_format
 from msgspec import Struct, structs
-from tritonclient.grpc import model_config_pb2
 
 from edge.errors import LoadError, quoted
 from edge.repository import triton_tuning
@@ -16,6 +15,7 @@ from edge.repository.settings import Layer
 from edge.repository.spec import DeclaredTensor, ModelSpec, SessionOptions, Warmup, WarmupInput
 from edge.repository.text_file import read_text
 from edge.tensors import ITEM_BYTES, Datatype, Shape
+from edge.triton_messages import model_config_pb2
 
 PLATFORM = "onnxruntime_onnx"
 BACKEND = "onnxruntime"

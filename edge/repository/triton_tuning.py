@@ -4,10 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from tritonclient.grpc import model_config_pb2
-
 from edge.errors import LoadError, quoted
 from edge.repository.spec import ModelSettings, SessionOptions
+from edge.triton_messages import model_config_pb2
 
 _Group = model_config_pb2.ModelInstanceGroup
 _GRAPH_LEVELS: dict[int, Literal["all", "extended", "basic", "disabled"]] = {

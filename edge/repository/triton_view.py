@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf import json_format
-from tritonclient.grpc import model_config_pb2
 
 from edge.inference import ModelFacts
 from edge.repository.folders import GRAPH_FILE
 from edge.repository.spec import ModelSettings, ModelSpec
 from edge.repository.triton_config import BACKEND, PLATFORM
 from edge.tensors import TensorSpec
+from edge.triton_messages import model_config_pb2
 
 # What the file said in these is in effect as it stands. All else is rebuilt, or was ignored and must not be claimed.
 _KEPT_FIELDS = ("version_policy", "default_model_filename", "parameters", "optimization", "model_warmup")

@@ -4,12 +4,12 @@ import struct
 from typing import Any, TypeVar
 
 import msgspec
-from tritonclient.grpc import service_pb2
 
 from edge._native.tensor_json import count_elements
 from edge.errors import BadRequest, quoted
 from edge.inference import InferRequest
 from edge.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings
+from edge.triton_messages import service_pb2
 from edge.wire.framing import DATATYPE_NAMES, binary_tensor
 from edge.wire.outputs import select_outputs
 from edge.wire.parameters import apply_parameters, refuse_shared_memory, requested_output

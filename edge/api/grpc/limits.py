@@ -1,14 +1,13 @@
 """The bounds that hold over all gRPC calls: how many are open, and the memory that their messages take."""
 
 import asyncio
-import resource
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from edge.api.grpc.rpc import Rpc
 from edge.errors import EdgeError, RequestTimeout, Unavailable
 from edge.settings import Settings
+from edge.telemetry.host import resident_bytes
 
 _SWEEP_EVERY_S = 0.05
 _NO_ROOM = "the server holds too many large messages (--max-body-bytes); try again"
@@ -26,14 +25,15 @@ class Limits:
         #: Of large requests that have not been answered, and of large replies that have not been sent.
         self.request_bytes = 0
         self.reply_bytes = 0
+        #: Why nothing more is read; empty until shutdown.
+        self.closed = ""
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         #: The tasks that wait for a message, oldest first: since when, and whether it is a stream's.
         self._readers: dict[asyncio.Task[Any], tuple[float, bool]] = {}
         self._interrupted: dict[asyncio.Task[Any], EdgeError] = {}
-        self._closed: EdgeError | None = None
         self._is_sweeping = False
-        self._resident_bytes = _resident_bytes()
+        self._resident_bytes = resident_bytes()
         payload_bytes = settings.payload_buffer_bytes * len(settings.payload_processor)
         allowed_bytes = 2 * (settings.max_body_bytes + settings.http_max_input_size) + settings.max_queued_bytes
         self._ceiling_bytes = self._resident_bytes + allowed_bytes + payload_bytes
@@ -49,8 +49,8 @@ class Limits:
 
     async def read(self, rpc: Rpc, is_stream: bool = False) -> bytes | None:
         """The call's next message; None if there is none. Raises EdgeError."""
-        if self._closed:
-            raise self._closed
+        if self.closed:
+            raise Unavailable(self.closed)
         task = asyncio.current_task(self._loop)
         assert task is not None
         self._readers[task] = monotonic(), is_stream
@@ -69,8 +69,7 @@ class Limits:
         return message if isinstance(message, bytes) else None
 
     def close(self, reason: str) -> None:
-        """Nothing more is read."""
-        self._closed = Unavailable(reason)
+        self.closed = reason
         for task in list(self._readers):
             self._interrupt(task, Unavailable(reason))
 
@@ -85,7 +84,7 @@ class Limits:
             return
         self._loop.call_later(_SWEEP_EVERY_S, self._sweep)
         now, timeout_s = monotonic(), self._settings.http_idle_timeout_secs
-        before, self._resident_bytes = self._resident_bytes, _resident_bytes()
+        before, self._resident_bytes = self._resident_bytes, resident_bytes()
         is_over = self._resident_bytes > max(self._ceiling_bytes, before + self._settings.http_max_input_size // 16)
         # A stream that waits is most often just idle, so streams are the last resort.
         ends_streams = self._resident_bytes > self._ceiling_bytes * 1.5
@@ -97,11 +96,3 @@ class Limits:
                 self._interrupt(task, Unavailable(_NO_ROOM))
             elif now - since >= timeout_s and not self._readers[task][1]:
                 self._interrupt(task, RequestTimeout(f"the request did not arrive within {timeout_s:g} s"))
-
-
-def _resident_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
-    except OSError:
-        # Out of descriptors.
-        return 0

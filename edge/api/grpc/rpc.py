@@ -2,10 +2,11 @@
 
 from time import monotonic
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
 
-from edge.errors import EdgeError
+from edge.errors import EdgeError, quoted
 from edge.inference import Headers
 from edge.logs import log
 
@@ -41,10 +42,10 @@ async def abort(rpc: Rpc, error: EdgeError) -> NoReturn:
 
 def log_access(rpc: Rpc, method: str, headers: Headers, started: float, error: EdgeError | None, model: str) -> None:
     fields = {
-        "client": rpc.peer().partition(":")[2],
+        "status": error.grpc_code if error else "OK",
         "ms": round((monotonic() - started) * 1000, 3),
-        "model": model[:128],
+        "model": quoted(model) if model else "",
+        "client": unquote(rpc.peer()).partition(":")[2].rpartition(":")[0].strip("[]"),
         "request_id": headers.get(b"x-request-id", b"")[:128].decode(errors="replace"),
     }
-    code = error.grpc_code if error else "OK"
-    log.info("gRPC %s %s", method, code, extra={"fields": {key: value for key, value in fields.items() if value != ""}})
+    log.info("gRPC %s", method, extra={"fields": {key: value for key, value in fields.items() if value != ""}})

@@ -14,6 +14,8 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 import grpc
 
 from edge.api.context import Context
+from edge.api.grpc.control import SERVICE, control_methods
+from edge.api.grpc.health import HEALTH_SERVICE, Health
 from edge.api.grpc.inference import Inference
 from edge.api.grpc.limits import Limits
 from edge.errors import StartupError
@@ -28,12 +30,17 @@ class GrpcServer:
         self._settings = context.settings
         self._limits = Limits(context.settings)
         inference = Inference(context, self._limits)
-        # On the wire, a unary call is a stream of one message.
-        methods = {
-            "ModelInfer": grpc.stream_unary_rpc_method_handler(inference.infer),
-            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(inference.stream_infer),
+        health = Health(context, self._limits)
+        # On the wire, a unary call is a stream of one message. Taken as one, it can be refused before it is read.
+        unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        services = {
+            SERVICE: {
+                "ModelInfer": unary(inference.infer),
+                "ModelStreamInfer": stream(inference.stream_infer),
+                **{name: unary(handler) for name, handler in control_methods(context, self._limits).items()},
+            },
+            HEALTH_SERVICE: {"Check": unary(health.check), "Watch": stream(health.watch)},
         }
-        services = {"inference.GRPCInferenceService": methods}
         handlers = [grpc.method_handlers_generic_handler(name, each) for name, each in services.items()]
         self._server = grpc.aio.server(handlers=handlers, options=_options(context.settings))
 

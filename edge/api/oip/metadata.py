@@ -11,7 +11,14 @@ from edge.serving.engine import Engine
 from edge.tensors import TensorSpec
 from edge.wire.schemas import ModelMetadata, ServerMetadata, TensorMetadata, TensorMetadataParameters
 
-EXTENSIONS = ["classification", "binary_tensor_data", "parameters"]
+EXTENSIONS = [
+    "classification",
+    "model_repository",
+    "model_configuration",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+]
 
 
 def server_metadata(context: Context) -> ServerMetadata:

@@ -1,0 +1,130 @@
+"""The methods of Triton's gRPC service other than inference."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from edge.api.context import Context
+from edge.api.grpc.limits import Limits
+from edge.api.grpc.unary import Answer, Check, Handler, unary_handler
+from edge.api.oip.extensions import UNSUPPORTED
+from edge.api.oip.metadata import model_metadata, server_metadata
+from edge.errors import BadRequest, Unsupported, quoted
+from edge.inference import ModelFacts
+from edge.repository.spec import ModelSpec
+from edge.serving.health import why_model_not_ready, why_not_ready
+from edge.telemetry.statistics import statistics
+from edge.triton_messages import service_pb2
+
+SERVICE = "inference.GRPCInferenceService"
+
+_REGION_ACTS = ("Status", "Register", "Unregister")
+_EXTENSION_OF = {
+    **{f"SystemSharedMemory{act}": "system_shared_memory" for act in _REGION_ACTS},
+    **{f"CudaSharedMemory{act}": "cuda_shared_memory" for act in _REGION_ACTS},
+    "TraceSetting": "trace",
+    "LogSettings": "logging",
+}
+
+
+def control_methods(context: Context, limits: Limits) -> dict[str, Handler]:
+    control, use, change = _Control(context), context.access.check_use, context.access.check_change
+    methods: dict[str, tuple[Answer, Check | None]] = {
+        "ServerLive": (control.server_live, None),
+        "ServerReady": (control.server_ready, None),
+        "ModelReady": (control.model_ready, None),
+        "ServerMetadata": (control.server_metadata, use),
+        "ModelMetadata": (control.model_metadata, use),
+        "ModelConfig": (control.model_config, use),
+        "ModelStatistics": (control.model_statistics, use),
+        "RepositoryIndex": (control.repository_index, use),
+        "RepositoryModelLoad": (control.load, change),
+        "RepositoryModelUnload": (control.unload, change),
+        **{name: (_refusal(extension), use) for name, extension in _EXTENSION_OF.items()},
+    }
+    return {
+        name: unary_handler(context, limits, f"{SERVICE}/{name}", getattr(service_pb2, f"{name}Request"), *method)
+        for name, method in methods.items()
+    }
+
+
+class _Control:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._engine = context.engine
+
+    async def server_live(self, request: Any) -> Any:
+        return service_pb2.ServerLiveResponse(live=True)
+
+    async def server_ready(self, request: Any) -> Any:
+        reason = why_not_ready(self._engine, self._context.settings.strict_readiness)
+        return service_pb2.ServerReadyResponse(ready=not reason)
+
+    async def model_ready(self, request: Any) -> Any:
+        reason = why_model_not_ready(self._engine, request.name, request.version)
+        return service_pb2.ModelReadyResponse(ready=not reason)
+
+    async def server_metadata(self, request: Any) -> Any:
+        return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(server_metadata(self._context)))
+
+    async def model_metadata(self, request: Any) -> Any:
+        metadata = await model_metadata(self._engine, request.name, request.version)
+        inputs, outputs = (
+            [{"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape} for tensor in tensors]
+            for tensors in (metadata.inputs, metadata.outputs)
+        )
+        return service_pb2.ModelMetadataResponse(
+            name=metadata.name, versions=metadata.versions, platform=metadata.platform, inputs=inputs, outputs=outputs
+        )
+
+    async def model_config(self, request: Any) -> Any:
+        deployment, facts = await self._engine.describe(request.name, request.version)
+        return await asyncio.wrap_future(self._context.codec_threads.submit(_config_response, deployment.spec, facts))
+
+    async def model_statistics(self, request: Any) -> Any:
+        found = statistics(self._engine, request.name, request.version)
+        return service_pb2.ModelStatisticsResponse(**msgspec.to_builtins(found))
+
+    async def repository_index(self, request: Any) -> Any:
+        _refuse_repository_name(request)
+        response = service_pb2.RepositoryIndexResponse()
+        for entry in await self._context.catalog.index(request.ready):
+            response.models.add(name=entry.name, version=entry.version, state=entry.state, reason=entry.reason)
+        return response
+
+    async def load(self, request: Any) -> Any:
+        _refuse_repository_name(request)
+        if file := next((name for name in request.parameters if name.startswith("file:")), None):
+            raise Unsupported(f"parameter {quoted(file)} is not supported; put the model's files in the repository")
+        config_json = None
+        if "config" in request.parameters:
+            if not request.parameters["config"].HasField("string_param"):
+                raise BadRequest("parameter 'config' must be a string_param that holds JSON")
+            config_json = request.parameters["config"].string_param
+        await self._context.catalog.load(request.model_name, config_json)
+        return service_pb2.RepositoryModelLoadResponse()
+
+    async def unload(self, request: Any) -> Any:
+        _refuse_repository_name(request)
+        await self._context.catalog.unload(request.model_name)
+        return service_pb2.RepositoryModelUnloadResponse()
+
+
+def _refusal(extension: str) -> Answer:
+    async def refuse(request: Any) -> Any:
+        raise Unsupported(UNSUPPORTED[extension])
+
+    return refuse
+
+
+def _refuse_repository_name(request: Any) -> None:
+    if request.repository_name:
+        raise Unsupported("'repository_name' is not supported; leave it empty")
+
+
+def _config_response(spec: ModelSpec, facts: ModelFacts) -> Any:
+    # The config reader is slow to import, which is why this runs on a thread.
+    from edge.repository.triton_view import model_config
+
+    return service_pb2.ModelConfigResponse(config=model_config(spec, facts))

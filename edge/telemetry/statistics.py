@@ -1,0 +1,97 @@
+"""A model's counters as Triton's statistics extension shows them."""
+
+import time
+
+from msgspec import Struct
+
+from edge.serving.deployment import Deployment
+from edge.serving.engine import Engine
+
+
+class Duration(Struct, frozen=True):
+    count: int = 0
+    ns: int = 0
+
+
+class InferenceStatistics(Struct, frozen=True):
+    success: Duration
+    fail: Duration
+    queue: Duration
+    compute_input: Duration
+    compute_infer: Duration
+    compute_output: Duration
+    #: There is no cache, but perf_analyzer reads these two without looking whether they exist.
+    cache_hit: Duration = Duration()
+    cache_miss: Duration = Duration()
+
+
+class BatchStatistics(Struct, frozen=True):
+    batch_size: int
+    compute_input: Duration
+    compute_infer: Duration
+    compute_output: Duration
+
+
+class MemoryUsage(Struct, frozen=True):
+    type: str
+    id: int
+    byte_size: int
+
+
+class ModelStatistics(Struct, frozen=True):
+    name: str
+    version: str
+    #: Milliseconds since the epoch; 0 before the first answer.
+    last_inference: int
+    inference_count: int
+    execution_count: int
+    inference_stats: InferenceStatistics
+    batch_stats: list[BatchStatistics]
+    memory_usage: list[MemoryUsage]
+    response_stats: dict[str, int] = {}
+
+
+class Statistics(Struct, frozen=True):
+    model_stats: list[ModelStatistics]
+
+
+def statistics(engine: Engine, name: str = "", version: str = "") -> Statistics:
+    """Of one version, of all versions of one model, or of all models. Raises EdgeError."""
+    if not name:
+        return Statistics([_of_version(each) for each in engine.deployments()])
+    found = engine.find(name, version)
+    return Statistics([_of_version(each) for each in ([found] if version else engine.versions(name).values())])
+
+
+def memory_bytes(deployment: Deployment) -> int:
+    """Resident in the workers that are running."""
+    return sum(worker.row.memory_bytes for worker in deployment.pool.workers if worker.child)
+
+
+def _of_version(deployment: Deployment) -> ModelStatistics:
+    counters = deployment.counters
+    answered_at = counters.last_answer and time.time() - (time.monotonic() - counters.last_answer)
+    return ModelStatistics(
+        name=deployment.spec.name,
+        version=deployment.spec.version,
+        last_inference=round(answered_at * 1000),
+        inference_count=counters.rows,
+        execution_count=counters.runs,
+        inference_stats=InferenceStatistics(
+            success=_duration(counters.successes, counters.request_s),
+            fail=_duration(sum(counters.failures_by_reason.values()), counters.failure_s),
+            queue=_duration(counters.successes, counters.queue_s),
+            compute_input=_duration(counters.successes, counters.input_s),
+            compute_infer=_duration(counters.successes, counters.run_s),
+            compute_output=_duration(counters.successes, counters.output_s),
+        ),
+        batch_stats=[
+            BatchStatistics(rows, *(_duration(runs.count, each) for each in (runs.input_s, runs.run_s, runs.output_s)))
+            for rows, runs in sorted(counters.runs_by_rows.items())
+        ],
+        memory_usage=[MemoryUsage("CPU", 0, memory_bytes(deployment))],
+    )
+
+
+def _duration(count: int, seconds: float) -> Duration:
+    return Duration(count, round(seconds * 1e9))
