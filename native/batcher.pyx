@@ -322,7 +322,7 @@ cdef class Batcher:
                 requests[job] = job.arrived
         return sorted(requests, key=requests.get)
 
-    cdef list all_waiting(self):
+    cpdef list all_waiting(self):
         cdef Lane lane
         cdef list jobs = [job for batch in self.retries for job in batch]
         for lane in self.lanes.values():
@@ -453,7 +453,7 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
         raise ValueError("the count of outputs is not the signature's")
     for job in batch:
         rows += job.rows
-    cdef list answers = [[] for job in batch]
+    cdef list answers = [[] for _ in batch]
     for spec, (name, shape, offset, size_bytes) in zip(specs, placements):
         source = borrow(slot.readable(offset + size_bytes))
         if name != spec.name or not 0 <= offset <= offset + size_bytes <= source.size:

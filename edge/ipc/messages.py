@@ -71,8 +71,8 @@ class Done(Struct, frozen=True, tag=True, array_like=True, gc=False):
 class Failed(Struct, frozen=True, tag=True, array_like=True):
     """The batch failed as a whole, and the front finds out whose fault it was.
 
-    `rejected`: the model refused the values. `out_of_memory`: fewer rows may fit. `unsplittable`: rows that the worker
-    added for `padBatchTo` cannot be taken off again. `internal`: anything else that leaves the worker usable.
+    `rejected`: the model refused the values. `out_of_memory`: fewer rows may fit. `unsplittable`, which only the
+    front can find: the outputs cannot be shared out by rows. `internal`: anything else that leaves the worker usable.
     `fatal`: the device is broken, and the worker exits.
     """
 

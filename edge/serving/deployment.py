@@ -200,9 +200,13 @@ class Deployment:
     def _carry_out(self, verdict: Verdict, batch: list[Job]) -> None:
         self.batcher.retry(verdict.retries)
         if verdict.error:
-            if verdict.remember:
-                self.culprits.add(batch[0].request, verdict.error, monotonic())
             self.fail(batch[0], verdict.error)
+        if verdict.error and verdict.remember:
+            self.culprits.add(batch[0].request, verdict.error, monotonic())
+            # Its caller's own retries may be waiting already.
+            for job in self.batcher.all_waiting():
+                if error := self.culprits.find(job.request):
+                    self.fail(job, error)
 
     def _fail_row(self, batch: list[Job], failure: RowFailure) -> None:
         row = failure.row
