@@ -21,8 +21,8 @@ from edge.settings import Settings
 def command(paths: tuple[str, ...], **given: Any) -> None:
     """Serve models over HTTP and gRPC.
 
-    A PATH is a repository, one model's folder, an .onnx or .mar file, or hf://owner/repo[/file]. With none, the examples
-    are served. Every flag has a variable: --http-port is EDGE_HTTP_PORT. Any boolean flag can be turned off as --no-FLAG.
+    A PATH is a repository, one model's folder, an .onnx or .mar file, or hf://owner/repo[/file]. With none, the
+    examples are served. Every flag has a variable: --http-port is EDGE_HTTP_PORT. --no-FLAG turns a boolean off.
     """
     from edge.cli.server import serve
 

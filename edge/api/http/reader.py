@@ -140,7 +140,7 @@ class Reader:
         return TooLarge(f"the body is over the limit of {self._server.max_input_bytes} bytes (--http-max-input-size)")
 
     def _decline_upgrade(self, method: bytes) -> bytes:
-        """Java's client offers HTTP/2 on ordinary requests, and the parser stops there. Gives the head to read again."""
+        """Java's client offers HTTP/2 on ordinary requests, and the parser stops there. Gives the head to reread."""
         if self._headers.pop(b"upgrade", None) is None:
             self._give_up(BadRequest("this server is not a proxy"))
         elif self._parser is not None:

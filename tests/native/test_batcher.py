@@ -1,0 +1,269 @@
+"""The batcher against a reference model on a fake clock, and gather and scatter against numpy."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from edge._native.batcher import Batcher, Budget, Job, complete, gather, scatter
+from edge.errors import Cancelled
+from edge.inference import InferRequest
+from edge.ipc.slot import Slot
+from edge.tensors import Tensor, TensorSpec, from_array, to_array
+
+seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
+ROOMY = (10**6, 10**12)
+
+
+def job_at(arrived=0.0, deadline=math.inf):
+    job = Job(InferRequest("m", "", []), None, arrived)
+    job.deadline = deadline
+    return job
+
+
+def zeros(rows, width=1):
+    return [Tensor("x", "UINT8", (rows, width), bytes(rows * width))]
+
+
+def batcher_of(size, delay_s=0, splits=False, max_elements=0, preferred=(), own=ROOMY, shared=None):
+    batcher = Batcher(Budget(*own), shared or Budget(*ROOMY), delay_s, preferred)
+    batcher.configure(size, splits, max_elements)
+    return batcher
+
+
+def add_all(batcher, shapes):
+    jobs = [job_at(index) for index in range(len(shapes))]
+    assert all(batcher.add(job, zeros(*shape)) for job, shape in zip(jobs, shapes, strict=True))
+    return jobs
+
+
+@pytest.fixture(scope="module")
+def slot():
+    slot = Slot()
+    yield slot
+    slot.close()
+
+
+class Reference:
+    """The rules over one plain list."""
+
+    def __init__(self, size, delay_s, max_requests, max_bytes):
+        self.size, self.delay_s, self.max_requests, self.max_bytes = size, delay_s, max_requests, max_bytes
+        self.shapes, self.queue, self.retries = {}, [], []
+
+    def waiting(self):
+        return [job for batch in self.retries for job in batch] + self.queue
+
+    def add(self, job, shape):
+        self.shapes[job] = shape
+        after = [*self.waiting(), job]
+        too_many = len(after) > self.max_requests or sum(math.prod(self.shapes[j]) for j in after) > self.max_bytes
+        if len(after) > 1 and too_many:
+            return False
+        self.queue.append(job)
+        return True
+
+    def remove(self, jobs):
+        self.queue = [job for job in self.queue if job not in jobs]
+        self.retries = [kept for batch in self.retries if (kept := [job for job in batch if job not in jobs])]
+        return jobs
+
+    def take(self, now):
+        if self.retries:
+            return self.retries.pop(0)
+        for head in self.queue:
+            rows, width = self.shapes[head]
+            if not 0 < rows <= self.size:
+                return self.remove([head])
+            mates = [j for j in self.queue if self.shapes[j][1] == width and 0 < self.shapes[j][0] <= self.size]
+            totals = np.cumsum([self.shapes[job][0] for job in mates])
+            if totals[-1] >= self.size or now >= mates[0].arrived + self.delay_s:
+                return self.remove([job for job, total in zip(mates, totals, strict=True) if total <= self.size])
+        return None
+
+
+steps = st.one_of(
+    st.tuples(st.just("add"), st.integers(0, 6), st.integers(1, 3), st.sampled_from([3, 10, math.inf])),
+    st.tuples(st.just("add"), st.just(1), st.integers(1, 2), st.just(math.inf)),
+    st.tuples(st.sampled_from(["take", "retry"])),
+    st.tuples(st.sampled_from(["cancel", "wait"]), st.integers(0, 9)),
+)
+
+
+@seeded
+@given(
+    st.integers(0, 5), st.sampled_from([0, 4, 20]), st.integers(1, 12), st.integers(5, 60), st.lists(steps, min_size=20)
+)
+def test_every_sequence_of_events_matches_the_reference(size, delay_s, max_requests, max_bytes, script):
+    shared = Budget(*ROOMY)
+    real = batcher_of(size, delay_s, own=(max_requests, max_bytes), shared=shared)
+    model, running = Reference(size, delay_s, max_requests, max_bytes), []
+    now = 0
+    for action, *arguments in script:
+        now += 1
+        if action == "add":
+            job, shape = job_at(now, now + arguments[2]), tuple(arguments[:2])
+            assert real.add(job, zeros(*shape)) == model.add(job, shape)
+        elif action == "wait":
+            now += arguments[0]
+        elif action == "cancel" and (jobs := model.waiting()):
+            (job,) = model.remove([jobs[arguments[0] % len(jobs)]])
+            assert real.fail(job, Cancelled()) is job
+            assert real.fail(job, Cancelled()) is None
+        elif action == "retry" and running:
+            batch = running.pop()
+            halves = [half for half in (batch[:1], batch[1:]) if half]
+            real.retry(halves)
+            model.retries[:0] = halves
+        elif action == "take":
+            assert set(real.expire(now)) == set(model.remove([j for j in model.waiting() if j.deadline <= now]))
+            batch = real.take(now)
+            assert batch == model.take(now)
+            if batch:
+                running.append(batch)
+            else:
+                assert real.next_due == min((job.arrived + delay_s for job in model.queue), default=math.inf)
+        assert real.waiting == shared.requests == len(model.waiting())
+        assert shared.size_bytes == sum(math.prod(model.shapes[job]) for job in model.waiting())
+        assert all(real.next_deadline <= job.deadline for job in model.waiting())
+
+
+@seeded
+@given(
+    st.sampled_from(["FP32", "INT64", "BYTES"]),
+    st.lists(st.tuples(st.integers(0, 11), st.integers(0, 2)), min_size=1, max_size=8),
+    st.integers(0, 5),
+    st.booleans(),
+    st.randoms(use_true_random=False),
+)
+def test_each_request_gets_its_own_rows_back_in_any_order_of_completion(slot, datatype, shapes, size, splits, random):
+    batcher, sent = batcher_of(size, splits=splits), {}
+    for index, shape in enumerate(shapes):
+        values = np.arange(math.prod(shape)).reshape(shape) + 100 * index
+        if datatype == "BYTES":
+            values = np.array([b"\0" * (n % 3) + b"%d" % n for n in values.flat], object).reshape(shape)
+        else:
+            values = values.astype(datatype.lower().replace("fp", "float"))
+        tensors = [from_array("a", datatype, values), from_array("b", "INT8", np.full(shape[:1], index, np.int8))]
+        sent[job := job_at(index)] = tensors
+        batcher.add(job, tensors)
+    specs = (TensorSpec("a", datatype, None), TensorSpec("b", "INT8", None))
+    batches, finished = list(iter(lambda: batcher.take(100), None)), []
+    random.shuffle(batches)
+    for batch in batches:
+        placements, rows = gather(batch, slot)
+        assert rows <= size or (len(batch) == 1 and not (splits and size))
+        assert all(offset % 64 == 0 for _, _, offset, _ in placements)
+        assert scatter(batch, slot, placements, specs)
+        finished += complete(batch, 0.0)
+    assert len(finished) == len(sent)
+    assert {job: job.outputs for job in finished} == sent
+
+
+def test_interleaved_lengths_make_two_batches():
+    batcher = batcher_of(32)
+    jobs = add_all(batcher, [(1, 3), (1, 5), (1, 3), (1, 5)])
+    assert [batcher.take(9), batcher.take(9), batcher.take(9)] == [jobs[::2], jobs[1::2], None]
+
+
+def test_a_partial_batch_waits_from_its_oldest_request_to_the_microsecond():
+    batcher = batcher_of(4, delay_s=5)
+    jobs = add_all(batcher, [(1,), (1,)])
+    assert batcher.take(5 - 1e-6) is None
+    assert batcher.take(5) == jobs
+
+
+def test_a_preferred_size_does_not_wait():
+    batcher = batcher_of(8, delay_s=99, preferred=(2, 4))
+    jobs = add_all(batcher, [(1,)] * 5)
+    assert [batcher.take(5), batcher.take(5)] == [jobs[:4], None]
+
+
+def test_the_element_budget_makes_batches_of_long_rows_smaller():
+    batcher = batcher_of(32, max_elements=20)
+    add_all(batcher, [(1, 8)] * 3 + [(1, 2)] * 3 + [(1, 99)] * 2)
+    assert [len(batch) for batch in iter(lambda: batcher.take(9), None)] == [2, 1, 3, 1, 1]
+
+
+def test_a_split_request_lets_later_ones_in_between_its_parts():
+    batcher = batcher_of(2, splits=True)
+    large, small = add_all(batcher, [(6,), (1,)])
+    assert [batch[0].whole or batch[0] for batch in iter(lambda: batcher.take(9), None)] == [large, small, large, large]
+
+
+def test_failing_one_part_ends_the_whole_request():
+    batcher = batcher_of(2, splits=True)
+    (whole,) = add_all(batcher, [(8,)])
+    (first,), (second,) = batcher.take(9), batcher.take(9)
+    assert batcher.fail(first, Cancelled()) is whole
+    assert (batcher.take(9), batcher.waiting, complete([second], 0.0)) == (None, 0, [])
+
+
+@pytest.mark.parametrize("parts_taken", [1, 2])
+def test_a_split_request_runs_whole_once_batching_is_off(parts_taken):
+    batcher = batcher_of(2, splits=True)
+    (whole,) = add_all(batcher, [(4,)])
+    parts = [batcher.take(9)[0] for _ in range(parts_taken)]
+    batcher.configure(0)
+    for part in parts:
+        batcher.unsplit(part)
+    assert [batcher.take(9), batcher.take(9)] == [[whole], None]
+
+
+def test_empty_tensors_cannot_claim_endless_parts():
+    batcher = batcher_of(2, splits=True)
+    jobs = add_all(batcher, [(2**40, 0)])
+    assert [batcher.take(9), batcher.take(9)] == [jobs, None]
+
+
+def test_a_full_server_still_admits_one_request_for_each_model():
+    shared = Budget(2, 10**6)
+    busy, quiet = batcher_of(4, shared=shared), batcher_of(4, shared=shared)
+    assert [each.add(job_at(), zeros(1)) for each in (busy, busy, busy, quiet, quiet)] == [
+        True,
+        True,
+        False,
+        True,
+        False,
+    ]
+
+
+def test_outputs_without_a_row_for_each_input_row_are_not_shared_out(slot):
+    batcher = batcher_of(4)
+    jobs = add_all(batcher, [(1,), (2,)])
+    for shape in ((2, 3), (), (6,)):
+        assert not scatter(jobs, slot, [("y", shape, 0, math.prod(shape))], (TensorSpec("y", "UINT8", None),))
+    assert [job.outputs for job in jobs] == [[], []]
+
+
+def test_outputs_are_copies_that_outlive_the_slot(slot):
+    (job,) = add_all(batcher_of(4), [(1,)])
+    slot.writable(2)[:2] = b"\1\2"
+    scatter([job], slot, [("y", (2,), 0, 2)], (TensorSpec("y", "UINT8", None),))
+    slot.writable(2)[:2] = b"\0\0"
+    assert to_array(job.outputs[0]).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("datatype", "placements"),
+    [
+        ("FP32", []),
+        ("FP32", [("other", (2,), 0, 8)]),
+        ("FP32", [("y", (2,), -8, 8)]),
+        ("FP32", [("y", (2,), 2**40, 8)]),
+        ("FP32", [("y", (2,), 2**63, 8)]),
+        ("FP32", [("y", (2,), 8, -8)]),
+        ("FP32", [("y", (2,), 0, 4)]),
+        ("FP32", [("y", (2,), 0, 12)]),
+        ("FP32", [("y", (2, -1), 0, 8)]),
+        ("FP32", [("y", (2, 2**62, 4), 0, 8)]),
+        ("BYTES", [("y", (2,), 0, 8)]),
+    ],
+)
+def test_a_worker_that_misreports_its_outputs_is_not_believed(slot, datatype, placements):
+    jobs = add_all(batcher_of(4), [(1,), (1,)])
+    slot.writable(16)[:16] = b"\xff" * 16
+    with pytest.raises(ValueError):
+        scatter(jobs, slot, placements, (TensorSpec("y", datatype, None),))
