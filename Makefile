@@ -1,0 +1,57 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# The CUDA libraries are 1.6 GB, so they come only where there is a driver to use them.
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard native/*)
+
+export ORT_DISABLE_TELEMETRY := 1
+export PATH := $(abspath $(BIN)):$(PATH)
+# Without cached bytecode every worker start would compile Edge again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve test check docs bench chaos fuzz sanitize
+
+serve: $(VENV)/.serve
+	$(BIN)/edge serve $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+check: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint native
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml edge._native
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	$(BIN)/python scripts/configuration_page.py > docs/configuration.md
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m bench $(ARGS)
+
+chaos: $(VENV)/.dev
+	$(BIN)/python -m bench.chaos $(ARGS)
+
+fuzz: $(VENV)/.dev
+	fuzz/run $(ARGS)
+
+sanitize: $(VENV)/.dev
+	fuzz/sanitize
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Edge needs Python 3.11+: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) --editable '.[hub,vision,text$(CUDA)]'
+	@touch $@
+
+$(VENV)/.dev: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) --editable '.[dev$(CUDA)]'
+	@touch $@ $(VENV)/.serve
+
+include release/targets.mk
