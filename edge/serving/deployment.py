@@ -54,6 +54,7 @@ class Deployment:
         self.last_used = monotonic()
         #: When the model was last seen to be unable to load.
         self.failed_at = -math.inf
+        self.last_death: Death | None = None
         self._outcomes = surroundings.outcomes
         self._demand = surroundings.demand
         self._timeout_s = settings.client_timeout_ms / 1000 or math.inf
@@ -192,6 +193,7 @@ class Deployment:
 
     def lost(self, batch: list[Job], had_begun: bool, death: Death | None) -> None:
         if death:
+            self.last_death = death
             restarts = self.counters.restarts_by_cause
             restarts[death.cause] = restarts.get(death.cause, 0) + 1
         if batch:

@@ -1,7 +1,7 @@
 """The serving core: routes a name and version to a deployment, and swaps deployments without dropping a request."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from time import monotonic
 
 from msgspec import structs
@@ -122,11 +122,20 @@ class Engine:
         """Serves these versions of a model from now on: requests wait for the load, which is retried for ever."""
         self._switch(name, [self._prepare(spec) for spec in specs], default)
 
-    async def deploy(self, name: str, specs: Sequence[ModelSpec], default: str = "") -> None:
+    async def deploy(
+        self,
+        name: str,
+        specs: Sequence[ModelSpec],
+        default: str = "",
+        *,
+        retry_failed: bool = True,
+        commit: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         """Makes these the model's only versions (none unloads it), with the last as default unless one is named.
 
-        Changed versions load beside the old ones, and traffic switches once all have. On LoadError nothing has
-        changed. The old ones then answer what they hold and exit; `drained` waits for that.
+        Changed versions, and with `retry_failed` those that cannot load, are loaded beside the old ones. Once all have,
+        `commit` runs and traffic switches; after an error, nothing has changed. The old ones then answer what they hold
+        and exit, which `drained` waits for.
         """
         if not self._accepting:
             raise Unavailable(_SHUTTING_DOWN)
@@ -139,13 +148,17 @@ class Engine:
                 if (
                     deployment is None
                     or not _differs_only_in_workers(deployment.spec, spec)
-                    or deployment.pool.load_error
+                    or (retry_failed and deployment.pool.load_error)
                 ):
                     fresh.append(deployment := self._prepare(spec))
                 chosen.append(deployment)
             for deployment in fresh:
-                if not deployment.on_demand:
-                    await deployment.loaded(deployment.spec.settings.min_workers)
+                # An on-demand version is proved too, or a bad file could replace a good one.
+                if deployment.on_demand:
+                    self._scaler.demand(deployment)
+                await deployment.loaded(deployment.spec.settings.min_workers)
+            if commit:
+                await commit()
         except BaseException:
             for deployment in fresh:
                 self._retire(deployment)
