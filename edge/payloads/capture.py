@@ -1,12 +1,43 @@
-"""The front's side of payload processors."""
+"""Starts the configured payload processors and shows them every finished call."""
 
+import asyncio
+import os
+from collections.abc import Sequence
+
+from edge.errors import StartupError
+from edge.payloads.feed import Feed
+from edge.payloads.segments import make_private_folder
+from edge.payloads.selection import Recorder
+from edge.payloads.statistics import ProcessorStatistics
+from edge.payloads.uri import ProcessorSpec, read_uris
 from edge.serving.engine import Engine
 from edge.settings import Settings
 
 
 class Capture:
     def __init__(self, settings: Settings, engine: Engine) -> None:
-        self._engine = engine
+        specs = read_uris(settings.payload_processor, settings.state_dir)
+        for spec in specs:
+            if spec.folder:
+                _prepare_folder(spec)
+        recorder = Recorder(settings)
+        self._feeds = [Feed(engine.machine.supervisor, spec, settings, recorder) for spec in specs]
+        engine.outcomes.observers.extend(feed.observe for feed in self._feeds)
+
+    def statistics(self) -> Sequence[ProcessorStatistics]:
+        return [feed.statistics() for feed in self._feeds]
 
     async def close(self, deadline: float) -> None:
-        pass
+        """Delivers what is buffered and closes each processor, or gives up on it at the deadline."""
+        await asyncio.gather(*(feed.close(deadline) for feed in self._feeds))
+
+
+def _prepare_folder(spec: ProcessorSpec) -> None:
+    try:
+        make_private_folder(spec.folder)
+        problem = None if os.access(spec.folder, os.R_OK | os.W_OK | os.X_OK) else "Permission denied"
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        place = spec.folder if spec.kind == "file" else f"its spool in --state-dir ({spec.folder})"
+        raise StartupError(f"--payload-processor {spec.label}: cannot write to {place}: {problem}")

@@ -1,0 +1,118 @@
+"""The main loop of a processor's process."""
+
+import contextlib
+import os
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import structs
+
+from edge.ipc.parent import Parent
+from edge.payloads import messages
+from edge.payloads.messages import Call, CannotStart, Piece, Ready, Start, Taken, Tally
+from edge.payloads.sinks import ClassSink, FileSink, Front, LogSink, Sink
+
+_NICENESS = 10
+
+
+def run(parent: Parent) -> None:
+    front, first = Front(parent), parent.receive()
+    if first is None:
+        return
+    # The heartbeat keeps its priority: on a busy box, a starved process must not be taken for a frozen one.
+    heartbeat = _thread_ids() - {threading.get_native_id()}
+    try:
+        sink = _open(messages.decode_start(first), parent, front)
+    except (Exception, SystemExit) as error:
+        front.tell(CannotStart(_describe(error)))
+    else:
+        _lower_priority(_thread_ids() - heartbeat)
+        front.tell(Ready())
+        _serve(sink, parent, front)
+        _attempt(sink.close, front)
+    # A third party's threads must not hold up the server's shutdown.
+    os._exit(0)
+
+
+def _open(start: Start, parent: Parent, front: Front) -> Sink:
+    match start.spec.kind:
+        case "logger":
+            return LogSink(start, parent.fds[0])
+        case "file":
+            return FileSink(start.spec, front)
+        case "http":
+            from edge.payloads.forwarding import ForwardingSink
+
+            return ForwardingSink(start.spec, front)
+        case "python":
+            return ClassSink(start.spec)
+
+
+def _serve(sink: Sink, parent: Parent, front: Front) -> None:
+    pieces: dict[int, list[memoryview]] = defaultdict(list)
+    last_problem = ""
+    while (message := parent.receive()) is not None:
+        order = messages.decode_order(message)
+        if isinstance(order, Piece):
+            pieces[order.position].append(order.data)
+        else:
+            for call in order.calls:
+                # From this count the front tells progress from a hang, and which call ended the process.
+                parent.row.begin_run()
+                try:
+                    sink.take(_joined(call, pieces) if pieces else call)
+                except Exception as error:
+                    front.tell(Tally(failed=1))
+                    if (problem := _describe(error)) != last_problem:
+                        front.warn(last_problem := problem)
+            parent.row.begin_run()
+            if order.flush:
+                _attempt(sink.flush, front)
+            parent.row.end_run()
+        front.tell(Taken())
+
+
+def _joined(call: Call, pieces: dict[int, list[memoryview]]) -> Call:
+    tensors = [
+        structs.replace(tensor, data=b"".join(pieces.pop(position, ())))
+        for position, tensor in enumerate(call.inputs + call.outputs)
+    ]
+    return structs.replace(call, inputs=tensors[: len(call.inputs)], outputs=tensors[len(call.inputs) :])
+
+
+def _attempt(step: Callable[[], None], front: Front) -> None:
+    try:
+        step()
+    except Exception as error:
+        front.warn(_describe(error))
+
+
+def _describe(error: BaseException) -> str:
+    """One line, with the innermost place in a third party's code."""
+    own_code = str(Path(__file__).parent.parent) + os.sep
+    places = [
+        f" ({os.path.basename(frame.f_code.co_filename)}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith((own_code, os.path.dirname(os.__file__) + os.sep, "<"))
+    ]
+    return f"{type(error).__name__}: {str(error)[:800]}{''.join(places[-1:])}".encode(errors="replace").decode()
+
+
+def _thread_ids() -> set[int]:
+    try:
+        return set(map(int, os.listdir("/proc/self/task")))
+    except OSError:
+        return {threading.get_native_id()}
+
+
+def _lower_priority(thread_ids: set[int]) -> None:
+    for thread_id in thread_ids:
+        with contextlib.suppress(OSError):
+            niceness = os.getpriority(os.PRIO_PROCESS, thread_id) + _NICENESS
+            os.setpriority(os.PRIO_PROCESS, thread_id, niceness)
+    # Where the kernel shares the cores out by session, a thread's niceness counts only within this process's own.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/autogroup").write_text(str(_NICENESS))
