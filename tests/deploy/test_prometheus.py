@@ -1,0 +1,87 @@
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.server import Server
+
+RULES = Path(__file__).parents[2] / "deploy/prometheus/alerts.yaml"
+ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
+MODEL = 'model="m",version="1"'
+READY = {f"edge_model_ready{{{MODEL}}}": "1x30"}
+SUCCESSES = {f"nv_inference_request_success{{{MODEL}}}": "0+100x30"}
+CALLS = 'edge_payload_{}_calls_total{{processor="p"}}'
+
+needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, from Prometheus")
+
+
+def failures(**per_minute):
+    series = {f'nv_inference_request_failure{{{MODEL},reason="{why}"}}': f"0+{n}x30" for why, n in per_minute.items()}
+    return READY | SUCCESSES | series
+
+
+def restarts(**values):
+    return {f'edge_worker_restarts_total{{{MODEL},cause="{cause}"}}': value for cause, value in values.items()}
+
+
+def queue(mean_s):
+    return SUCCESSES | {f"nv_inference_queue_duration_us{{{MODEL}}}": f"0+{round(mean_s * 1e8)}x30"}
+
+
+#: For each alert: series with a sample each minute that must fire it at minute 20, then others that must not.
+CASES = {
+    "EdgeDown": [{'up{job="edge"}': "0x30"}, {'up{job="edge"}': "1x19 0"}, {'up{job="other"}': "0x30"}],
+    "EdgeModelNotReady": [{f"edge_model_ready{{{MODEL}}}": values} for values in ("1x10 0x20", "1x17 0x9")],
+    "EdgeWorkersRestarting": [restarts(crash="0x10 2x20", hang="0x10 2x20"), restarts(crash="50x10 51x20")],
+    "EdgeCpuFallback": [{f"edge_cpu_fallback_workers{{{MODEL}}}": values} for values in ("1x30", "0x30")],
+    "EdgeRequestsFailing": [failures(REJECTED=3, BACKEND=3), failures(REJECTED=4), failures(BACKEND=0, OTHER=90)],
+    "EdgeQueueSlow": [READY | queue(1.1), READY | queue(0.9), queue(5)],
+    "EdgePayloadsLost": [
+        {CALLS.format("dropped"): values, CALLS.format("failed"): "0x30"} for values in ("0+1x30", "0x17 9x9")
+    ],
+}
+
+
+@needs_promtool
+def test_promtool_accepts_the_rules():
+    subprocess.run(["promtool", "check", "rules", "--lint-fatal", RULES], check=True)
+
+
+@needs_promtool
+def test_each_alert_fires_on_its_fault_and_not_on_a_near_miss(tmp_path):
+    assert CASES.keys() == ALERTS.keys()
+    tests = [
+        {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values} for name, values in series.items()],
+            "promql_expr_test": [
+                {
+                    "expr": f'count(ALERTS{{alertname="{alert}",alertstate="firing"}}) or vector(0)',
+                    "eval_time": "20m",
+                    "exp_samples": [{"labels": "{}", "value": int(series is cases[0])}],
+                }
+            ],
+        }
+        for alert, cases in CASES.items()
+        for series in cases
+    ]
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": tests}))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "tests.yaml"], check=True)
+
+
+def test_a_real_server_has_every_metric_and_label_that_the_rules_use():
+    with Server("--payload-processor", "logger://*") as server:
+        scrape = server.client.get("/metrics").text
+    for alert, rule in ALERTS.items():
+        if alert == "EdgeDown":  # `up` is Prometheus's own.
+            continue
+        names = re.findall(r"\b(?:edge|nv)_\w+", rule["expr"])
+        series = {name: "\n".join(re.findall(rf"(?m)^{name}\{{.*", scrape)) for name in names}
+        assert series and all(series.values()), (alert, series)
+        for label in re.findall(r"(?:\$labels\.|without \()(\w+)", str(rule)):
+            assert f'{label}="' in series[names[0]], (alert, label)
+        for name, label, choices in re.findall(r'(\w+)\{(\w+)=~"(.*?)"', rule["expr"]):
+            assert all(f'{label}="{choice}"' in series[name] for choice in choices.split("|")), (alert, choices)
