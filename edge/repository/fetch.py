@@ -38,7 +38,7 @@ def locate(
         return source_at(_local_file(url, allowed_urls), url)
     chunks = _chunks(url, allowed_urls, limit_bytes, silence_timeout_s, total_timeout_s)
     try:
-        return source_at(_store(chunks, url, Path(os.path.abspath(download_dir))), url)
+        return source_at(_store(chunks, url, Path(os.path.abspath(download_dir))), _without_secrets(url))
     except OSError as error:
         raise EdgeError(f"the download cannot be saved: {error.strerror}") from None
 
@@ -60,9 +60,13 @@ def _in_store(name: str, stores: Sequence[str]) -> Path:
     raise ModelNotFound(f"the model store has no archive, .onnx file or model folder named {quoted(name)}")
 
 
-def _shown(url: str) -> str:
+def _without_secrets(url: str) -> str:
     """Without the password and the query, which may hold a signature."""
-    return quoted(re.sub(r"//[^/]*@", "//", url.partition("?")[0]), 200)
+    return re.sub(r"//[^/]*@", "//", url.partition("?")[0])
+
+
+def _shown(url: str) -> str:
+    return quoted(_without_secrets(url), 200)
 
 
 def _check_allowed(url: str, allowed_urls: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """Finds models on disk, and reads each into one specification per version."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -21,6 +22,10 @@ class ModelSource(Struct, frozen=True):
     #: Other entries of the same repository that have this name. Archives add their versions; the rest is an error.
     namesakes: tuple[str, ...] = ()
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path, *self.namesakes)
+
 
 def examples_path() -> str:
     package = Path(__file__).resolve().parent.parent
@@ -38,8 +43,11 @@ def resolve(path: str) -> list[ModelSource]:
     return discover(path)
 
 
-def discover(path: str) -> list[ModelSource]:
-    """The models at a local path, by name, each name once. Their faults are left for `read_model` to report."""
+def discover(path: str, known_names: Mapping[str, str] | None = None) -> list[ModelSource]:
+    """The models at a local path, by name, each name once. Their faults are left for `read_model` to report.
+
+    An archive that is being overwritten has no manifest to read, and keeps its name in `known_names`, by path.
+    """
     place = Path(os.path.abspath(os.path.expanduser(path)))
     try:
         if not path or not place.exists():
@@ -47,28 +55,29 @@ def discover(path: str) -> list[ModelSource]:
         if not place.is_dir():
             if not folders.is_graph(place) and archive.archive_stem(place) is None:
                 raise StartupError(f"{path}: expected a folder, an .onnx file or a model archive (.mar, .tar.gz)")
-            return [source_at(place, path)]
+            return [source_at(place, path, known_names)]
         if folders.is_one_model(place):
-            return [source_at(place, path)]
+            return [source_at(place, path, known_names)]
         inside = folders.entries(place)
     except OSError as error:
         raise StartupError(f"{path}: {error.strerror}") from None
     found: dict[str, ModelSource] = {}
     for entry in inside:
         if folders.is_graph(entry) or entry.suffix.lower() == ".mar" or folders.is_meant_as_model(entry):
-            source = source_at(entry, entry.name)
+            source = source_at(entry, entry.name, known_names)
             if first := found.get(source.name):
                 source = structs.replace(first, namesakes=(*first.namesakes, source.path))
             found[source.name] = source
     return [found[name] for name in sorted(found)]
 
 
-def source_at(place: Path, origin: str) -> ModelSource:
+def source_at(place: Path, origin: str, known_names: Mapping[str, str] | None = None) -> ModelSource:
     """The one model at an absolute path, named by its manifest, or else after its file or folder."""
+    known_name = (known_names or {}).get(str(place))
     if os.path.isdir(place):
-        name = archive.declared_name(place) or place.name
+        name = archive.declared_name(place) or known_name or place.name
     elif (stem := archive.archive_stem(place)) is not None:
-        name = archive.declared_name(place) or stem
+        name = archive.declared_name(place) or known_name or stem
     else:
         name = place.stem
     return ModelSource(safe_name(name), str(place), origin)
@@ -76,7 +85,7 @@ def source_at(place: Path, origin: str) -> ModelSource:
 
 def stamp(source: ModelSource) -> str:
     """Changes when any of the model's files does. It reads no file, and never raises."""
-    paths = [Path(path) for path in (source.path, *source.namesakes)]
+    paths = [Path(path) for path in source.paths]
     if folders.is_graph(paths[0]) and not os.path.isdir(paths[0]):
         paths += stamps.companions(paths[0])
     return stamps.stamp_of(paths)
@@ -96,11 +105,12 @@ def read_model(
     """
     if problem := name_problem(source.name):
         raise LoadError(problem)
-    paths = [Path(path) for path in (source.path, *source.namesakes)]
+    paths = [Path(path) for path in source.paths]
     clash = f"{' and '.join(quoted(path.name) for path in paths)} are all named {source.name}"
     specs: list[ModelSpec] = []
     try:
         for path in paths:
+            read_before = len(specs)
             if not path.exists():
                 raise LoadError(f"{quoted(path.name)} is {'a broken link' if path.is_symlink() else 'missing'}")
             if path.is_dir() and (path / folders.MANIFEST_FILE).exists():
@@ -117,6 +127,8 @@ def read_model(
                 specs.append(
                     read_graph(source.name, path, config_json, trusted=not source.origin.startswith(hub.SCHEME))
                 )
+            origin = source.origin if path is paths[0] else path.name
+            specs[read_before:] = [structs.replace(spec, origin=origin) for spec in specs[read_before:]]
     except OSError as error:
         raise LoadError(f"cannot read {quoted(Path(error.filename or source.path).name)}: {error.strerror}") from None
     if len({spec.version for spec in specs}) < len(specs):

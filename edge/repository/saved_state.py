@@ -37,15 +37,50 @@ class Unregistered(Struct, frozen=True, forbid_unknown_fields=True):
     version: str = ""
 
 
+class Choices(Struct, frozen=True, kw_only=True):
+    """One model's part of the saved state."""
+
+    registered: tuple[Registered, ...] = ()
+    #: The repository's model of this name is not served at start. What was registered since still is.
+    withdrawn: bool = False
+    unregistered_versions: frozenset[str] = frozenset()
+    default_version: str = ""
+    overrides: dict[str, dict[str, Any]] = {}
+
+
 class SavedState(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rename="camel"):
     format: int = FORMAT
-    #: In the order of the calls.
+    #: Those of one name are in the order of the calls.
     registered: tuple[Registered, ...] = ()
     unregistered: tuple[Unregistered, ...] = ()
     #: By model name.
     default_versions: dict[str, str] = {}
     #: By model name and then version: camelCase settings, for `with_overrides`.
     overrides: dict[str, dict[str, dict[str, Any]]] = {}
+
+    def choices(self, name: str) -> Choices:
+        removed = frozenset(each.version for each in self.unregistered if each.name == name)
+        return Choices(
+            registered=tuple(each for each in self.registered if each.name == name),
+            withdrawn="" in removed,
+            unregistered_versions=removed - {""},
+            default_version=self.default_versions.get(name, ""),
+            overrides=self.overrides.get(name, {}),
+        )
+
+    def with_choices(self, name: str, choices: Choices) -> "SavedState":
+        removed = [""] * choices.withdrawn + sorted(choices.unregistered_versions)
+        return SavedState(
+            registered=(*(each for each in self.registered if each.name != name), *choices.registered),
+            unregistered=(
+                *(each for each in self.unregistered if each.name != name),
+                *(Unregistered(name, version) for version in removed),
+            ),
+            default_versions={
+                key: value for key, value in (self.default_versions | {name: choices.default_version}).items() if value
+            },
+            overrides={key: value for key, value in (self.overrides | {name: choices.overrides}).items() if value},
+        )
 
 
 class _Header(Struct, frozen=True):
@@ -70,6 +105,9 @@ class StateFile:
             return SavedState(), f"{self._path} {error}; it is left as it is, and changes cannot be saved"
         return state, problem and f"{self._path} {problem}; starting without saved changes"
 
+    def has_damaged_copy(self) -> bool:
+        return any(self._path.parent.glob(f"{_FILE_NAME}.damaged-*"))
+
     def save(self, state: SavedState) -> None:
         """On disk when this returns. A crash at any point leaves the old state or the new one. Raises EdgeError."""
         content = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
@@ -79,10 +117,7 @@ class StateFile:
         except _Untouchable as error:
             raise EdgeError(f"the change cannot be saved: {_FILE_NAME} in --state-dir {error}") from None
         except OSError as error:
-            raise EdgeError(
-                f"the change cannot be saved in --state-dir: {error.strerror}; "
-                "give Edge a writable folder with free space, or start it with --no-config-snapshots"
-            ) from None
+            raise cannot_save(error) from None
 
     def _read(self) -> tuple[SavedState, str | None]:
         try:
@@ -130,6 +165,13 @@ class StateFile:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def cannot_save(error: OSError) -> EdgeError:
+    return EdgeError(
+        f"the change cannot be saved in --state-dir: {error.strerror}; "
+        "give Edge a writable folder with free space, or start it with --no-config-snapshots"
+    )
 
 
 def default_state_dir(paths: Sequence[str]) -> str:

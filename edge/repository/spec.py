@@ -149,6 +149,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     version: str
     #: The absolute path of the `.onnx` file. Symbolic links are kept, so that external weights are found beside it.
     path: str
+    #: What the user gave to name its folder, file or archive.
+    origin: str = ""
     #: Where files that go with the model (`warmup.json`, `tokenizer.json`, a handler) are looked for, in order.
     folders: tuple[str, ...] = ()
     settings: ModelSettings = ModelSettings()

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from time import monotonic
 
 from msgspec import Struct
 
+from edge.errors import Unavailable
 from edge.logs import log
 from edge.repository.spec import ModelSettings
 from edge.serving.deployment import Deployment
@@ -47,6 +49,9 @@ class Scaler:
         backlog_since = {}
         for deployment in deployments:
             pool, settings = deployment.pool, deployment.spec.settings
+            if not pool.workers and deployment.batcher.waiting:
+                # Its last worker was on its way out, and died with a batch.
+                self._waiting[deployment] = None
             if not pool.workers or settings.min_workers == settings.worker_limit:
                 continue
             waiting = deployment.batcher.waiting + deployment.awaited_by
@@ -58,10 +63,13 @@ class Scaler:
             if count != len(pool.workers):
                 log.info("%s/%s: scaling to %d workers", deployment.spec.name, deployment.spec.version, count)
                 backlog_since.pop(deployment, None)
-                pool.resize(count)
+                with suppress(Unavailable):
+                    pool.resize(count)
         self._backlog_since = backlog_since
         self._resident.update(each for each in deployments if each.pool.workers)
-        self._count_residents()
+        # A loaded model may also have been changed to load on demand.
+        if self._count_residents() > self._max_loaded or self._waiting:
+            self._make_room_soon(0)
 
     def demand(self, deployment: Deployment) -> None:
         """Gets a model with no workers its first one, as soon as there is room."""
@@ -93,10 +101,14 @@ class Scaler:
         for deployment in list(self._waiting):
             if deployment.pool.workers or deployment.is_idle or deployment.closed:
                 del self._waiting[deployment]
-            elif len(self._resident) < self._max_loaded:
+            elif len(self._resident) < self._max_loaded and deployment not in self._resident:
                 del self._waiting[deployment]
                 self._resident.add(deployment)
-                deployment.pool.resize(1)
+                try:
+                    deployment.pool.resize(1)
+                except Unavailable as error:
+                    deployment.pool.load_error = str(error)
+                    deployment.workers_changed()
         staying = [each for each in self._resident if each.pool.workers]
         excess = len(staying) + len(self._waiting) - self._max_loaded
         for deployment in sorted((each for each in staying if each.is_idle), key=lambda each: each.last_used):
