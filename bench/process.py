@@ -87,6 +87,10 @@ class Running:
     def pss_mb(self) -> float:
         return self._total(lambda process: process.memory_full_info().pss) / 1e6
 
+    def rss_mb(self) -> float:
+        """Unlike PSS, it does not move when some other process maps the same libraries, so it shows growth."""
+        return self._total(lambda process: process.memory_info().rss) / 1e6
+
     def peak_rss_mb(self) -> float:
         """The sum of each process's high-water mark, which no sampling can miss. Shared pages count twice."""
 

@@ -90,8 +90,8 @@ def sizes(plan: Plan) -> Finding:
     rows = ([r.encoding, f"{r.body_mb:.1f}", spread(r.p50_ms), spread(r.peak_mb)] for r in results)
     text = (
         "One connection, to a model that takes the maximum of its input. Memory is the sum of the processes' peak "
-        "resident sizes; its growth is linear if a byte between the two largest bodies adds about as much as one between "
-        "the smaller ones.\n\n"
+        "resident sizes; its growth is linear if a byte between the two largest bodies adds about as much as one "
+        "between the smaller ones.\n\n"
     ) + table(("Encoding", "Body, MB", "p50, ms", "Peak memory, MB"), rows)
     verdicts = [v for encoding in ENCODINGS for v in _judge_growth([r for r in results if r.encoding == encoding])]
     return Finding("Body sizes", text, verdicts, results)

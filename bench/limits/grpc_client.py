@@ -1,7 +1,7 @@
 """Checks a server's gRPC answers, and writes the body that h2load is to send.
 
 `python -m bench.limits.grpc_client PORT METHOD MESSAGES BODY_FILE check|skip` prints the bytes of one call's replies.
-It is a process of its own so that the harness maps none of Edge's libraries.
+It is a process of its own so that the harness does not map gRPC's library, and so lower Edge's PSS.
 """
 
 import sys
