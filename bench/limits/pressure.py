@@ -55,7 +55,7 @@ def overload(plan: Plan) -> Finding:
         ("Capacity/s", "Deadline, ms", "On time/s", "Late/s", "Refused with 503/s"),
         [[spread(values) for values in rounds.values()]],
     )
-    verdict = Verdict("Answers on time at 4x capacity", "over 90% of capacity", f"{share:.0%}", share > 0.9)
+    verdict = Verdict("Answers on time at 4x capacity", "over 90% of capacity", f"{share:.1%}", share > 0.9)
     return Finding("Overload", text, [verdict], rounds)
 
 
