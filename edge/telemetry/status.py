@@ -1,0 +1,179 @@
+"""The server's state at one moment, for the status route, the page and `edge status`."""
+
+import os
+from pathlib import Path
+from time import monotonic
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from edge import __version__
+from edge._native.counters import LATENCY_BOUNDS_S, Counters
+from edge.serving.deployment import Deployment
+from edge.serving.engine import Engine
+from edge.serving.health import why_not_ready, why_version_not_ready
+from edge.settings import Settings
+from edge.tensors import Datatype
+from edge.workers.health import can_infer
+from edge.workers.states import BUSY, NAMES, READY
+from edge.workers.worker import Worker
+
+ModelState = Literal["ready", "on_demand", "loading", "recovering", "failed"]
+
+
+class WorkerStatus(Struct, frozen=True):
+    number: int
+    state: Annotated[str, Meta(description="starting, ready, busy, frozen, draining, stopped or failed.")]
+    pid: Annotated[int, Meta(description="0 while it has no process.")]
+    device: Annotated[str, Meta(description="`cpu`, `cuda:N` or `tensorrt:N`; empty before its first load.")]
+    memory_bytes: Annotated[int, Meta(description="Resident host memory.")]
+
+
+class InputStatus(Struct, frozen=True):
+    name: str
+    datatype: Datatype
+    shape: Annotated[tuple[int, ...], Meta(description="One that the model accepted at load, or else its smallest.")]
+
+
+class Totals(Struct, frozen=True):
+    """Counts since the version was first served. Rates come from the difference of two readings."""
+
+    successes: int = 0
+    failures: int = 0
+    runs: int = 0
+    rows: int = 0
+    latency_s: Annotated[float, Meta(description="Summed over the successes, from admission to the answer.")] = 0
+    latency_counts: Annotated[
+        tuple[int, ...], Meta(description="Successes in each bucket of `latency_bounds_s`, then those above.")
+    ] = ()
+
+
+class ModelStatus(Struct, frozen=True):
+    """One version of one model."""
+
+    name: str
+    version: Annotated[str, Meta(description="Empty when the model's files cannot be read.")]
+    state: ModelState
+    reason: Annotated[str, Meta(description="Why it is not ready; empty when it is.")]
+    is_default: Annotated[bool, Meta(description="It gets the requests that name no version.")] = False
+    handler: str = ""
+    fallback_reason: Annotated[str, Meta(description="Why `deviceType: auto` ended on the CPU.")] = ""
+    batch_size: Annotated[int, Meta(description="Most rows in one run; 0 when batching is off or undecided.")] = 0
+    batching_reason: str = ""
+    queued_requests: int = 0
+    queue_limit: int = 0
+    workers: tuple[WorkerStatus, ...] = ()
+    restarts: Annotated[dict[str, int], Meta(description="Workers lost, by cause.")] = {}
+    last_restart: Annotated[str, Meta(description="What happened to the latest of them.")] = ""
+    sample_inputs: Annotated[
+        tuple[InputStatus, ...] | None, Meta(description="The required inputs; null until it has loaded.")
+    ] = None
+    totals: Totals = Totals()
+
+
+class ServerStatus(Struct, frozen=True):
+    name: str
+    version: str
+    ready: bool
+    reason: Annotated[str, Meta(description="Why it is not ready; empty when it is.")]
+    uptime_s: float
+    pid: int
+    memory_bytes: Annotated[int, Meta(description="Resident memory of the front, without the workers.")]
+    cores: int
+    latency_bounds_s: Annotated[tuple[float, ...], Meta(description="The upper bound of each latency bucket.")]
+    models: tuple[ModelStatus, ...]
+
+
+def read_status(settings: Settings, engine: Engine, started: float) -> ServerStatus:
+    """Never loads a model or waits for a worker. `started` is on the clock of `time.monotonic`."""
+    now, reason = monotonic(), why_not_ready(engine, settings.strict_readiness)
+    models = [_model(each, each is engine.find(each.spec.name), now) for each in engine.deployments()]
+    models += [
+        ModelStatus(name, "", "failed", f"cannot load: {why}")
+        for name, why in engine.unreadable.items()
+        if not engine.versions(name)
+    ]
+    return ServerStatus(
+        name=settings.id,
+        version=__version__,
+        ready=not reason,
+        reason=reason,
+        uptime_s=now - started,
+        pid=os.getpid(),
+        memory_bytes=_resident_bytes(),
+        cores=engine.machine.cores,
+        latency_bounds_s=LATENCY_BOUNDS_S,
+        models=tuple(sorted(models, key=lambda model: model.name)),
+    )
+
+
+def _model(deployment: Deployment, is_default: bool, now: float) -> ModelStatus:
+    spec, pool, facts = deployment.spec, deployment.pool, deployment.facts
+    reason = why_version_not_ready(deployment)
+    workers = sorted(pool.workers, key=lambda worker: worker.number) + pool.leaving
+    return ModelStatus(
+        name=spec.name,
+        version=spec.version,
+        state=_state(deployment, reason, now),
+        reason=reason,
+        is_default=is_default,
+        handler=spec.settings.handler or "",
+        fallback_reason=max((each.report.fallback_reason for each in workers if each.report), default=""),
+        batch_size=facts.batching.size if facts else 0,
+        batching_reason=facts.batching.reason if facts else "",
+        queued_requests=deployment.batcher.waiting,
+        queue_limit=spec.settings.job_queue_size,
+        workers=tuple(_worker(worker, now) for worker in workers),
+        restarts=dict(deployment.counters.restarts_by_cause),
+        last_restart=deployment.last_death.detail if deployment.last_death else "",
+        sample_inputs=_sample_inputs(deployment),
+        totals=_totals(deployment.counters),
+    )
+
+
+def _state(deployment: Deployment, reason: str, now: float) -> ModelState:
+    pool = deployment.pool
+    if any(can_infer(worker.row, now) for worker in pool.workers):
+        return "ready"
+    if reason and pool.load_error:
+        return "failed"
+    if not pool.workers:
+        return "on_demand"
+    return "recovering" if any(worker.row.has_loaded for worker in pool.workers) else "loading"
+
+
+def _worker(worker: Worker, now: float) -> WorkerStatus:
+    row = worker.row
+    state = "frozen" if row.state in (READY, BUSY) and not can_infer(row, now) else NAMES[row.state]
+    return WorkerStatus(worker.number, state, row.pid, row.device, row.memory_bytes if row.pid else 0)
+
+
+def _sample_inputs(deployment: Deployment) -> tuple[InputStatus, ...] | None:
+    if deployment.facts is None:
+        return None
+    reports = (worker.report for worker in deployment.pool.workers if worker.report)
+    accepted = {name: shape for report in reports for name, shape, _ in report.sample}
+    inputs = []
+    for spec in deployment.facts.signature.inputs:
+        if not spec.optional:
+            smallest = (1,) if spec.shape is None else tuple(abs(size) for size in spec.shape)
+            inputs.append(InputStatus(spec.name, spec.datatype, accepted.get(spec.name, smallest)))
+    return tuple(inputs)
+
+
+def _totals(counters: Counters) -> Totals:
+    return Totals(
+        successes=counters.successes,
+        failures=sum(counters.failures_by_reason.values()),
+        runs=counters.runs,
+        rows=counters.rows,
+        latency_s=counters.request_s,
+        latency_counts=tuple(counters.latency_counts),
+    )
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return 0
