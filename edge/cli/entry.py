@@ -13,6 +13,10 @@ def main() -> None:
         commands.run()
         return
     role = sys.argv[2]
+    if role == "diagnosis":
+        from edge.runtime import diagnosis
+
+        diagnosis.run()
     parent = join_parent(sys.argv[3:])
     if role == "worker":
         from edge.runtime.main import run

@@ -1,0 +1,175 @@
+"""`edge check`: loads models in real workers without serving them, and reports what it finds."""
+
+import asyncio
+import logging
+import os
+import re
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+import msgspec
+import rich_click as click
+import uvloop
+from msgspec import structs
+
+from edge.cli.server import create_engine
+from edge.errors import LoadError, StartupError
+from edge.logs import log, printable
+from edge.repository.layout import ModelSource, read_model, resolve
+from edge.repository.spec import ModelSpec
+from edge.serving.deployment import Deployment
+from edge.serving.engine import Engine
+from edge.settings import Settings
+from edge.tensors import TensorSpec
+
+#: A report is rows of a label and a text.
+Rows = list[tuple[str, str]]
+
+_LAST_LINES = 20
+_LINE_WIDTH = 100
+
+
+class _Printed(logging.Handler):
+    """Keeps the last lines that each version's workers printed, where a handler's traceback is found."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: defaultdict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if match := re.match(r"(\S+) worker \d+: (.*)", record.getMessage()):
+            self.lines[match[1]].append(match[2])
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option(
+    "--state-dir",
+    metavar="DIR",
+    envvar="EDGE_STATE_DIR",
+    help="Keep archives and TensorRT engines here, for a server with the same flag. Default: a temporary folder.",
+)
+def command(paths: tuple[str, ...], state_dir: str | None) -> int:
+    """Load models without serving them.
+
+    It prints each version's signature, device, batching verdict, known answers and settings. The exit status is 1 if
+    any cannot load. A PATH is as for `edge serve`.
+    """
+    sources: list[ModelSource] = []
+    for path in paths:
+        if not (found := resolve(path)):
+            raise StartupError(f"{path}: it holds no model")
+        sources += found
+    names = [source.name for source in sources]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise StartupError(f"two paths hold a model named '{repeated[0]}'")
+    with tempfile.TemporaryDirectory(prefix="edge-check-") as scratch:
+        settings = Settings(state_dir=os.path.abspath(os.path.expanduser(state_dir or scratch)))
+        verdicts = uvloop.run(_check(settings, sources))
+    click.echo(f"{verdicts.count(True)} passed, {verdicts.count(False)} failed")
+    return int(not all(verdicts))
+
+
+async def _check(settings: Settings, sources: Sequence[ModelSource]) -> list[bool]:
+    printed, verdicts = _Printed(), []
+    log.addHandler(printed)
+    log.setLevel(logging.INFO)
+    specs: list[ModelSpec] = []
+    for source in sources:
+        try:
+            specs += read_model(source, unpack_dir=os.path.join(settings.state_dir, "archives"))
+        except LoadError as error:
+            _show(source.name, False, [("error", str(error))])
+            verdicts.append(False)
+
+    def report(spec: ModelSpec, outcome: Rows | LoadError) -> None:
+        verdicts.append(not isinstance(outcome, LoadError))
+        if isinstance(outcome, LoadError):
+            outcome = [("error", str(outcome)), *(("printed", line) for line in printed.lines[_label(spec)])]
+        _show(_label(spec), verdicts[-1], outcome)
+
+    engine = create_engine(settings)
+    try:
+        # As in a server, these must fit together, and one that loads on demand must fit beside them.
+        resident = [spec for spec in specs if spec.settings.min_workers]
+        for spec, load in [(spec, asyncio.create_task(_load(engine, spec))) for spec in resident]:
+            report(spec, await load)
+        for spec in specs:
+            if not spec.settings.min_workers:
+                report(spec, await _load(engine, spec))
+                await engine.deploy(_label(spec), [])
+                await engine.drained()
+    finally:
+        await engine.close(deadline=0)
+    return verdicts
+
+
+def _label(spec: ModelSpec) -> str:
+    return f"{spec.name}/{spec.version}"
+
+
+async def _load(engine: Engine, spec: ModelSpec) -> Rows | LoadError:
+    """Each version is routed under a name of its own, so that one's failure does not undo the others."""
+    settings = structs.replace(spec.settings, min_workers=max(1, spec.settings.min_workers))
+    try:
+        await engine.deploy(_label(spec), [structs.replace(spec, settings=settings)])
+    except LoadError as error:
+        return error
+    threads, _ = engine.machine.share_cores(spec)
+    return _describe(spec, engine.find(_label(spec)), threads)
+
+
+def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
+    facts, reports = deployment.facts, [worker.report for worker in deployment.pool.workers if worker.report]
+    assert facts is not None
+    batching = facts.batching
+    devices = (each.device + (f" ({each.fallback_reason})" if each.fallback_reason else "") for each in reports)
+    warnings = (*spec.warnings, *(warning for each in reports for warning in each.warnings))
+    held = all(each.known_answers_held for each in reports)
+    return [
+        *(("input", _tensor(tensor)) for tensor in facts.signature.inputs),
+        *(("output", _tensor(tensor)) for tensor in facts.signature.outputs),
+        *(("device", device) for device in dict.fromkeys(devices)),
+        ("batching", f"up to {batching.size} rows: {batching.reason}" if batching.size else f"off: {batching.reason}"),
+        ("known answers", "held" if held else "none given; `expected` in a warmup.json would check them"),
+        ("load time", f"{deployment.pool.load_s:.2f} s"),
+        *(("settings", line) for line in _settings(spec, batching.size, threads)),
+        *(("warning", warning) for warning in dict.fromkeys(warnings)),
+    ]
+
+
+def _tensor(spec: TensorSpec) -> str:
+    shape = "of any rank" if spec.shape is None else list(spec.shape)
+    return f"{spec.name} {spec.datatype} {shape}" + (" (optional)" if spec.optional else "")
+
+
+def _settings(spec: ModelSpec, batch_size: int, threads: int) -> list[str]:
+    """The keys of `model-config.yaml` that are in effect, with each default worked out."""
+    given = spec.settings
+    effective = structs.replace(
+        given,
+        max_workers=given.worker_limit,
+        batch_size=batch_size,
+        startup_timeout_s=given.load_timeout_s,
+        intra_op_threads=threads,
+    )
+    lines = [""]
+    for key, value in msgspec.to_builtins(effective).items():
+        if value not in (None, (), {}):
+            value = int(value) if isinstance(value, float) and value.is_integer() else value
+            pair = f"{key}={value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
+            if lines[-1] and len(lines[-1]) + len(pair) >= _LINE_WIDTH:
+                lines.append("")
+            lines[-1] = f"{lines[-1]} {pair}".lstrip()
+    return lines
+
+
+def _show(title: str, passed: bool, rows: Rows) -> None:
+    verdict = click.style("ok", fg="green") if passed else click.style("FAILED", fg="red")
+    click.echo(f"{click.style(printable(title), bold=True)}: {verdict}")
+    previous = ""
+    for label, text in rows:
+        click.echo(f"  {'' if label == previous else label:<15}{printable(text)}")
+        previous = label
+    click.echo()
