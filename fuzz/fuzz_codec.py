@@ -93,7 +93,9 @@ def one_input(data):
     assert found == reference(text, datatype, shape)
     if found is not None:
         assert native(write(exact(found), datatype), datatype, shape) == found
-    # The same bytes as a tensor, as a span that no scan has vouched for, and as a whole body.
+    # The same bytes as a tensor, as a span that no scan has vouched for, and as a whole body. They are cut off
+    # anywhere, because reads past the end hide in half-finished tokens.
+    text = text[: len(text) - data[1] // len(SHAPES)]
     for call in (
         lambda: json.loads(write(exact(text), datatype)),
         lambda: parse(exact(text), [0, len(text), math.prod(shape)], datatype, shape),
@@ -107,8 +109,9 @@ def one_input(data):
 
 def seeds():
     for code, datatype in enumerate(DATATYPES):
-        row = {"BOOL": b"true,false", "BYTES": b'"a\\n\\u00e9",""'}.get(datatype, b"1.50e1, 127")
-        yield bytes([code, SHAPES.index((2,))]) + b"[%s]" % row
+        row = {"BOOL": b"true,false", "BYTES": '"a\\n\\u00e9","é€😀"'.encode()}.get(datatype, b"1.50e1, 127")
+        for cut in range(16):
+            yield bytes([code, SHAPES.index((2,)) + cut * len(SHAPES)]) + b"[%s]" % row
         yield bytes([code, SHAPES.index((2, 2))]) + b"[[%s],[%s]]" % (row, row)
 
 

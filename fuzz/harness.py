@@ -1,19 +1,18 @@
 """What the fuzz targets share: exact buffers, and the start of a run."""
 
-import ctypes
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import atheris
+import numpy as np
 
 from edge._native import tensor_json
 
 
 def exact(data: bytes) -> memoryview:
     """A copy that ends where its allocation does. After `bytes` comes a NUL that would hide a read of one too many."""
-    padded = bytes(32) + data  # ctypes keeps short buffers inside the object.
-    return memoryview((ctypes.c_char * len(padded)).from_buffer_copy(padded)).cast("B")[32:]
+    return np.frombuffer(data, np.uint8).copy().data
 
 
 def fuzz(target: Callable[[bytes], None], seeds: Iterable[bytes]) -> None:
