@@ -5,6 +5,7 @@ import os
 import signal
 import struct
 from collections.abc import Sequence
+from functools import partial
 
 from edge._native.state_table import Row, die_with_parent
 
@@ -46,8 +47,11 @@ def join_parent(arguments: Sequence[str]) -> Parent:
     if os.getppid() != parent_pid:
         raise SystemExit(1)
     # A service manager signals every process at once, but only the front knows when the work is done.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # SIG_IGN would be inherited, and a handler could then not end a program that it has started.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
     faulthandler.enable()
     for fd in (socket_fd, table_fd, *fds):
         os.set_inheritable(fd, False)

@@ -40,7 +40,8 @@ def after_death(batch: list[Job], had_begun: bool, death: Death | None, now: flo
     """Each further fault costs a restart, so every request runs alone straight away."""
     if not (had_begun and death):
         return Verdict([batch])
-    hung = death.cause in ("hang", "frozen")
+    # A frozen process says no more about its work than a killed one does.
+    hung = death.cause == "hang"
     for job in batch:
         job.hangs += hung
         job.crashes += not hung
@@ -49,9 +50,9 @@ def after_death(batch: list[Job], had_begun: bool, death: Death | None, now: flo
         if job.crashes >= CRASHES_TO_CONVICT:
             message = f"this request crashes the model: {job.crashes} workers ended on it, and the last {death.detail}"
             return Verdict(error=ModelCrashed(message), remember=True)
-        if job.hangs >= HANGS_TO_CONVICT or (hung and now >= job.deadline):
-            message = f"this request takes too long: its worker {death.detail}"
-            return Verdict(error=RunTimeout(message), remember=job.hangs >= HANGS_TO_CONVICT)
+        # One that will get no second try is judged on its first, or each repeat would cost a whole timeout.
+        if hung and (job.hangs >= HANGS_TO_CONVICT or now >= job.deadline or not job.wanted):
+            return Verdict(error=RunTimeout(f"this request takes too long: its worker {death.detail}"), remember=True)
     return Verdict([[job] for job in batch])
 
 

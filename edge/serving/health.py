@@ -16,10 +16,10 @@ def why_version_not_ready(deployment: Deployment) -> str:
     now, pool = monotonic(), deployment.pool
     if any(can_infer(worker.row, now) for worker in pool.workers):
         return ""
-    if deployment.on_demand:
-        # Unloaded, or loading for a request, is how it is meant to be. A failure counts until the next try is due.
-        if now - deployment.failed_at >= RETRY_LOAD_S and not any(each.row.has_loaded for each in pool.workers):
-            return ""
+    # Unloaded, or loading for a request, is how an on-demand model should be. A failure counts until the next try.
+    is_resting = deployment.on_demand and not any(worker.row.has_loaded for worker in pool.workers)
+    if is_resting and now - deployment.failed_at >= RETRY_LOAD_S:
+        return ""
     if pool.load_error:
         return f"cannot load: {pool.load_error}"
     if deployment.facts is None:
@@ -49,10 +49,10 @@ def why_unhealthy(engine: Engine) -> str:
     """For `/ping`: which models have fewer active workers than their minimum."""
     now, short = monotonic(), _unreadable(engine)
     for deployment in engine.deployments():
-        settings = deployment.spec.settings
-        active = sum(is_active(worker.row, now, settings.max_retry_timeout_s) for worker in deployment.pool.workers)
-        # Workers that wait for the first one to load have not failed themselves, but they get no grace either.
-        if deployment.facts is None and deployment.pool.load_error:
+        settings, rows = deployment.spec.settings, [worker.row for worker in deployment.pool.workers]
+        active = sum(is_active(row, now, settings.max_retry_timeout_s) for row in rows)
+        # A model that has failed without ever loading gets no grace.
+        if deployment.facts is None and any(row.recovering_since for row in rows):
             active = 0
         if active < settings.min_workers:
             short.append((_label(deployment), f"{active} of {settings.min_workers} workers are active"))

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
+import fcntl
 import os
 import signal
 import socket
@@ -23,7 +25,8 @@ _SECRETS = ("EDGE_API_KEY", "EDGE_ADMIN_KEY")
 class Child:
     """Runs this program again in a role. No method waits for the child.
 
-    Make it on the loop's thread: the kernel kills the child when the thread that started it ends.
+    Make it on the loop's thread: the kernel kills the child when the thread that started it ends. If it raises
+    OSError, nothing is left behind.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Child:
         self._received = self._line = b""
         self._unsent = bytearray()
         self._finishing = False
+        self._reaped = threading.Event()
         program = [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "edge"]
         inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -52,6 +56,9 @@ class Child:
             self._output, their_output = os.pipe()
             ours.callback(os.close, self._output)
             theirs.callback(os.close, their_output)
+            lifeline = os.pipe()
+            for fd in lifeline:
+                ours.callback(os.close, fd)
             arguments = (os.getpid(), their_socket.fileno(), table_fd, row_index, *fds)
             # Its own session keeps Ctrl-C from it, and lets one signal end whatever it has started.
             self._process = subprocess.Popen(
@@ -63,13 +70,19 @@ class Child:
                 env=_ENVIRONMENT_DEFAULTS | inherited | _ENVIRONMENT,
                 start_new_session=True,
             )
-            ours.pop_all()
-        self.pid = self._process.pid
+            self.pid = self._process.pid
+            ours.callback(self._process.wait)
+            ours.callback(self._kill_group)
+            _kill_on_close(lifeline, self.pid)
+            try:
+                threading.Thread(target=self._await_exit, name=f"wait-{self.pid}", daemon=True).start()
+            except RuntimeError:
+                raise OSError(errno.EAGAIN, "no more threads can be started") from None
+            self._held = ours.pop_all()
         self._socket.setblocking(False)
         os.set_blocking(self._output, False)
         self._loop.add_reader(self._socket.fileno(), self._read_messages)
         self._loop.add_reader(self._output, self._read_output)
-        threading.Thread(target=self._await_exit, name=f"wait-{self.pid}", daemon=True).start()
 
     @property
     def unsent_bytes(self) -> int:
@@ -158,10 +171,17 @@ class Child:
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._exited)
+        if os.getpid() == 1:
+            # What the child started is now this process's to reap, and no init will do it.
+            self._reaped.wait()
+            with contextlib.suppress(ChildProcessError):
+                while True:
+                    os.waitpid(-self.pid, 0)
 
     def _exited(self) -> None:
         self._kill_group()
         return_code = self._process.wait()
+        self._reaped.set()
         while self._read_messages():
             pass
         self._read_output()
@@ -169,6 +189,18 @@ class Child:
         self._loop.remove_reader(self._output)
         self._loop.remove_reader(self._socket.fileno())
         self._loop.remove_writer(self._socket.fileno())
-        os.close(self._output)
-        self._socket.close()
+        self._held.close()
         self._on_exit(self, return_code)
+
+
+def _kill_on_close(pipe: tuple[int, int], group: int) -> None:
+    """Has the kernel kill a process group when this process dies, even by SIGKILL.
+
+    The parent-death signal reaches the child but not what the child has started. Closing one end of a pipe signals
+    the owner of the other, and here the signal is SIGKILL. Both ends are armed, since either may close first.
+    """
+    with contextlib.suppress(OSError):  # A sandbox may lack it.
+        for fd in pipe:
+            fcntl.fcntl(fd, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)

@@ -13,8 +13,10 @@ def usable_cores(root: Path = Path("/")) -> int:
         if controllers and "cpu" not in controllers.split(","):
             continue
         group = Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
-            cores = min(cores, _quota(root / "sys/fs/cgroup" / controllers / folder) or cores)
+        # Version 1 may list its controllers in another order than the folder's name does, but links `cpu` to it.
+        for mount in (controllers, "cpu") if controllers else ("",):
+            for folder in (group, *group.parents):
+                cores = min(cores, _quota(root / "sys/fs/cgroup" / mount / folder) or cores)
     return cores
 
 

@@ -15,4 +15,4 @@ def is_active(row: Row, now: float, max_retry_s: float) -> bool:
     """Whether `/ping` counts this worker: loaded, on its first start, or within its time to recover."""
     if row.state in (READY, BUSY) or not row.recovering_since:
         return True
-    return row.has_loaded and now - row.recovering_since < max_retry_s
+    return now - row.recovering_since < max_retry_s

@@ -11,6 +11,8 @@ Cause = Literal["crash", "hang", "frozen", "startup_timeout", "load_failed", "de
 
 #: A heart that should beat four times a second and has been silent this long belongs to a frozen process.
 FROZEN_S = 5.0
+# When a short `responseTimeout` runs out first, this much silence puts the fault on the process, not on its work.
+_MISSED_BEATS_S = 1.0
 MAX_RESTART_DELAY_S = 10.0
 
 
@@ -34,9 +36,12 @@ class Snapshot(Struct, frozen=True):
 def reason_to_kill(process: Snapshot, now: float) -> Death | None:
     if process.state == STARTING and now - process.started >= process.startup_timeout_s:
         return Death("startup_timeout", f"did not load within startupTimeout ({process.startup_timeout_s:g} s)")
-    if process.heartbeat and now - process.heartbeat >= FROZEN_S:
+    silent_s = now - process.heartbeat if process.heartbeat else 0
+    if silent_s >= FROZEN_S:
         return Death("frozen", f"was frozen for {FROZEN_S:g} s")
     if process.working_since and now - process.working_since >= process.response_timeout_s:
+        if silent_s >= _MISSED_BEATS_S:
+            return Death("frozen", f"was frozen past responseTimeout ({process.response_timeout_s:g} s)")
         return Death("hang", f"did not answer within responseTimeout ({process.response_timeout_s:g} s)")
     return None
 

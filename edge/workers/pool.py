@@ -135,6 +135,9 @@ class Pool:
                     death.detail.removeprefix("cannot load: ") if is_certain else f"its worker {death.detail}"
                 )
         self._consumer.lost(batch, had_begun, death)
+        # The request that did it has had its answer. Backing off would make others wait for a row of such requests.
+        if had_begun and len(batch) == 1 and not batch[0].wanted:
+            worker.excuse_failures()
         self._consumer.workers_changed()
 
     def _withdraw(self, worker: Worker) -> None:

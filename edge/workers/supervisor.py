@@ -31,7 +31,7 @@ class Supervisor:
         self._seats: dict[int, Seat] = {}
         self._loop = asyncio.get_running_loop()
         self._next: asyncio.Handle | asyncio.TimerHandle | None = None
-        self._last_pass = monotonic()
+        self._last_pass = self._judge_from = monotonic()
 
     def add(self, seat: "Seat") -> Row:
         index = next((index for index in range(MAX_SEATS) if index not in self._seats), None)
@@ -39,6 +39,7 @@ class Supervisor:
             raise Unavailable(f"the server already has {MAX_SEATS} workers")
         row = Row(self.table_fd, index)
         row.has_loaded, row.recovering_since, row.device = False, 0, ""
+        row.clear_child()
         self._seats[index] = seat
         self.wake()
         return row
@@ -54,8 +55,9 @@ class Supervisor:
 
     def _reconcile(self) -> None:
         now = monotonic()
-        # If the front was itself paused, so perhaps were its children: give them one pass to show life.
-        was_paused = now - self._last_pass > 8 * _CHECK_EVERY_S
+        # If the front was itself paused, so perhaps were its children, and their answers may lie unread.
+        if now - self._last_pass > 4 * _CHECK_EVERY_S and self._last_pass >= self._judge_from:
+            self._judge_from = now + 2 * _CHECK_EVERY_S
         self._last_pass = now
         seats = list(self._seats.values())
         soonest = min((seat.start_at for seat in seats if seat.start_at > now), default=math.inf)
@@ -66,7 +68,7 @@ class Supervisor:
                 if seat.row.has_loaded or starting < self._concurrent_starts:
                     starting += 1
                     seat.start(now)
-            elif not was_paused:
+            elif now >= self._judge_from:
                 seat.check(now)
 
 
@@ -156,6 +158,10 @@ class Seat:
             self._dying, self._exit_by = self.child, monotonic() + _EXIT_GRACE_S
             self._stopped(death)
 
+    def excuse_failures(self) -> None:
+        """They have been explained, so the next start need not wait."""
+        self.failures_in_a_row, self.start_at = 0, 0.0
+
     def wants_start(self, now: float) -> bool:
         return not (self.child or self._dying or self.retiring) and now >= self.start_at and self.may_start()
 
@@ -172,7 +178,10 @@ class Seat:
             self._stopped(Death("load_failed", f"could not be started: {error.strerror}"))
             return
         self.row.pid = self.child.pid
-        self.on_start(self.child)
+        try:
+            self.on_start(self.child)
+        except Exception as error:
+            self.kill(Death("load_failed", f"could not be told what to do: {error}"))
 
     def check(self, now: float) -> None:
         row = self.row
@@ -194,7 +203,9 @@ class Seat:
         try:
             self.on_message(message)
         except Exception as error:
-            log.debug("%s: its message could not be used", self.label, exc_info=True)
+            # Anything but a ValueError is more likely the front's fault than the child's.
+            level = logging.DEBUG if isinstance(error, ValueError) else logging.ERROR
+            log.log(level, "%s: its message could not be used", self.label, exc_info=True)
             self.kill(Death("crash", f"sent a message that makes no sense ({error})"))
 
     def _dismiss(self) -> None:

@@ -1,5 +1,6 @@
 """The front's side of one model worker: it is loaded, given batches through its slots, and heard back from."""
 
+import asyncio
 from collections.abc import Sequence
 from time import monotonic
 from typing import Protocol
@@ -61,9 +62,9 @@ class Worker(Seat):
         try:
             placements, self.rows = gather(batch, self._slots[0])
         except OSError as error:
-            self._end_batch()
-            self._runs_sent -= 1
-            self._owner.failed(self, batch, Failed("out_of_memory", f"its slot cannot grow: {error.strerror}"))
+            # Not from here: the owner would answer with the next batch, and nest as deep as its queue is long.
+            report = Failed("out_of_memory", f"its slot cannot grow: {error.strerror}")
+            asyncio.get_running_loop().call_soon(self._fail_unsent, batch, report)
             return
         self.gather_s = monotonic() - now
         self.child.send(messages.encode(Run(placements)))
@@ -113,6 +114,12 @@ class Worker(Seat):
             self._slots.pop().close()
         batch, self._batch = self._batch, []
         self._owner.stopped(self, batch, self.row.runs_begun >= self._runs_sent, death)
+
+    def _fail_unsent(self, batch: list[Job], report: Failed) -> None:
+        if batch is self._batch:
+            self._runs_sent -= 1
+            self._end_batch()
+            self._owner.failed(self, batch, report)
 
     def _end_batch(self) -> None:
         self._batch = []
