@@ -1,9 +1,11 @@
 """The log: one line a record, as text or JSON, that callers can neither forge, flood nor stall."""
 
+import contextlib
 import logging
 import os
 import queue
 import re
+import select
 import threading
 import time
 
@@ -20,6 +22,12 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def _field_text(value: object) -> str:
+    """Quoted if it could pass for more fields than one."""
+    text = str(value)
+    return msgspec.json.encode(text).decode() if re.search('[\\s="]', text) else text
+
+
 class _Formatter(logging.Formatter):
     """`extra={"fields": {...}}` adds keys to a JSON record, or `key=value` to a line of text."""
 
@@ -30,7 +38,10 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         message = printable(record.getMessage()[:_MAX_MESSAGE_CHARS])
-        fields = getattr(record, "fields", {})
+        fields = {
+            key: printable(value) if isinstance(value, str) else value
+            for key, value in getattr(record, "fields", {}).items()
+        }
         trace = self.formatException(record.exc_info).splitlines() if record.exc_info else []
         when = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03}Z"
         if self._as_json:
@@ -41,7 +52,7 @@ class _Formatter(logging.Formatter):
         level = f"{record.levelname:7}"
         if self._coloured and record.levelname in _COLOURS:
             level = f"\x1b[{_COLOURS[record.levelname]}m{level}\x1b[0m"
-        details = printable("".join(f" {key}={value}" for key, value in fields.items()))
+        details = printable("".join(f" {key}={_field_text(value)}" for key, value in fields.items()))
         return "\n    ".join([f"{when} {level} {message}{details}", *map(printable, trace)])
 
 
@@ -52,20 +63,33 @@ class _BackgroundWriter(logging.Handler):
         super().__init__()
         self._lines: queue.Queue[str | threading.Event] = queue.Queue(10_000)
         self._dropped = 0
+        self._surprises = FloodGuard(burst=20, per_second=0.2)
         threading.Thread(target=self._write, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
+        # A request that finds a bug, or a library's warning, can be repeated at will.
+        if record.exc_info or record.name != log.name:
+            fields = dict(getattr(record, "fields", {}))
+            if not self._surprises.admit(fields):
+                return
+            record.__dict__["fields"] = fields
         try:
             if self._dropped:
-                notice = {"levelname": "WARNING", "msg": f"{self._dropped} log lines were dropped: nobody read them"}
-                self._lines.put_nowait(self.format(logging.makeLogRecord(notice)))
+                self._warn(f"{self._dropped} log lines were dropped: nobody read them")
                 self._dropped = 0
             self._lines.put_nowait(self.format(record))
         except queue.Full:
             self._dropped += 1
+        except Exception as error:
+            # Whoever logged may be about to answer a request.
+            with contextlib.suppress(queue.Full):
+                self._warn(f"a line from {record.module}:{record.lineno} could not be logged: {type(error).__name__}")
+
+    def _warn(self, message: str) -> None:
+        self._lines.put_nowait(self.format(logging.makeLogRecord({"levelname": "WARNING", "msg": message})))
 
     def flush(self) -> None:
-        if not self._lines.full():
+        with contextlib.suppress(queue.Full):
             written = threading.Event()
             self._lines.put_nowait(written)
             written.wait(0.5)
@@ -77,11 +101,12 @@ class _BackgroundWriter(logging.Handler):
                 line.set()
                 continue
             data = f"{line}\n".encode()
-            try:
+            with contextlib.suppress(OSError):
                 while data:
-                    data = data[os.write(2, data) :]
-            except OSError:
-                pass
+                    try:
+                        data = data[os.write(2, data) :]
+                    except BlockingIOError:  # Whoever shares the pipe may have made it non-blocking.
+                        select.select([], [2], [])
 
 
 def start_logging(as_json: bool, level: str) -> None:
@@ -103,13 +128,18 @@ class FloodGuard:
         self._held_back = 0
 
     def log(self, level: int, message: str, *arguments: object, **fields: object) -> None:
+        if self.admit(fields):
+            log.log(level, message, *arguments, extra={"fields": fields})
+
+    def admit(self, fields: dict[str, object]) -> bool:
+        """Whether a line may be written now. If so, the count of those held back is added to its fields."""
         now = time.monotonic()
         self._credit = min(self._burst, self._credit + (now - self._checked) * self._per_second)
         self._checked = now
         if self._credit < 1:
             self._held_back += 1
-            return
+            return False
         self._credit -= 1
         if self._held_back:
             fields["similar_lines_left_out"], self._held_back = self._held_back, 0
-        log.log(level, message, *arguments, extra={"fields": fields})
+        return True
