@@ -1,0 +1,65 @@
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+
+from tests.support import graphs
+from tests.support.puppets import add_model, worker_of
+from tests.support.server import Server, outputs_of, tensor, wait_until
+
+HAPROXY = shutil.which("haproxy") or shutil.which("/usr/sbin/haproxy")
+CONFIG = Path(__file__).parents[2] / "deploy" / "haproxy.cfg"
+
+
+@contextlib.contextmanager
+def balancing(servers, log_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener, log_path.open("wb") as log:
+        addresses = {f"EDGE_SERVER_{number}": server.address for number, server in enumerate(servers, 1)}
+        environment = os.environ | addresses | {"EDGE_LISTEN": f"fd@{listener.fileno()}"}
+        command = [HAPROXY, "-db", "-f", CONFIG]
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with (
+            subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()], stderr=log) as haproxy,
+            httpx.Client(base_url=url, timeout=60, trust_env=False) as client,
+        ):
+            try:
+                yield client
+            finally:
+                haproxy.kill()
+                print(log_path.read_text())
+
+
+@pytest.mark.skipif(not HAPROXY, reason="HAProxy is not installed")
+def test_traffic_leaves_a_server_whose_model_breaks_and_returns_when_it_is_mended(tmp_path):
+    # For an input of zeros, each server answers with its own number.
+    path, _ = (add_model(tmp_path / str(number), "model", graphs.affine(shift=number)) for number in (1, 2))
+    body = {"inputs": [tensor("x", np.zeros((1, 4), np.float32))]}
+    log_path = tmp_path / "haproxy.log"
+    with (
+        Server(tmp_path / "1", "--access-log") as first,
+        Server(tmp_path / "2") as second,
+        balancing([first, second], log_path) as client,
+    ):
+
+        def who_answers():
+            """Every request must succeed, those sent before HAProxy has noticed too."""
+            return {outputs_of(client.post("/v2/models/model/infer", json=body))["y"][0, 0] for _ in range(6)}
+
+        wait_until(lambda: who_answers() == {1, 2}, "both to get traffic")
+        worker = worker_of(first, "model")
+        path.write_bytes(b"no model")
+        os.kill(worker, signal.SIGKILL)
+        wait_until(lambda: who_answers() and "edge1 is DOWN, reason: Layer7 wrong status" in log_path.read_text())
+        client.post("/v2/models/model/infer", json=body, headers={"x-request-id": "while-it-is-down"})
+        assert who_answers() == {2}
+
+        graphs.save(graphs.affine(shift=1), path)
+        wait_until(lambda: who_answers() == {1, 2}, "traffic to come back")
+        assert "/v2/models/model/infer" in first.log and "while-it-is-down" not in first.log
