@@ -131,7 +131,7 @@ class Registry:
                 if rest:
                     choices = _without_version(choices, found, rest, is_listed)
                 else:
-                    choices = Choices(withdrawn=is_listed and (holding.at_start or self._loads_at_start(name)))
+                    choices = Choices(withdrawn=is_listed and self._loads_at_start(name))
                 await self._ledger.apply(structs.replace(holding, versions=rest), choices)
                 self._ledger.failures.pop(name, None)
                 log.info("%s/%s is unregistered", name, found)
