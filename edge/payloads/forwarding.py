@@ -168,7 +168,7 @@ class ForwardingSink:
             return
         try:
             body = body_of(call, kind)
-        except ValueError as error:
+        except Exception as error:
             raise _Failure(f"its {kind} cannot be written as protobuf: {error}", _REFUSALS[0]) from None
         try:
             status = self._receiver.post(body)
