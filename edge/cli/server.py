@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 # The end of `--exit-timeout-secs` is kept for writing the last replies and flushing payloads.
 _CLOSING_SHARE = 0.1
+# Wrappers such as `timeout` pass on a signal that the whole group has had, so it comes twice.
+_SAME_SIGNAL_S = 0.5
 
 
 def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> None:
@@ -54,9 +56,9 @@ def create_engine(settings: Settings) -> Engine:
 
 
 async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port], tls: "ssl.SSLContext | None") -> None:
-    loop, signals = asyncio.get_running_loop(), asyncio.Queue[None]()
+    loop, signals = asyncio.get_running_loop(), asyncio.Queue[float]()
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, signals.put_nowait, None)
+        loop.add_signal_handler(number, lambda: signals.put_nowait(monotonic()))
     engine = create_engine(settings)
     capture = _start_capture(settings, engine)
     catalog = Catalog(settings, engine, sources)
@@ -93,7 +95,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))
     notifier = asyncio.create_task(systemd.keep_informed(banner))
 
-    await signals.get()
+    signalled = await signals.get()
     log.info("shutting down; signal again to stop at once")
     systemd.notify("STOPPING=1")
     banner.cancel()
@@ -106,7 +108,11 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
         await engine.close(deadline - settings.exit_timeout_secs * _CLOSING_SHARE)
         await asyncio.gather(*(close(deadline) for close in closers))
 
-    ways_out = [asyncio.create_task(shut_down()), asyncio.create_task(signals.get())]
+    async def signalled_again() -> None:
+        while await signals.get() - signalled < _SAME_SIGNAL_S:
+            pass
+
+    ways_out = [asyncio.create_task(shut_down()), asyncio.create_task(signalled_again())]
     done, _ = await asyncio.wait(ways_out, timeout=settings.exit_timeout_secs, return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()

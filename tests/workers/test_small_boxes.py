@@ -2,6 +2,7 @@ import contextlib
 import ctypes.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,6 +42,8 @@ def test_without_cuda_gpu_fails_and_names_the_library_and_auto_falls_back_visibl
         assert server.client.get("/ping").status_code == 500
         assert outputs_of(server.infer("lenient", x=ONES))["y"].tolist() == [[3] * 4]
         server.wait_for_log("WARNING lenient/1 runs on the CPU: .*libcuda.so.1")
+        assert re.search(r'"fallback_reason":"[^"]*libcuda.so.1', server.client.get("/status").text)
+        assert 'edge_cpu_fallback_workers{model="lenient",version="1"} 1' in server.client.get("/metrics").text
 
 
 @pytest.fixture
