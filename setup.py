@@ -1,9 +1,10 @@
-"""Builds each Cython module in native/ as edge._native.<name>."""
+"""Builds each Cython module in native/ as edge._native.<name>, and ships the examples as edge/examples/."""
 
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
 
 extensions = [
     Extension(
@@ -16,5 +17,25 @@ extensions = [
     )
     for source in sorted(Path("native").glob("*.pyx"))
 ]
+# An example has the script that made it, which tells it from a user's own model in the same folder.
+examples = [path for script in Path("models").glob("*/build.py") for path in script.parent.iterdir() if path.is_file()]
 
-setup(ext_modules=cythonize(extensions, build_dir="build/cython", language_level=3))
+
+class BuildWithExamples(build_py):
+    def get_source_files(self):
+        return [*super().get_source_files(), *map(str, examples)]
+
+    def run(self):
+        super().run()
+        for path in examples:
+            if path.name != "build.py":
+                folder = Path(self.build_lib, "edge", "examples", path.parent.name)
+                self.mkpath(str(folder))
+                self.copy_file(str(path), str(folder))
+
+
+setup(
+    ext_modules=cythonize(extensions, build_dir="build/cython", language_level=3),
+    cmdclass={"build_py": BuildWithExamples},
+    options={"build_ext": {"parallel": True}},
+)

@@ -22,6 +22,7 @@ groups:
         annotations:
           summary: "Workers of {{ $labels.model }} keep ending; `edge status` gives the causes"
 
+      # On a machine that has no GPU, set `deviceType: cpu` or remove this rule.
       - alert: EdgeCpuFallback
         expr: edge_cpu_fallback_workers > 0
         for: 5m
