@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from edge.errors import EdgeError
-from edge.repository.saved_state import Registered, SavedState, StateFile, Unregistered, default_state_dir
+from edge.repository.saved_state import Choices, Registered, SavedState, StateFile, Unregistered, default_state_dir
 
 STATE = SavedState(
     registered=(Registered("net", "/srv/store/net.mar", "net.mar", ("1.0",)),),
@@ -89,3 +89,11 @@ def test_the_default_folder_belongs_to_the_repository(tmp_path, monkeypatch):
     assert Path(folder).parent == tmp_path / "edge"
     assert folder == default_state_dir([str(tmp_path / "b"), "./a/"]) != default_state_dir(["a"])
     assert os.listdir(tmp_path) == []
+
+
+def test_one_models_choices_are_replaced_without_touching_the_others():
+    for name in ("net", "iris", "ranker"):
+        without = STATE.with_choices(name, Choices())
+        assert without.choices(name) == Choices() != STATE.choices(name)
+        restored = without.with_choices(name, STATE.choices(name))
+        assert all(restored.choices(each) == STATE.choices(each) for each in ("net", "iris", "ranker"))
