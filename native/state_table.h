@@ -2,8 +2,10 @@
 #pragma once
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -23,7 +25,11 @@ enum Field {
 
 struct RowData {
     std::atomic<int64_t> fields[FIELD_COUNT];
+    // The id of the child's heartbeat thread, which the kernel replaces with a mark when that thread ends.
+    std::atomic<uint32_t> life;
 
+    bool has_died() const { return life.load(std::memory_order_acquire) & FUTEX_OWNER_DIED; }
+    void forget_life() { life.store(0, std::memory_order_release); }
     int64_t get(Field field) const { return fields[field].load(std::memory_order_acquire); }
     void set(Field field, int64_t value) { fields[field].store(value, std::memory_order_release); }
 };
@@ -35,12 +41,25 @@ inline int64_t monotonic_ns() {
     return int64_t{now.tv_sec} * 1000000000 + now.tv_nsec;
 }
 
+// An exit is reported only after the process's memory is torn down, which is slow for a large model. A robust futex is
+// marked before that. Nobody waits on this one. Where the call is refused, the exit is all there is.
+inline void mark_at_death(RowData *row) {
+    static thread_local robust_list_head head;
+    static thread_local robust_list entry;
+    head.list.next = &entry;
+    entry.next = &head.list;
+    head.futex_offset = reinterpret_cast<intptr_t>(&row->life) - reinterpret_cast<intptr_t>(&entry);
+    row->life.store(syscall(SYS_gettid), std::memory_order_release);
+    syscall(SYS_set_robust_list, &head, sizeof head);
+}
+
 // It needs no GIL, so a silent heart means a frozen process and never a long call.
 inline void *beat(void *argument) {
     auto *row = static_cast<RowData *>(argument);
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    mark_at_death(row);
     const int statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
     for (;;) {
         row->set(HEARTBEAT, monotonic_ns());

@@ -26,6 +26,8 @@ cdef extern from "state_table.h":
     cppclass RowData:
         int64_t get(Field field)
         void set(Field field, int64_t value)
+        bint has_died()
+        void forget_life()
 
     int64_t monotonic_ns()
     int start_beating(RowData *row)
@@ -114,12 +116,18 @@ cdef class Row:
         self.data.set(BUSY_SINCE, 0)
         self.data.set(RUNS_BEGUN, 0)
         self.data.set(MEMORY_BYTES, 0)
+        self.data.forget_life()
 
     # The child's fields.
 
     @property
     def heartbeat(self):
         return self.data.get(HEARTBEAT) / 1e9
+
+    @property
+    def has_died(self):
+        """Set by the kernel, sooner than the exit can be seen."""
+        return self.data.has_died()
 
     @property
     def busy_since(self):

@@ -6,8 +6,7 @@ from edge.errors import EdgeError
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
 from edge.serving.scaling import RETRY_LOAD_S
-from edge.workers.health import can_infer, is_active
-from edge.workers.states import NAMES
+from edge.workers.health import can_infer, is_active, why_cannot_infer
 
 _SHUTTING_DOWN = "the server is shutting down"
 
@@ -24,9 +23,7 @@ def why_version_not_ready(deployment: Deployment) -> str:
         return f"cannot load: {pool.load_error}"
     if deployment.facts is None:
         return "loading"
-    if pool.loaded_workers:
-        return "its workers are frozen"
-    return f"no worker can infer ({', '.join(NAMES[worker.row.state] for worker in pool.workers)})"
+    return f"no worker can infer ({', '.join(why_cannot_infer(worker.row) for worker in pool.workers)})"
 
 
 def why_model_not_ready(engine: Engine, name: str, version: str = "") -> str:

@@ -74,7 +74,20 @@ def test_the_heart_beats_while_the_gil_is_held_and_not_while_the_process_is_stop
     os.waitpid(child.pid, os.WUNTRACED)
     last = row.heartbeat
     wait_until(lambda: time.monotonic() > last + 0.6)
-    assert row.heartbeat == last
+    assert row.heartbeat == last and not row.has_died
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_kernel_marks_the_row_of_a_child_that_dies(table, start_child, number):
+    row = Row(table, 1)
+    child = start_child("import os, time; os.system('true'); row.begin_run(); time.sleep(1000)")
+    wait_until(lambda: row.memory_bytes and row.runs_begun)
+    assert not row.has_died
+    child.send_signal(number)
+    child.wait()
+    assert row.has_died
+    row.clear_child()
+    assert not row.has_died
 
 
 def test_reads_stay_whole_while_a_child_writes_and_after_it_is_killed_mid_update(table, start_child):

@@ -30,7 +30,7 @@ def kill_and_hold(puppet):
     worker = worker_of(puppet.server, puppet.name)
     puppet.set("hold-load")
     os.kill(worker, signal.SIGKILL)
-    wait_until(lambda: not puppet.server.is_ready(puppet.name))
+    wait_until(lambda: "(starting)" in puppet.server.client.get(f"/v2/models/{puppet.name}/ready").text)
 
 
 def test_health_through_a_first_load_a_long_run_and_a_recovery(tmp_path):

@@ -55,9 +55,11 @@ def test_an_exit_is_described_by_its_code_or_signal():
 
 @pytest.mark.parametrize("state", [STOPPED, STARTING, READY, BUSY, DRAINING, FAILED])
 def test_only_a_loaded_worker_that_was_heard_lately_can_infer(state):
-    row = SimpleNamespace(state=state, heartbeat=100)
+    row = SimpleNamespace(state=state, heartbeat=100, has_died=False)
     assert can_infer(row, 102 - TICK) == (state in (READY, BUSY))
     assert not can_infer(row, 102)
+    row.has_died = True
+    assert not can_infer(row, 100)
 
 
 @pytest.mark.parametrize("state", [STOPPED, STARTING, READY, BUSY, FAILED])
