@@ -1,0 +1,1 @@
+"""Checked traffic against a server whose workers are killed and frozen."""
