@@ -57,6 +57,7 @@ class Connection(asyncio.Protocol):
         for each in filter(None, (call, *self._pipeline)):
             self._server.release(each)
         self._pipeline.clear()
+        del self._reader  # It points back here, and the collector seldom runs.
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
