@@ -1,5 +1,6 @@
 """TorchServe model archives: their manifest, and unpacking them safely."""
 
+import errno
 import hashlib
 import lzma
 import os
@@ -25,11 +26,16 @@ UNPACKED_LIMIT_BYTES = 16 << 30
 MOST_ENTRIES = 10_000
 _SUFFIXES = (".mar", ".tar.gz", ".tgz")
 _MANIFEST_LIMIT_BYTES = 1 << 20
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 # zipfile raises RuntimeError for a password or an unknown compression method.
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 
 #: A file's place in the archive, its size in bytes, and its content.
 _Member = tuple[PurePosixPath, int, IO[bytes]]
+
+
+class NoRoom(LoadError):
+    """The fault is the disk's and not the archive's."""
 
 
 class Manifest(msgspec.Struct, frozen=True, rename="camel"):
@@ -95,11 +101,12 @@ def unpack(archive: Path, unpack_dir: Path, limit_bytes: int) -> Path:
                         raise LoadError("it changed while it was being read")
                     _publish(root, target)
     except LoadError as error:
-        raise LoadError(f"{label}: {error}") from None
+        raise type(error)(f"{label}: {error}") from None
     except _DAMAGE as error:
         raise LoadError(f"{label} is damaged, half copied or not a model archive: {quoted(error)}") from None
     except OSError as error:
-        raise LoadError(f"{label} cannot be unpacked: {error.strerror or 'it is damaged'}") from None
+        kind = NoRoom if error.errno in _DISK_FAULTS else LoadError
+        raise kind(f"{label} cannot be unpacked: {error.strerror or 'it is damaged'}") from None
     return target
 
 
@@ -115,7 +122,7 @@ def _extract(file: IO[bytes], folder: Path, limit_bytes: int) -> Path:
     with closing(_members(file, limit_bytes)) as members:
         for place, size_bytes, content in members:
             if size_bytes > shutil.disk_usage(folder).free:
-                raise LoadError(f"the disk has no room for {quoted(place)} ({size_bytes} bytes)")
+                raise NoRoom(f"the disk has no room for {quoted(place)} ({size_bytes} bytes)")
             (folder / place).parent.mkdir(parents=True, exist_ok=True)
             with (folder / place).open("wb") as copy:
                 shutil.copyfileobj(content, copy, 1 << 20)

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 
 from edge.errors import BadRequest, Conflict, EdgeError, Forbidden, LoadError, ModelNotFound, VersionNotFound, quoted
 from edge.logs import log
+from edge.repository.archive import NoRoom
 from edge.repository.layout import ModelSource
 from edge.repository.names import name_problem, version_order
 from edge.repository.saved_state import Choices, Registered
@@ -175,6 +176,8 @@ class Registry:
         old, old_choices = self._held(name) or Holding(name=name), ledger.state.choices(name)
         try:
             added = await asyncio.to_thread(ledger.reader.read_source, source)
+        except NoRoom:
+            raise
         except LoadError as error:
             raise InvalidModel(str(error)) from None
         for version in added:

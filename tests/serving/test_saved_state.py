@@ -1,5 +1,7 @@
 import json
+import resource
 import signal
+import zipfile
 
 import pytest
 
@@ -110,6 +112,17 @@ def test_a_change_that_cannot_be_saved_is_not_made(start, tmp_path):
         server.wait_until(lambda: len(children(server)) == 2)
         (tmp_path / "state/state.json").rmdir()
         succeed(server, "PUT /models/m/1/set-default")
+
+
+def test_an_archive_that_the_disk_cannot_take_is_not_blamed(start, tmp_path):
+    put_archive(tmp_path / "store/net.mar", 2)
+    with zipfile.ZipFile(tmp_path / "store/net.mar", "a") as archive:
+        archive.writestr("filler", bytes(2**21))
+    with start() as server:
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (2**20, 2**20))
+        reply = server.client.post("/models?url=net.mar").json()
+        assert (reply["code"], reply["message"]) == (500, "'net.mar' cannot be unpacked: File too large")
+        assert list(tmp_path.glob("state/archives/*")) == []
 
 
 def test_a_damaged_file_is_kept_with_the_downloads_that_it_may_name(start, tmp_path):
