@@ -92,7 +92,7 @@ def command(context: click.Context, /, path: Path, max_differing: float, **given
 
 
 def _key(key: str | None, path: str | None) -> str:
-    if path is not None:
+    if path and not key:
         key = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
     if key and not re.fullmatch(r"[\x21-\x7e]+", key):
         raise _CannotReplay("the API key holds more than printable ASCII with no spaces")

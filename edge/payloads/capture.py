@@ -21,8 +21,11 @@ class Capture:
             if spec.folder:
                 _prepare_folder(spec)
         recorder = Recorder(settings)
-        self._feeds = [Feed(engine.machine.supervisor, spec, settings, recorder) for spec in specs]
+        record = recorder.record_shared if len(specs) > 1 else recorder.record
+        self._feeds = [Feed(engine.machine.supervisor, spec, settings, record) for spec in specs]
         engine.outcomes.observers.extend(feed.observe for feed in self._feeds)
+        if len(specs) > 1:
+            engine.outcomes.observers.append(recorder.end_batch)
 
     def statistics(self) -> Sequence[ProcessorStatistics]:
         return [feed.statistics() for feed in self._feeds]

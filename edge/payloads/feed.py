@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
 from msgspec import structs
@@ -13,7 +13,7 @@ from edge.inference import Outcome
 from edge.logs import FloodGuard, log
 from edge.payloads import messages
 from edge.payloads.messages import Call, Delivery, Piece, Start
-from edge.payloads.selection import Recorder, Selection, held_bytes
+from edge.payloads.selection import Selection, held_bytes
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import ProcessorSpec
 from edge.settings import Settings
@@ -31,12 +31,15 @@ _WARN_EVERY_S = 60.0
 class Feed(Seat):
     role = "payloads"
 
-    def __init__(self, supervisor: Supervisor, spec: ProcessorSpec, settings: Settings, recorder: Recorder) -> None:
+    def __init__(
+        self, supervisor: Supervisor, spec: ProcessorSpec, settings: Settings, record: Callable[[Outcome], Call]
+    ) -> None:
         # A receiver's timeout is for its socket, not for writing the spool.
         self._hang_s = spec.timeout_s if spec.kind != "http" else _STARTUP_TIMEOUT_S
         super().__init__(supervisor, f"payload processor {spec.label}", _STARTUP_TIMEOUT_S, self._hang_s)
         self._spec, self._settings = spec, settings
-        self._pick, self._record = Selection(spec).pick, recorder.record
+        self._pick, self._record = Selection(spec).pick, record
+        self._needs_tensors = spec.kind != "logger"
         #: Each call with its size. The first `_in_flight` are with the process, and the first `_due` are to go.
         self._buffer: deque[tuple[Call, int]] = deque()
         self._in_flight = self._lost_in_flight = self._due = self._buffered_bytes = 0
@@ -65,6 +68,8 @@ class Feed(Seat):
                 self._dropped += 1
                 continue
             call = self._record(outcome)
+            if not self._needs_tensors:
+                call = structs.replace(call, inputs=[], outputs=[], signature=None)
             size = held_bytes(call)
             if self._buffered_bytes + size <= most_bytes:
                 buffer.append((call, size))

@@ -71,6 +71,16 @@ class Recorder:
         self._keys = [key.encode() for key in (settings.api_key, settings.admin_key) if key]
         self._id_prefix = os.urandom(8).hex()
         self._numbers = itertools.count(1)
+        self._made: dict[int, Call] = {}
+
+    def record_shared(self, outcome: Outcome) -> Call:
+        """The same Call, and so the same id, for each processor that asks before `end_batch`."""
+        if (call := self._made.get(id(outcome))) is None:
+            call = self._made[id(outcome)] = self.record(outcome)
+        return call
+
+    def end_batch(self, outcomes: Sequence[Outcome]) -> None:
+        self._made.clear()
 
     def record(self, outcome: Outcome) -> Call:
         request, error, facts, now = outcome.request, outcome.error, outcome.facts, time()

@@ -198,6 +198,7 @@ def test_selection_by_model_method_and_errors(watched, home):
     watched.infer("other", wrong=row(3))
     (call,) = watched.wait_until(lambda: captured(home / "errors"))
     assert call["request"]["inputs"][0]["data"] == [3, 3]
+    watched.wait_for_log(f"kind=response id={call['id']} model=other version=1 method=infer status=INVALID_ARGUMENT")
     assert all(path.stat().st_mode & 0o077 == 0 for path in (home / "errors", *(home / "errors").iterdir()))
 
 
