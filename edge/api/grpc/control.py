@@ -95,13 +95,16 @@ class _Control:
 
     async def load(self, request: Any) -> Any:
         _refuse_repository_name(request)
-        if file := next((name for name in request.parameters if name.startswith("file:")), None):
-            raise Unsupported(f"parameter {quoted(file)} is not supported; put the model's files in the repository")
+        for name in request.parameters:
+            if name.startswith("file:"):
+                raise Unsupported(f"parameter {quoted(name)} is not supported; copy model files to the repository")
+            if name != "config":
+                raise BadRequest(f"unknown load parameter {quoted(name)}; the only one is config")
         config_json = None
         if "config" in request.parameters:
             if not request.parameters["config"].HasField("string_param"):
                 raise BadRequest("parameter 'config' must be a string_param that holds JSON")
-            config_json = request.parameters["config"].string_param
+            config_json = request.parameters["config"].string_param or None
         await self._context.catalog.load(request.model_name, config_json)
         return service_pb2.RepositoryModelLoadResponse()
 

@@ -1,15 +1,19 @@
 """`ModelInfer` and `ModelStreamInfer`."""
 
 import asyncio
+import math
 from collections import deque
+from time import monotonic
 from typing import Any
+
+import grpc
 
 from edge.api.context import Context
 from edge.api.grpc.exchange import Exchange
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import Rpc, abort, error_text, headers_of, log_access
-from edge.errors import BadRequest, EdgeError
-from edge.inference import GRPC_INFER, GRPC_STREAM_INFER
+from edge.errors import BadRequest, Cancelled, EdgeError, RequestTimeout
+from edge.inference import GRPC_INFER, GRPC_STREAM_INFER, Headers
 from edge.triton_messages import service_pb2
 
 # A stream is read no further while this many of its requests, or this many bytes, are unanswered.
@@ -50,7 +54,7 @@ class Inference:
             return reply
         finally:
             if exchange.held_bytes and not exchange.error:
-                # A large reply is held until the caller has read it.
+                # grpc.aio sends the reply in this same task, and holds it until the caller has read it.
                 task = asyncio.current_task()
                 assert task is not None
                 task.add_done_callback(lambda _: self._finish(rpc, exchange, headers))
@@ -64,7 +68,7 @@ class Inference:
         finally:
             self._limits.open_calls -= 1
 
-    def _finish(self, rpc: Rpc, exchange: Exchange, headers: Any) -> None:
+    def _finish(self, rpc: Rpc, exchange: Exchange, headers: Headers) -> None:
         self._limits.open_calls -= 1
         exchange.close()
         if self._context.settings.access_log:
@@ -72,7 +76,7 @@ class Inference:
 
 
 class _Stream:
-    """One task submits requests as they come, so that they can share batches; the other answers them in order."""
+    """One task submits requests as they come, so that they can share batches; another answers them in order."""
 
     def __init__(self, context: Context, limits: Limits, rpc: Rpc) -> None:
         self._context = context
@@ -82,6 +86,7 @@ class _Stream:
         self._unanswered: deque[Exchange] = deque()
         self._arrived = asyncio.Event()
         self._answered = asyncio.Event()
+        self._writing_since = math.inf
 
     async def run(self) -> None:
         try:
@@ -92,16 +97,30 @@ class _Stream:
             refused.refuse(error)
             self._finish(refused)
             await abort(self._rpc, error)
+        # By themselves, because a status cannot follow a write that carried them and was given up.
+        await self._rpc.send_initial_metadata(())
         reader = asyncio.create_task(self._read())
         reader.add_done_callback(lambda _: self._arrived.set())
+        writer = asyncio.create_task(self._write(reader))
         try:
-            failure = await self._write(reader) or reader.result()
+            failure = await self._outcome_of(writer) or reader.result()
         finally:
             reader.cancel()
+            writer.cancel()
             while self._unanswered:
                 self._finish(self._unanswered.popleft())
         if failure:
             await abort(self._rpc, failure)
+
+    async def _outcome_of(self, writer: "asyncio.Task[EdgeError | None]") -> EdgeError | None:
+        """Gives up on a caller that reads no replies while it holds a share of the budget."""
+        timeout_s = self._context.settings.http_idle_timeout_secs
+        while not writer.done():
+            if monotonic() - self._writing_since >= timeout_s and self._held_bytes():
+                error = self._unanswered[0].error = RequestTimeout(f"the replies were not read for {timeout_s:g} s")
+                return error
+            await asyncio.wait([writer], timeout=timeout_s / 4)
+        return writer.result()
 
     async def _read(self) -> EdgeError | None:
         """Returns why the stream ends, unless it is because the caller has sent everything."""
@@ -124,6 +143,7 @@ class _Stream:
             del data
             self._unanswered.append(exchange)
             self._arrived.set()
+            # An idle stream must not keep its last request's tensors.
             del exchange
 
     async def _write(self, reader: "asyncio.Task[Any]") -> EdgeError | None:
@@ -143,19 +163,24 @@ class _Stream:
                 return exchange.error
             response = service_pb2.ModelInferResponse(id=exchange.id)
             reply = _stream_reply(response, error_text(exchange.error))
-        await self._rpc.write(reply)
+        self._writing_since = monotonic()
+        try:
+            await self._rpc.write(reply)
+        except grpc.aio.InternalError:
+            return Cancelled("the caller left")
+        self._writing_since = math.inf
         self._finish(self._unanswered.popleft())
         self._answered.set()
         return None
 
     def _is_full(self) -> bool:
-        if len(self._unanswered) >= _WINDOW_REQUESTS:
-            return True
-        limits = self._limits
-        if not (limits.request_bytes or limits.reply_bytes):
-            return False
         window_bytes = min(_WINDOW_BYTES, self._context.settings.max_body_bytes // 4 + 1)
-        return sum(each.held_bytes for each in self._unanswered) >= window_bytes
+        return len(self._unanswered) >= _WINDOW_REQUESTS or self._held_bytes() >= window_bytes
+
+    def _held_bytes(self) -> int:
+        if not (self._limits.request_bytes or self._limits.reply_bytes):
+            return 0
+        return sum(each.held_bytes for each in self._unanswered)
 
     def _exchange(self) -> Exchange:
         return Exchange(self._context, self._limits, GRPC_STREAM_INFER, self._headers)

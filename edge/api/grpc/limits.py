@@ -85,14 +85,15 @@ class Limits:
         self._loop.call_later(_SWEEP_EVERY_S, self._sweep)
         now, timeout_s = monotonic(), self._settings.http_idle_timeout_secs
         before, self._resident_bytes = self._resident_bytes, resident_bytes()
+        # Freed memory may stay resident, so only growth shows that messages are piling up.
         is_over = self._resident_bytes > max(self._ceiling_bytes, before + self._settings.http_max_input_size // 16)
         # A stream that waits is most often just idle, so streams are the last resort.
-        ends_streams = self._resident_bytes > self._ceiling_bytes * 1.5
-        waiting = [(task, since) for task, (since, is_stream) in self._readers.items() if not is_stream]
-        if is_over and ends_streams:
-            waiting = [(task, since) for task, (since, _) in self._readers.items()]
-        for position, (task, since) in enumerate(waiting):
+        ends_streams = is_over and self._resident_bytes > self._ceiling_bytes * 1.5
+        waiting = [
+            (task, since, stream) for task, (since, stream) in self._readers.items() if ends_streams or not stream
+        ]
+        for position, (task, since, is_stream) in enumerate(waiting):
             if is_over and position and now - since >= _SWEEP_EVERY_S:
                 self._interrupt(task, Unavailable(_NO_ROOM))
-            elif now - since >= timeout_s and not self._readers[task][1]:
+            elif now - since >= timeout_s and not is_stream:
                 self._interrupt(task, RequestTimeout(f"the request did not arrive within {timeout_s:g} s"))

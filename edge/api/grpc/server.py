@@ -1,6 +1,7 @@
 """The gRPC server: its listener, its methods and its shutdown."""
 
 import asyncio
+import logging
 import os
 import socket
 from pathlib import Path
@@ -42,6 +43,7 @@ class GrpcServer:
             HEALTH_SERVICE: {"Check": unary(health.check), "Watch": stream(health.watch)},
         }
         handlers = [grpc.method_handlers_generic_handler(name, each) for name, each in services.items()]
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         self._server = grpc.aio.server(handlers=handlers, options=_options(context.settings))
 
     async def listen(self, host: str, port: int) -> int:
@@ -70,6 +72,11 @@ class GrpcServer:
         while self._limits.open_calls and monotonic() < deadline and not stopping.done():
             await asyncio.sleep(0.01)
         await asyncio.wait([stopping], timeout=max(0.0, min(_LINGER_S, deadline - monotonic())))
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    # grpc.aio logs a traceback whenever a reply or a status finds that its caller has just left.
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
 def _options(settings: Settings) -> list[tuple[str, Any]]:

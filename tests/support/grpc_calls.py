@@ -1,0 +1,120 @@
+"""gRPC calls below the level of tritonclient's client."""
+
+import contextlib
+import queue
+import socket
+
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+SERVICE = "/inference.GRPCInferenceService"
+OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+@contextlib.contextmanager
+def connect(server, *options):
+    """A stub, with its `channel`."""
+    with grpc.insecure_channel(server.grpc_address, [*OPTIONS, *options]) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        stub.channel = channel
+        yield stub
+
+
+def request(model, x, id=""):
+    """For a model whose one input is FP32 `x`."""
+    x = np.asarray(x, np.float32)
+    inputs = [{"name": "x", "datatype": "FP32", "shape": x.shape}]
+    return service_pb2.ModelInferRequest(model_name=model, id=id, inputs=inputs, raw_input_contents=[x.tobytes()])
+
+
+def answer(response):
+    return np.frombuffer(response.raw_output_contents[0], np.float32).reshape(response.outputs[0].shape)
+
+
+def failure(call, *arguments, **options):
+    """The name of the status code, and the message."""
+    try:
+        call(*arguments, **options)
+    except grpc.RpcError as error:
+        return error.code().name, error.details()
+    raise AssertionError("the call succeeded")
+
+
+@contextlib.contextmanager
+def open_stream(stub, **options):
+    """A function that sends a request, and the replies."""
+    requests = queue.SimpleQueue()
+    replies = stub.ModelStreamInfer(iter(requests.get, None), **options)
+    try:
+        yield requests.put, replies
+    finally:
+        requests.put(None)
+        replies.cancel()
+
+
+class Upload:
+    """A call on a connection of its own whose message never ends, as from a caller whose link has stalled."""
+
+    def __init__(self, server, method, announced_bytes):
+        self._socket = socket.create_connection(("127.0.0.1", server.ports["grpc"]), timeout=60)
+        self._reader = self._socket.makefile("rb")
+        #: What flow control lets us send, on the connection and on the call.
+        self._windows = [65535, 65535]
+        self._initial_window = 65535
+        #: The call's trailers, still compressed.
+        self.ending = None
+        headers = {":method": "POST", ":scheme": "http", ":path": f"{SERVICE}/{method}", ":authority": "localhost"}
+        headers |= {"content-type": "application/grpc", "te": "trailers"}
+        block = b"".join(b"\0%c%b%c%b" % (len(k), k.encode(), len(v), v.encode()) for k, v in headers.items())
+        self._socket.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        self._send_frame(4, 0, 0, b"")
+        self._send_frame(1, 4, 1, block)
+        self._send_data(b"\0" + announced_bytes.to_bytes(4))
+
+    def send(self, size_bytes):
+        """Stops early if the server ends the call."""
+        while size_bytes and self.ending is None:
+            if part := max(0, min(size_bytes, 16384, *self._windows)):
+                self._send_data(bytes(part))
+                size_bytes -= part
+            else:
+                self._receive_frame()
+
+    def wait_for_end(self):
+        while self.ending is None:
+            self._receive_frame()
+        return self.ending
+
+    def close(self):
+        self._reader.close()
+        self._socket.close()
+
+    def _send_data(self, data):
+        self._windows = [window - len(data) for window in self._windows]
+        self._send_frame(0, 0, 1, data)
+
+    def _send_frame(self, kind, flags, stream, payload):
+        self._socket.sendall(len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload)
+
+    def _receive_frame(self):
+        head = self._reader.read(9)
+        kind, flags, stream = head[3], head[4], int.from_bytes(head[5:])
+        payload = self._reader.read(int.from_bytes(head[:3]))
+        if kind == 8:
+            self._windows[stream] += int.from_bytes(payload)
+        elif kind == 4 and not flags:
+            for start in range(0, len(payload), 6):
+                if payload[start : start + 2] == b"\0\4":
+                    window = int.from_bytes(payload[start + 2 : start + 6])
+                    self._windows[1] += window - self._initial_window
+                    self._initial_window = window
+            self._send_frame(4, 1, 0, b"")
+        elif kind == 6 and not flags:
+            self._send_frame(6, 1, 0, payload)
+        elif kind == 3 or (kind == 1 and flags & 1):
+            self.ending = payload
