@@ -1,0 +1,94 @@
+import time
+
+import numpy as np
+import pytest
+
+from tests.support import graphs
+from tests.support.server import Server, outputs_of
+
+ROWS = np.ones((3, 4), np.float32)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    for path in ("affine/1", "affine/2", "stats/1"):
+        graphs.save(graphs.affine(), root / path / "model.onnx")
+    with Server(root) as running:
+        yield running
+
+
+def versions_in(response):
+    return [(each["name"], each["version"]) for each in response.json()["model_stats"]]
+
+
+def test_only_extensions_that_work_are_advertised(server):
+    assert set(server.client.get("/v2").json()["extensions"]) == {
+        "binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters", "statistics",
+    }  # fmt: skip
+
+
+def test_the_config_has_numbers_and_leaves_out_what_is_unset(server):
+    config = server.client.get("/v2/models/affine/versions/1/config").json()
+    assert (config["name"], config["max_batch_size"], config["input"][0]["dims"]) == ("affine", 32, [4])
+    assert config["dynamic_batching"]["max_queue_delay_microseconds"] == 0
+    assert not {"sequence_batching", "response_cache", "model_transaction_policy"} & config.keys()
+
+
+def test_statistics_cover_a_version_a_model_or_the_server(server):
+    assert versions_in(server.client.get("/v2/models/affine/versions/1/stats")) == [("affine", "1")]
+    assert versions_in(server.client.get("/v2/models/affine/stats")) == [("affine", "1"), ("affine", "2")]
+    assert versions_in(server.client.get("/v2/models/stats")) == [("affine", "1"), ("affine", "2"), ("stats", "1")]
+    assert server.client.get("/v2/models/affine/versions/9/stats").status_code == 404
+
+
+def test_a_model_named_stats_is_served(server):
+    assert outputs_of(server.infer("stats", x=ROWS))["y"].tolist() == (ROWS * 3).tolist()
+    assert versions_in(server.client.get("/v2/models/stats/stats")) == [("stats", "1")]
+
+
+def test_statistics_hold_every_field_that_perf_analyzer_reads(server):
+    started_ms = time.time() * 1000
+    for rows in (3, 3, 1):
+        outputs_of(server.infer("affine/versions/1", x=ROWS[:rows]))
+    assert server.infer("affine/versions/1", x=ROWS[:, :2]).status_code == 400
+    (found,) = server.client.get("/v2/models/affine/versions/1/stats").json()["model_stats"]
+    assert (found["inference_count"], found["execution_count"]) == (7, 3)
+    assert started_ms - 1000 <= found["last_inference"] <= time.time() * 1000 + 1000
+    durations = found["inference_stats"]
+    assert {name: each["count"] for name, each in durations.items()} == {
+        "success": 3, "fail": 1, "queue": 3, "compute_input": 3, "compute_infer": 3, "compute_output": 3,
+        "cache_hit": 0, "cache_miss": 0,
+    }  # fmt: skip
+    assert all(type(each["ns"]) is int for each in durations.values())
+    assert durations["success"]["ns"] >= durations["queue"]["ns"] + durations["compute_infer"]["ns"] > 0
+    assert [(each["batch_size"], each["compute_infer"]["count"]) for each in found["batch_stats"]] == [(1, 1), (3, 2)]
+    assert found["memory_usage"][0]["byte_size"] > 10_000_000
+
+
+def test_a_raw_binary_request_is_one_row_and_is_answered_in_binary(server):
+    headers = {"Inference-Header-Content-Length": "0"}
+    response = server.client.post("/v2/models/affine/infer", content=ROWS[0].tobytes(), headers=headers)
+    json_bytes = int(response.headers["Inference-Header-Content-Length"])
+    assert b'"shape":[1,4]' in response.content[:json_bytes]
+    assert np.frombuffer(response.content[json_bytes:], np.float32).tolist() == [3] * 4
+    assert server.client.post("/v2/models/affine/infer", content=b"abc", headers=headers).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "name"),
+    [
+        ("GET", "systemsharedmemory/region/a/status", "system_shared_memory"),
+        ("POST", "systemsharedmemory/unregister", "system_shared_memory"),
+        ("POST", "cudasharedmemory/region/a/register", "cuda_shared_memory"),
+        ("POST", "trace/setting", "trace"),
+        ("GET", "models/affine/trace/setting", "trace"),
+        ("POST", "logging", "logging"),
+        ("POST", "models/affine/generate", "generate"),
+        ("POST", "models/affine/versions/1/generate_stream", "generate"),
+    ],
+)
+def test_other_extensions_are_refused_by_name(server, method, path, name):
+    response = server.client.request(method, f"/v2/{path}")
+    assert response.status_code == 501
+    assert f"the {name} extension is not supported" in response.json()["error"]
