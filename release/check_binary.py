@@ -131,9 +131,17 @@ def test_handlers_and_payload_processors_work(binary, tmp_path):
         server.wait_until(lambda: any(path.stat().st_size for path in tmp_path.glob("spool/*")), "the spool")
 
 
-@pytest.mark.parametrize("command", ["serve", "check", "doctor", "status", "bench", "replay"])
-def test_every_command_is_there(binary, command):
-    assert f"edge {command}" in subprocess.check_output([*alone(binary), command, "--help"], text=True)
+def test_the_other_commands_work(binary):
+    def output_of(*arguments):
+        return subprocess.check_output([*alone(binary), *arguments], text=True)
+
+    # The list of commands imports every one of them.
+    assert "replay" in output_of("--help")
+    assert "built for the CPU" in output_of("doctor", "--http-port=0", "--grpc-port=0", "--metrics-port=0")
+    assert "output_probability" in output_of("check", CHECKOUT / "models/iris")
+    assert json.loads(output_of("bench", CHECKOUT / "models/iris", "--json", "--budget-secs=30"))
+    with serve(binary) as server:
+        assert "half_plus_two" in output_of("status", "--url", server.url)
 
 
 def test_it_says_its_version_and_passes_on_an_exit_status(binary):

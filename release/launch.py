@@ -8,13 +8,22 @@ import os
 import shutil
 import signal
 import sys
+import time
+from pathlib import Path
 
 from edge._native.state_table import die_with_parent
 from edge.cli.entry import main
-from edge.ipc.parent import CHILD_ARGUMENT
 
 
-def remove_after_exit(folder: str) -> None:
+def is_launcher(pid: int) -> bool:
+    """False once it has ended, reaped or not."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes() == Path("/proc/self/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
+def remove_after_exit(folder: str, launcher: int) -> None:
     """Leaves a process behind to do it, since a launcher that was killed cannot."""
     watched, held = os.pipe()
     if os.fork():
@@ -26,26 +35,27 @@ def remove_after_exit(folder: str) -> None:
             signal.signal(number, signal.SIG_IGN)
         os.close(held)
         os.read(watched, 1)
+        # A launcher that still lives does the work, and complains if files go from under it.
+        while is_launcher(launcher):
+            time.sleep(0.02)
         shutil.rmtree(folder, ignore_errors=True)
     finally:
         os._exit(0)
 
 
 def follow_launcher() -> None:
-    remove_after_exit(sys._MEIPASS)
-    # In the launcher's group, Ctrl-C would arrive twice, directly and passed on, and the second skips the drain.
+    remove_after_exit(sys._MEIPASS, os.getppid())
+    # In the launcher's group, Ctrl-C would arrive twice, directly and passed on, and cut a clean-up short.
     os.setsid()
     die_with_parent()
     # It may have been killed before this point.
-    try:
-        if os.path.samefile(f"/proc/{os.getppid()}/exe", "/proc/self/exe"):
-            return
-    except OSError:
-        pass
-    sys.exit("edge: the launcher has ended, or /proc is not mounted")
+    if not is_launcher(os.getppid()):
+        sys.exit("edge: the launcher has ended, or /proc is not mounted")
 
 
-if sys.argv[1:2] != [CHILD_ARGUMENT]:
+# Descendants inherit the mark, and leave the folder to the process that set it.
+if os.environ.get("_EDGE_UNPACKED") != sys._MEIPASS:
+    os.environ["_EDGE_UNPACKED"] = sys._MEIPASS
     follow_launcher()
 # A frozen interpreter ignores the variable, which is how a `python:` payload processor is found.
 sys.path += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
