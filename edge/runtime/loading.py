@@ -12,7 +12,7 @@ from edge.inference import Batching, ModelFacts
 from edge.ipc.messages import Loaded, Start
 from edge.padding import pad
 from edge.repository.spec import ModelSettings
-from edge.runtime import contents, gpu, providers
+from edge.runtime import contents, gpu, providers, weights
 from edge.runtime.arrays import to_arrays, to_tensors
 from edge.runtime.declared import served_signature
 from edge.runtime.filling import FilledModel, repeat_rows
@@ -55,15 +55,17 @@ def load(start: Start) -> Ready:
     spec = start.spec
     warnings = providers.check_options(spec.settings)
     path = Path(spec.path)
-    stamp = contents.stamp(path)
+    stamps = {path.name: contents.stamp(path)}
     source = _recall(start) or _read(start)
+    stamps |= {name: contents.stamp(path.parent / name) for name in source.files[1:]}
     warmup = read_warmup_file(spec)
     # With a handler, the file holds either the graph's tensors or, like a client's request, files.
     graph_inputs = {(tensor.name, tensor.datatype) for tensor in source.signature.inputs}
     of_files = spec.settings.handler and warmup and not graph_inputs & {(x.name, x.datatype) for x in warmup.inputs}
     ready = _load_on_best_device(start, source, None if of_files else warmup, warnings)
-    if contents.stamp(path) != stamp:
-        raise LoadError(f"{path.name} changed while it was being loaded")
+    for name, stamp in stamps.items():
+        if contents.stamp(path.parent / name) != stamp:
+            raise LoadError(f"{name} changed while it was being loaded")
     return _with_handler(start, ready, warmup if of_files else None) if spec.settings.handler else ready
 
 
@@ -127,6 +129,8 @@ def _load_on(backend: providers.Backend, start: Start, source: _Source, warmup: 
                     warnings.append("the cache folder is not writable, so every start builds TensorRT engines anew")
             chosen = providers.choose_providers(backend, settings, start.device_id, folder)
             session = Session(start, source.signature, chosen, source.rewritten)
+            if len(source.files) > 1:
+                weights.detach(Path(start.spec.path).parent / name for name in source.files)
             model = _prove(session, start, source, warmup, warnings)
     except (LoadError, RunFailure) as error:
         missing = "" if backend == "cpu" else gpu.missing_libraries()
