@@ -28,6 +28,7 @@ _HEADER_LENGTH_FIELD = {
     "description": "The size of the JSON at the start of a body that goes on with binary tensors.",
     "schema": {"type": "integer", "minimum": 0},
 }
+_METRIC_NAMES = {"name": "name[]", "in": "query", "schema": {"type": "array", "items": {"type": "string"}}}
 _PREDICTION_BODY = {
     "application/json": {"schema": {}},
     "application/octet-stream": {"schema": _BYTES},
@@ -111,6 +112,8 @@ def _describe_bodies(operation: Node, target: Target, options: Node, schemas: No
     if kind := options.get("body_schema"):
         content = _json(_schema(kind, schemas))
         operation["requestBody"] = {"required": not options.get("body_optional"), "content": content}
+        if is_torchserve(target.path):
+            _describe_torchserve_change(operation, schemas[kind.__name__]["properties"])
     if target.method == HTTP_INFER:
         reply = operation["responses"]["200"]
         for message in (operation["requestBody"], reply):
@@ -120,6 +123,20 @@ def _describe_bodies(operation: Node, target: Target, options: Node, schemas: No
     elif target.method == HTTP_PREDICTIONS:
         operation["requestBody"] = {"required": True, "content": _PREDICTION_BODY}
         operation["responses"]["200"]["content"] = _json({}) | {"*/*": {"schema": _BYTES}}
+    elif target.area == "metrics":
+        operation["parameters"].append(_METRIC_NAMES)
+    elif target.path.endswith(("/load", "/unload")):
+        del operation["responses"]["200"]["content"]
+
+
+def _describe_torchserve_change(operation: Node, fields: Node) -> None:
+    """Each field of its body may be in the query instead, and one of them chooses between two statuses."""
+    operation["parameters"] += [{"name": name, "in": "query", "schema": field} for name, field in fields.items()]
+    if "synchronous" in fields:
+        responses = operation["responses"]
+        success = responses.get("200") or responses["202"]
+        responses["200"] = success | {"description": "Done."}
+        responses["202"] = success | {"description": "Accepted. Without `synchronous`, workers start afterwards."}
 
 
 def _describe_errors(operation: Node, target: Target, schemas: Node) -> None:

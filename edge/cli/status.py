@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import re
+import ssl
 import time
 from collections.abc import Callable
 from functools import partial
@@ -31,14 +32,19 @@ class _NoAnswer(StartupError):
 @click.option("--url", metavar="URL", envvar="EDGE_URL", help="The server. Default: http://127.0.0.1:8000.")
 @click.option("--api-key", metavar="KEY", envvar="EDGE_API_KEY", help="The server's API key.")
 @click.option("--api-key-file", metavar="FILE", envvar="EDGE_API_KEY_FILE", help="A file that holds it.")
+@click.option("--ca-cert", metavar="FILE", envvar="EDGE_CA_CERT", help="A PEM certificate to trust for https.")
 @click.option("--watch", is_flag=True, help="Refresh every second, with rates, until interrupted.")
 @click.option("--json", "as_json", is_flag=True, help="Print the status route's JSON: a line for each reading.")
-def command(url: str | None, api_key: str | None, api_key_file: str | None, watch: bool, as_json: bool) -> None:
+def command(
+    url: str | None, api_key: str | None, api_key_file: str | None, ca_cert: str | None, watch: bool, as_json: bool
+) -> None:
     """Show a running server's models and workers.
 
     The exit status is 0 whenever the server answers, ready or not.
     """
-    read = partial(_read, url or "http://127.0.0.1:8000", _key(api_key, api_key_file))
+    read = partial(
+        _read, url or "http://127.0.0.1:8000", _key(api_key, api_key_file), _trust(ca_cert) if ca_cert else None
+    )
     if not watch:
         body, status = read()
         click.echo(body) if as_json else Console().print(render(status, None))
@@ -76,9 +82,19 @@ def _key(key: str | None, path: str | None) -> str:
     return key or ""
 
 
-def _read(url: str, key: str) -> tuple[bytes, ServerStatus]:
+def _trust(path: str) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise StartupError(f"--ca-cert {path}: {error.strerror}") from None
+
+
+def _read(url: str, key: str, tls: ssl.SSLContext | None) -> tuple[bytes, ServerStatus]:
     """Follows no redirect and uses no proxy, so the key goes only where the operator said."""
-    kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+    kinds: dict[str, Callable[..., http.client.HTTPConnection]] = {
+        "http": http.client.HTTPConnection,
+        "https": partial(http.client.HTTPSConnection, context=tls),
+    }
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme not in kinds or not parts.hostname or parts.port == 0:
@@ -88,6 +104,8 @@ def _read(url: str, key: str) -> tuple[bytes, ServerStatus]:
             connection.request("GET", f"{parts.path.rstrip('/')}/status", headers=headers)
             response = connection.getresponse()
             body = response.read()
+    except ssl.SSLCertVerificationError as error:
+        raise StartupError(f"{url} is not trusted ({error.verify_message}); see --ca-cert") from None
     except OSError as error:
         raise _NoAnswer(f"no answer from {url}: {error.strerror or error}") from None
     except (ValueError, http.client.InvalidURL):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import io
 import os
+import sys
 from collections.abc import Iterator
 from importlib.metadata import distributions
 from pathlib import Path
@@ -45,6 +46,8 @@ def examine(root: Path = Path("/")) -> Iterator[Finding]:
     wanted = "onnxruntime-gpu" if os.uname().machine == "x86_64" else "onnxruntime"
     install = "install a build of ONNX Runtime that is made for this Jetson" if is_jetson else f"pip install {wanted}"
     reinstall = f"pip uninstall -y {' '.join(installed)}, then {install}" if installed else install
+    if getattr(sys, "frozen", False):
+        reinstall = "the single file's ONNX Runtime cannot be changed; pip install 'edge-infer[cuda]' in its place"
     if len(installed) > 1:
         yield Finding("fault", "Packages", f"{' and '.join(installed)} overwrite each other's files", reinstall)
     try:
@@ -64,8 +67,7 @@ def examine(root: Path = Path("/")) -> Iterator[Finding]:
     if gpu_count and has_cuda:
         yield from _gpus(gpu_count)
     elif gpu_count:
-        fix = reinstall if installed else "this build serves from the CPU only; pip install 'edge-infer[cuda]'"
-        yield Finding("warning", "CUDA", "this ONNX Runtime cannot use a GPU, so models run on the CPU", fix)
+        yield Finding("warning", "CUDA", "this ONNX Runtime cannot use a GPU, so models run on the CPU", reinstall)
 
 
 def _has_nvidia_card(root: Path) -> bool:

@@ -14,8 +14,8 @@ from edge.serving.engine import Engine
 from edge.serving.health import why_not_ready, why_version_not_ready
 from edge.settings import Settings
 from edge.tensors import Datatype
-from edge.workers.health import can_infer
-from edge.workers.states import BUSY, NAMES, READY
+from edge.workers.health import can_infer, why_cannot_infer
+from edge.workers.states import NAMES
 from edge.workers.worker import Worker
 
 ModelState = Literal["ready", "on_demand", "loading", "recovering", "failed"]
@@ -23,7 +23,7 @@ ModelState = Literal["ready", "on_demand", "loading", "recovering", "failed"]
 
 class WorkerStatus(Struct, frozen=True):
     number: int
-    state: Annotated[str, Meta(description="starting, ready, busy, frozen, draining, stopped or failed.")]
+    state: Annotated[str, Meta(description="starting, ready, busy, frozen, dying, draining, stopped or failed.")]
     pid: Annotated[int, Meta(description="0 while it has no process.")]
     device: Annotated[str, Meta(description="`cpu`, `cuda:N` or `tensorrt:N`; empty before its first load.")]
     memory_bytes: Annotated[int, Meta(description="Resident host memory.")]
@@ -144,7 +144,7 @@ def _state(deployment: Deployment, reason: str, now: float) -> ModelState:
 
 def _worker(worker: Worker, now: float) -> WorkerStatus:
     row = worker.row
-    state = "frozen" if row.state in (READY, BUSY) and not can_infer(row, now) else NAMES[row.state]
+    state = NAMES[row.state] if can_infer(row, now) else why_cannot_infer(row)
     return WorkerStatus(worker.number, state, row.pid, row.device, row.memory_bytes if row.pid else 0)
 
 

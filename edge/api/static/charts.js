@@ -38,11 +38,13 @@ function chart([title, series], points) {
   const legend = series.map(([key, label, tone]) =>
     html("span", {}, html("b", { "data-figure": key }, figure(latest[key])), html("i", { class: `dot ${tone}` }), label),
   );
+  // A red line along the axis would read as an alarm.
+  const drawn = series.filter(([key]) => key !== "failed" || points.some((point) => point.failed));
   const plot = svg(
     "svg",
     { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" },
     svg("path", { class: "grid", d: "M0,0 H100 M0,50 H100 M0,100 H100" }),
-    series.map(([key, , tone]) => svg("g", { class: tone }, stretches(points, key, place))).reverse(),
+    drawn.map(([key, , tone]) => svg("g", { class: tone }, stretches(points, key, place))).reverse(),
   );
   const labels = (name, texts) => html("div", { class: name }, texts.map((text) => html("span", {}, text)));
   return html(

@@ -74,7 +74,8 @@ function type([name, schema]) {
 function show(api) {
   const operations = Object.entries(api.paths)
     .flatMap(([path, methods]) => Object.entries(methods).map(([method, each]) => ({ ...each, path, method })))
-    .filter(({ method }) => method !== "head");
+    .filter(({ method }) => method !== "head")
+    .sort((a, b) => a.path.localeCompare(b.path));
   const tagOf = (each) => each.tags?.[0] ?? "Other";
   const heading = (text) => html("div", { class: "heading" }, html("h2", {}, text));
   const href = URL.createObjectURL(new Blob([JSON.stringify(api, null, 2)], { type: "application/json" }));
@@ -82,7 +83,7 @@ function show(api) {
   byId("reference").append(
     html("p", {}, prose(api.info.description), " ", html("a", { href, download: "openapi.json" }, "Download openapi.json")),
     html("p", { class: "quiet" }, prose(`\`Authorization: Bearer KEY\`: ${api.components.securitySchemes.bearer.description}`)),
-    ...[...new Set(operations.map(tagOf))].flatMap((tag) => [
+    ...[...new Set(operations.map(tagOf))].sort().flatMap((tag) => [
       heading(tag),
       html("div", { class: "card" }, operations.filter((each) => tagOf(each) === tag).map(operation)),
     ]),

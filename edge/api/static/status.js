@@ -7,7 +7,10 @@ import { modelId, summarise, trafficBetween } from "./traffic.js";
 import { offerModels } from "./try.js";
 
 const POLL_MS = 1000;
-const TONES = { ready: "good", busy: "accent", on_demand: "quiet", draining: "quiet", failed: "bad", frozen: "bad", stopped: "bad" };
+const TONES = {
+  ready: "good", busy: "accent", on_demand: "quiet", draining: "quiet",
+  failed: "bad", frozen: "bad", dying: "bad", stopped: "bad",
+};
 let latest = null;
 /** One entry for each pair of readings: when it ended, how long it lasted, and each model's traffic. */
 let history = [];
@@ -82,7 +85,9 @@ function show(status) {
   latest = status;
 
   const memory = status.models.reduce((total, model) => total + memoryOf(model), status.memory_bytes);
-  const facts = [`${status.name} ${status.version}`, `up ${duration(status.uptime_s)}`, `${status.cores} core${status.cores > 1 ? "s" : ""}`, size(memory)];
+  const cores = `${status.cores} core${status.cores > 1 ? "s" : ""}`;
+  const facts = [status.version, `up ${duration(status.uptime_s)}`, cores, `${size(memory)} resident`];
+  if (status.name !== "edge") facts.unshift(status.name);
   setText(byId("facts"), facts.join(" · "));
   showReadiness(status.ready ? "ready" : "not ready", status.ready ? "good" : "bad");
   showProblem(status.reason);
