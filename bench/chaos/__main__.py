@@ -132,7 +132,7 @@ def _report(chaos: Chaos, before: dict[str, float], after: dict[str, float]) -> 
 def main() -> list[str]:
     """Returns what went wrong. A missed goal for a time does not count."""
     parser = argparse.ArgumentParser("python -m bench.chaos", description=__doc__)
-    parser.add_argument("--kills", type=int, default=200, help="default: 200; 16 take about 15 s")
+    parser.add_argument("--kills", type=int, default=200, help="default: 200; 12 is the short form")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-express", action="store_true", help="send everything through the Litestar app")
     options = parser.parse_args()
