@@ -104,6 +104,16 @@ def test_it_replaces_a_worker_after_a_new_file_is_moved_over_it(binary):
         check_replacement(server)
 
 
+@pytest.mark.skipif(not shutil.which("systemd-tmpfiles"), reason="needs systemd-tmpfiles")
+def test_it_replaces_a_worker_after_old_temporary_files_are_cleared(binary, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    (temporary / "other").touch()
+    with serve(binary, variables=[f"TMPDIR={temporary}"]) as server:
+        subprocess.run(["systemd-tmpfiles", "--clean", "-"], input=f"e {temporary} - - - 0", text=True, check=True)
+        assert list(temporary.iterdir()) == [unpacked_folder(server)]
+        check_replacement(server)
+
+
 def test_handlers_and_payload_processors_work(binary, tmp_path):
     for name, graph, handler in [
         ("image", graphs.cnn(), "image_classifier"),

@@ -4,6 +4,7 @@ PyInstaller's launcher unpacks the file into a temporary folder, starts this scr
 it, and removes the folder when it ends. Workers run the same file, find the folder there, and have no launcher.
 """
 
+import fcntl
 import os
 import shutil
 import signal
@@ -45,6 +46,8 @@ def remove_after_exit(folder: str, launcher: int) -> None:
 
 def follow_launcher() -> None:
     remove_after_exit(sys._MEIPASS, os.getppid())
+    # systemd clears old files out of /tmp, but spares a folder that is locked. Workers need these files months later.
+    fcntl.flock(os.open(sys._MEIPASS, os.O_RDONLY), fcntl.LOCK_SH)
     # In the launcher's group, Ctrl-C would arrive twice, directly and passed on, and cut a clean-up short.
     os.setsid()
     die_with_parent()
