@@ -1,0 +1,148 @@
+"""Which settings are worth trying, and when one has really done better than another."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from edge.cli.benchmark.load import Point
+from edge.cli.benchmark.server import Changes
+from edge.errors import BadRequest
+from edge.repository.settings import with_overrides
+from edge.repository.spec import ModelSpec
+
+#: Two identical servers differ by up to this factor.
+NOISE = 1.1
+#: The challenger, the model's own settings, and the challenger again.
+CONFIRMING_TRIALS = 3
+_MOST_WORKERS = 8
+#: These are chosen together, so one layout replaces another whole.
+_LAYOUT_KEYS = {"minWorkers", "maxWorkers", "intraOpThreads"}
+
+
+class Trial(Struct, frozen=True):
+    changes: dict[str, Any]
+    #: Its best level of closed-loop load; None if `problem` says why it could not be measured.
+    best: Point | None
+    problem: str = ""
+
+
+class Situation(Struct, frozen=True, kw_only=True):
+    """The machine, and how the model runs on it under its own settings."""
+
+    cores: int
+    on_gpu: bool
+    #: How many workers the memory holds.
+    room_for_workers: int
+    #: 0 when batching is off, by the probe or by the user.
+    batch_size: int
+
+
+class Outcome(Struct, frozen=True):
+    changes: dict[str, Any]
+    #: Candidates that the time did not allow for.
+    untried: int
+
+
+class Laboratory(Protocol):
+    def affords(self, trials: int) -> bool: ...
+
+    def trial(self, changes: Changes) -> Trial: ...
+
+
+def candidates(spec: ModelSpec, situation: Situation, target_ms: float) -> list[dict[str, Any]]:
+    """The likeliest gains first. None of them turns batching on."""
+    layouts = list(_layouts(spec, situation))
+    batches: list[dict[str, Any]] = []
+    if situation.batch_size:
+        delay_ms = 0 if spec.settings.max_batch_delay_ms else round(min(2, target_ms / 10), 3)
+        batches = [{"batchSize": size} for size in (128, 8, 32) if size != situation.batch_size]
+        batches.insert(2 if delay_ms else 0, {"maxBatchDelay": delay_ms})
+    ordered = [*layouts[:1], *batches[:1], *layouts[1:2], *batches[1:], *layouts[2:]]
+    return [changes for changes in ordered if _is_valid(spec, changes)]
+
+
+def _layouts(spec: ModelSpec, situation: Situation) -> Iterator[dict[str, Any]]:
+    """Ways to share the cores among workers and threads."""
+    settings, cores = spec.settings, situation.cores
+    workers_now = max(1, settings.min_workers)
+    seen = {(workers_now, settings.intra_op_threads or max(1, cores // settings.worker_limit))}
+    if situation.on_gpu:
+        wanted = [(workers, 0) for workers in (2, 1) if workers != workers_now]
+    else:
+        # With a core left over for the front, a worker's threads may spin.
+        wanted = [(2, 0), (1, cores - 1), (1, 0), (4, 0), (1, 1), (_MOST_WORKERS, 0)]
+    for workers, threads in wanted:
+        # A model that loads on demand stays so.
+        most = min(situation.room_for_workers, 2 if situation.on_gpu else cores) if settings.min_workers else 1
+        limit = max(workers, settings.max_workers or 0)
+        share = max(1, cores // limit)
+        if workers > most or (workers, threads or share) in seen:
+            continue
+        seen.add((workers, threads or share))
+        changes: dict[str, Any] = {}
+        if workers != workers_now:
+            changes["minWorkers"] = workers
+        if settings.max_workers and limit > settings.max_workers:
+            changes["maxWorkers"] = limit
+        if not situation.on_gpu and (threads or share) != (settings.intra_op_threads or share):
+            changes["intraOpThreads"] = threads or share
+        yield changes
+
+
+def _is_valid(spec: ModelSpec, changes: Changes) -> bool:
+    try:
+        with_overrides(spec, changes)
+    except BadRequest:
+        return False
+    return True
+
+
+def without_batching(spec: ModelSpec) -> dict[str, Any]:
+    """A value of None removes the key."""
+    values = msgspec.to_builtins(spec.settings)
+    return {"batchSize": 0} | {key: None for key in ("preferredBatchSizes", "padding", "padBatchTo") if values[key]}
+
+
+def best_of(points: Sequence[Point], target_ms: float) -> Point:
+    """The most throughput within the target, or else the nearest miss."""
+    if meeting := [point for point in points if point.meets(target_ms)]:
+        return max(meeting, key=lambda point: point.replies_per_s)
+    return min(points, key=lambda point: (bool(point.errors), point.p99_ms or float("inf")))
+
+
+def beats(one: Point | None, other: Point | None, target_ms: float) -> bool:
+    """Whether `one` is better by more than noise."""
+    if one is None or one.errors or one.p99_ms is None:
+        return False
+    if other is None or other.errors or other.p99_ms is None:
+        return True
+    if other.meets(target_ms):
+        return one.meets(target_ms) and one.replies_per_s > NOISE * other.replies_per_s
+    return one.p99_ms * NOISE < other.p99_ms
+
+
+def search(laboratory: Laboratory, own: Trial, steps: Sequence[Changes], target_ms: float) -> Outcome:
+    """Lays each step over the best settings so far. The winner must then beat `own` again, in every pairing."""
+    leader, untried = own, len(steps)
+    for step in steps:
+        if not laboratory.affords(1 + CONFIRMING_TRIALS):
+            break
+        untried -= 1
+        replaced = _LAYOUT_KEYS if _LAYOUT_KEYS & step.keys() else set()
+        kept = {key: value for key, value in leader.changes.items() if key not in replaced}
+        trial = laboratory.trial(kept | dict(step))
+        if beats(trial.best, leader.best, target_ms):
+            leader = trial
+    if leader is own:
+        return Outcome(own.changes, untried)
+    # The run that made it the leader was picked for being good, and is no evidence.
+    first = laboratory.trial(leader.changes)
+    if beats(first.best, own.best, target_ms):
+        again = laboratory.trial(own.changes)
+        if beats(first.best, again.best, target_ms):
+            second = laboratory.trial(leader.changes)
+            if all(beats(second.best, each.best, target_ms) for each in (own, again)):
+                return Outcome(leader.changes, untried)
+    return Outcome(own.changes, untried)
