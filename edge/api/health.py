@@ -1,6 +1,6 @@
 """The health routes."""
 
-from litestar import Response, route
+from litestar import HttpMethod, Response, route
 from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
 from msgspec import Struct
@@ -9,7 +9,7 @@ from edge.api.context import Context
 from edge.api.oip.inference import MODEL_PATHS
 from edge.serving.health import why_model_not_ready, why_not_ready, why_unhealthy
 
-_READ = ["GET", "HEAD"]
+_READ = [HttpMethod.GET, HttpMethod.HEAD]
 
 
 class Liveness(Struct):

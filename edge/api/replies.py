@@ -24,7 +24,3 @@ def status_reply(path: str, status: int, torchserve_type: str, message: str) -> 
     message = message.encode(errors="backslashreplace").decode()
     body = {"code": status, "type": torchserve_type, "message": message} if is_torchserve(path) else {"error": message}
     return status, JSON_TYPE + _EXTRA_HEADERS.get(status, b""), [json.encode(body)]
-
-
-def server_timing(queue_s: float, run_s: float) -> bytes:
-    return b"server-timing: queue;dur=%.3f, run;dur=%.3f\r\n" % (queue_s * 1000, run_s * 1000)

@@ -5,12 +5,11 @@ from edge.errors import EdgeError
 
 
 class Call:
-    __slots__ = ("chunks", "error", "headers", "held_bytes", "keep_alive", "method", "size_bytes", "started", "target")
-
-    def __init__(self, method: bytes, target: Target, headers: dict[bytes, bytes], keep_alive: bool) -> None:
+    def __init__(self, method: bytes, target: Target, headers: dict[bytes, bytes], id: bytes, keep_alive: bool) -> None:
         self.method = method
         self.target = target
         self.headers = headers
+        self.id = headers[b"x-request-id"] = id
         self.keep_alive = keep_alive
         self.chunks: list[bytes] = []
         self.size_bytes = 0
@@ -22,5 +21,6 @@ class Call:
         self.started = 0.0
 
     def take_body(self) -> bytes:
-        chunks, self.chunks = self.chunks, []
-        return b"".join(chunks)
+        body = self.chunks[0] if len(self.chunks) == 1 else b"".join(self.chunks)
+        self.chunks.clear()
+        return body

@@ -9,6 +9,7 @@ from http import HTTPStatus
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
+from edge._native.http_text import reply_head
 from edge.api.context import LARGE_BYTES
 from edge.api.http.asgi import run_app
 from edge.api.http.call import Call
@@ -26,12 +27,13 @@ if TYPE_CHECKING:
 _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
 
 
-class Connection(asyncio.Protocol):
+class Connection:
+    """An `asyncio.Protocol`, though a compiled class cannot inherit from that."""
+
     def __init__(self, server: HttpServer, areas: frozenset[Area] | None) -> None:
         self._server = server
         self._areas = areas
         self._reader = Reader(server, self)
-        self._transport: asyncio.Transport
         self._call: Call | None = None
         #: What to cancel if the caller leaves.
         self._work: Exchange | asyncio.Task[None] | None = None
@@ -49,7 +51,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
-        self._reader.stop()
+        self._reader.detach()
         call, work, self._call, self._work = self._call, self._work, None, None
         # A change to a model is finished even if nobody waits for the answer.
         if call and work and call.target.area != "management":
@@ -57,10 +59,12 @@ class Connection(asyncio.Protocol):
         for each in filter(None, (call, *self._pipeline)):
             self._server.release(each)
         self._pipeline.clear()
-        del self._reader  # It points back here, and the collector seldom runs.
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
+
+    def eof_received(self) -> None:
+        """The transport then closes: a caller that has shut its side counts as gone."""
 
     def pause_writing(self) -> None:
         self._write_paused = True
@@ -78,10 +82,9 @@ class Connection(asyncio.Protocol):
             call.keep_alive = False
             if not target.is_open:
                 return Unavailable("the server has too many connections (--max-connections)")
-        access = self._server.context.access
-        if access.needs_key and not target.is_open:
+        if self._server.needs_key and not target.is_open:
             try:
-                access.check_use(call.headers)
+                self._server.context.access.check_use(call.headers)
             except EdgeError as error:
                 return error
         return None
@@ -106,18 +109,15 @@ class Connection(asyncio.Protocol):
         if call.held_bytes:
             server.release(call)
         keep_alive = call.keep_alive and server.keeps_connections
-        size_bytes = sum(map(len, chunks))
-        head = b"%b%b%bcontent-length: %d\r\nx-request-id: %b\r\n%b\r\n" % (
-            _STATUS_LINES[status],
-            server.date_header,
-            headers,
-            size_bytes,
-            call.headers[b"x-request-id"],
+        if not keep_alive:
+            headers += b"connection: close\r\n"
+        elif b"connection" in call.headers:
             # An HTTP/1.0 client keeps the connection only if it is told so.
-            (b"connection: keep-alive\r\n" if b"connection" in call.headers else b"")
-            if keep_alive
-            else b"connection: close\r\n",
-        )
+            headers += b"connection: keep-alive\r\n"
+        size_bytes = 0
+        for chunk in chunks:
+            size_bytes += len(chunk)
+        head = reply_head(_STATUS_LINES[status], server.date_header, headers, call.id, size_bytes)
         if self._transport.is_closing():
             return
         if call.method == b"HEAD":
@@ -219,6 +219,6 @@ class Connection(asyncio.Protocol):
             "ms": round((monotonic() - call.started) * 1000, 3),
             "bytes": size_bytes,
             "client": (self._transport.get_extra_info("peername") or [""])[0],
-            "request_id": call.headers[b"x-request-id"].decode(),
+            "request_id": call.id.decode(),
         }
         log.info("%s %s", call.method.decode(), quoted(call.target.path, 200), extra={"fields": fields})

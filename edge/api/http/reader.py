@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import httptools
 
+from edge._native.http_text import add_header
 from edge.api.context import LARGE_BYTES
 from edge.api.http.call import Call
 from edge.api.paths import UNREADABLE, read_target
@@ -78,12 +79,17 @@ class Reader:
         self._parser = self._call = None
         self.began = 0.0
 
+    def detach(self) -> None:
+        """Breaks the cycle with a connection that has closed, because the collector seldom runs."""
+        self.stop()
+        self._connection = None  # type: ignore[assignment]
+
     def on_message_begin(self) -> None:
         self.began = self.last_heard
         self._url, self._headers, self._head_bytes = b"", {}, 0
 
     def on_url(self, url: bytes) -> None:
-        self._url += url
+        self._url = self._url + url if self._url else url
         self._head_bytes += len(url)
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -91,8 +97,7 @@ class Reader:
         if self._head_bytes > MAX_HEAD_BYTES:
             raise _head_too_large()
         if self._call is None:  # Otherwise it is a trailer.
-            name, headers = name.lower(), self._headers
-            headers[name] = headers[name] + b", " + value.rstrip() if name in headers else value.rstrip()
+            add_header(self._headers, name, value)
 
     def on_headers_complete(self) -> None:
         parser, server, headers = self._parser, self._server, self._headers
@@ -100,9 +105,11 @@ class Reader:
             raise _head_too_large()
         if parser is None or parser.should_upgrade():
             return
-        if b"x-request-id" not in headers or not _REQUEST_ID.fullmatch(headers[b"x-request-id"]):
-            headers[b"x-request-id"] = server.next_request_id()
-        call = self._call = Call(parser.get_method(), read_target(self._url), headers, parser.should_keep_alive())
+        request_id = headers.get(b"x-request-id")
+        if request_id is None or not _REQUEST_ID.fullmatch(request_id):
+            request_id = server.next_request_id()
+        call = Call(parser.get_method(), read_target(self._url), headers, request_id, parser.should_keep_alive())
+        self._call = call
         call.error = self._connection.objection(call)
         if b"expect" in headers or len(headers.get(b"content-length", b"")) > server.harmless_length_digits:
             if call.error:
@@ -151,7 +158,7 @@ class Reader:
     def _give_up(self, error: EdgeError) -> None:
         if self._parser is None:
             return
-        call = self._call or Call(b"", UNREADABLE, {b"x-request-id": self._server.next_request_id()}, False)
+        call = self._call or Call(b"", UNREADABLE, {}, self._server.next_request_id(), False)
         self.stop()
         self.gave_up = True
         call.error, call.keep_alive, call.chunks = error, False, []

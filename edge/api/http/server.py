@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import socket
 import ssl
 from collections.abc import Coroutine
 from email.utils import formatdate
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
+from edge._native.http_text import RequestIds
 from edge.api.context import LARGE_BYTES, Context
 from edge.api.http.call import Call
 from edge.api.http.connection import Connection
@@ -28,6 +28,7 @@ class HttpServer:
         self.context = context
         self.app = app
         self.scheme = "https" if tls else "http"
+        self.needs_key = context.access.needs_key
         self.express = settings.express
         self.logs_access = settings.access_log
         self.max_input_bytes = settings.http_max_input_size
@@ -44,15 +45,14 @@ class HttpServer:
         self._listeners: list[asyncio.Server] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._held_bytes = 0
-        self._request_ids = map((os.urandom(6).hex().encode() + b"-%x").__mod__, itertools.count(1))
-        self.next_request_id = self._request_ids.__next__
+        self.next_request_id = RequestIds(os.urandom(6).hex().encode() + b"-").next
         self._sweep()
 
     async def listen(self, bound: socket.socket, areas: frozenset[Area] | None) -> None:
         """Serves these areas of the API on a socket; None for all."""
         handshake_s = self.context.settings.http_read_timeout_secs if self._tls else None
         listener = await self._loop.create_server(
-            lambda: Connection(self, areas),
+            lambda: cast(asyncio.Protocol, Connection(self, areas)),
             sock=bound,
             backlog=BACKLOG,
             ssl=self._tls,

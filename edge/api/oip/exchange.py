@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from edge._native.batcher import Job
+from edge._native.http_text import server_timing
 from edge.api.context import LARGE_BYTES, Context
-from edge.api.replies import JSON_TYPE, Reply, Respond, error_reply, server_timing
+from edge.api.replies import JSON_TYPE, Reply, Respond, error_reply
 from edge.errors import Cancelled, EdgeError
 from edge.inference import Headers, InferRequest
 from edge.logs import log
@@ -25,8 +26,6 @@ _COMPRESS_FROM_BYTES = 1024
 class Exchange:
     """`respond` is called once, on the loop and perhaps before `start` returns, unless `cancel` comes first."""
 
-    __slots__ = ("_context", "_headers", "_job", "_model", "_pending", "_respond", "_version")
-
     def __init__(self, context: Context, model: str, version: str, headers: Headers, respond: Respond) -> None:
         self._context = context
         self._model = model
@@ -40,9 +39,7 @@ class Exchange:
         headers = self._headers
         header_length = headers.get(_HEADER_LENGTH)
         if header_length == b"0":
-            # A body that is one bare tensor means nothing without the signature.
-            describing = asyncio.ensure_future(self._context.engine.describe(self._model, self._version))
-            self._after(describing, lambda found: self._decode_off_loop(body, found[1].signature))
+            self._start_raw(body)
         elif len(body) > LARGE_BYTES or b"content-encoding" in headers:
             self._decode_off_loop(body, None)
         else:
@@ -61,6 +58,11 @@ class Exchange:
         if pending := self._pending:
             self._pending = None
             pending.cancel()
+
+    def _start_raw(self, body: bytes) -> None:
+        # A body that is one bare tensor means nothing without the signature.
+        describing = asyncio.ensure_future(self._context.engine.describe(self._model, self._version))
+        self._after(describing, lambda found: self._decode_off_loop(body, found[1].signature))
 
     def _decode_off_loop(self, body: bytes, raw_signature: Signature | None) -> None:
         self._off_loop(self._context.codec_threads.submit(self._decode, body, raw_signature), self._submit)
@@ -84,7 +86,7 @@ class Exchange:
         for tensor in job.outputs:
             size_bytes += len(tensor.data)
         if size_bytes > LARGE_BYTES:
-            self._off_loop(self._context.codec_threads.submit(self._encode, job), lambda reply: self._respond(*reply))
+            self._encode_off_loop(job)
             return
         try:
             status, headers, chunks = self._encode(job)
@@ -93,12 +95,14 @@ class Exchange:
         else:
             self._respond(status, headers, chunks)
 
+    def _encode_off_loop(self, job: Job) -> None:
+        self._off_loop(self._context.codec_threads.submit(self._encode, job), lambda reply: self._respond(*reply))
+
     def _encode(self, job: Job) -> Reply:
         assert job.facts is not None
         chunks, json_bytes = encode_response(job.request, job.version, job.outputs, job.facts.signature)
-        headers = (JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes) + server_timing(
-            job.queue_s, job.run_s
-        )
+        headers = JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes
+        headers += server_timing(job.queue_s, job.run_s)
         accepted = self._headers.get(b"accept-encoding")
         if accepted and sum(map(len, chunks)) >= _COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
             return 200, headers + b"content-encoding: %b\r\n" % encoding, [compress(chunks, encoding)]

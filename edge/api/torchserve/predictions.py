@@ -10,8 +10,9 @@ from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
 
 from edge._native.batcher import Job
+from edge._native.http_text import server_timing
 from edge.api.context import LARGE_BYTES, Context
-from edge.api.replies import Reply, server_timing
+from edge.api.replies import Reply
 from edge.api.responses import HttpRequest, headers_of, response_from
 from edge.errors import Cancelled, EdgeError, ModelNotFound, VersionNotFound, quoted
 from edge.inference import HTTP_PREDICTIONS, Headers, InferRequest
