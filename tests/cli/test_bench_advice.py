@@ -74,9 +74,15 @@ def test_where_the_own_settings_miss_the_target_only_a_clearly_lower_p99_wins():
 
 
 def test_gains_add_up_but_one_layout_replaces_another():
-    laboratory = Scripted(*map(point, (200, 300, 400, 400, 100, 400)))
+    laboratory = Scripted(*map(point, (200, 200, 100, 200, 300, 300, 200, 300, 400, 400, 300, 400)))
     steps = [{"minWorkers": 2}, {"batchSize": 8}, {"intraOpThreads": 1}]
     assert search(laboratory, Trial({}, point(100)), steps, TARGET_MS).changes == {"batchSize": 8, "intraOpThreads": 1}
+
+
+def test_a_change_within_noise_does_not_ride_on_a_real_gain():
+    laboratory = Scripted(*map(point, (500, 500, 100, 500, 600, 510)))
+    steps = [{"maxBatchDelay": 0}, {"intraOpThreads": 1}]
+    assert search(laboratory, Trial({}, point(100)), steps, TARGET_MS).changes == {"maxBatchDelay": 0}
 
 
 def test_no_trial_starts_without_time_to_confirm_it():
@@ -104,6 +110,7 @@ def test_candidates_respect_the_machine_and_the_other_settings():
         (point(100), point(90), 110, {}, []),
         (point(100, 11), point(90, 12), 100, {}, ["target_missed"]),
         (point(100), point(90, 12), 100, {}, ["target_missed"]),
+        (point(100), point(70), 100, {}, ["target_missed"]),
         (point(100), point(90), 100, {"500": 1}, ["errors"]),
         (point(100, generator_limited=True), point(90), 100, {}, ["generator_limited"]),
         (point(100, replies=20), point(90), 100, {}, ["few_replies"]),
@@ -112,6 +119,7 @@ def test_candidates_respect_the_machine_and_the_other_settings():
 )
 def test_doubts_are_spoken(closed, fixed, repeat_rate, errors, kinds):
     trials = [Trial({}, closed), Trial({}, point(repeat_rate)), Trial({"batchSize": 8}, point(1000))]
+    fixed = replace(fixed, offered_per_s=90)
     assert [note.kind for note in caveats([closed], [fixed], trials, Counter(errors), TARGET_MS)] == kinds
 
 

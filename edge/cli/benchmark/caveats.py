@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from edge.cli.benchmark.load import Point
 from edge.cli.benchmark.result import Note
-from edge.cli.benchmark.search import Trial, best_of
+from edge.cli.benchmark.search import Trial, best_of, highest_held
 
 _REPLIES_FOR_P99 = 100
 _UNSTEADY = 1.3
@@ -20,8 +20,8 @@ def caveats(
         detail = "every level had errors" if nearest.errors else f"the nearest was {nearest.p99_ms:g} ms"
         how = " reliably" * any(trial.best.meets(target_ms) for trial in trials if trial.best)
         yield Note("target_missed", f"No setting was found to meet a p99 of {target_ms:g} ms{how}: {detail}.")
-    elif not any(point.meets(target_ms) for point in scheduled):
-        yield Note("target_missed", "The target was met in a closed loop, but at none of the fixed rates.")
+    elif not highest_held(curve, scheduled, target_ms):
+        yield Note("target_missed", "The target was met in a closed loop, but held at none of the fixed rates.")
     if errors:
         counts = ", ".join(f"{count} x {status}" for status, count in errors.most_common())
         yield Note("errors", f"Some replies were errors ({counts}). A level with errors never meets the target.")

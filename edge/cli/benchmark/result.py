@@ -31,7 +31,7 @@ class Recommendation(Struct, frozen=True, kw_only=True):
     #: Where that file belongs, if there is such a place.
     path: str | None
     meets_target: bool
-    #: The highest of the fixed rates that met the target.
+    #: The highest of the fixed rates that met the target with no growing queue.
     held_per_s: float | None
 
 

@@ -14,8 +14,9 @@ from edge.repository.spec import ModelSpec
 
 #: Two identical servers differ by up to this factor.
 NOISE = 1.1
-#: The challenger, the model's own settings, and the challenger again.
+#: After a promising run: the challenger, the leader, and the challenger again.
 CONFIRMING_TRIALS = 3
+_KEEPING_UP = 1.05
 _MOST_WORKERS = 8
 #: These are chosen together, so one layout replaces another whole.
 _LAYOUT_KEYS = {"minWorkers", "maxWorkers", "intraOpThreads"}
@@ -112,6 +113,18 @@ def best_of(points: Sequence[Point], target_ms: float) -> Point:
     return min(points, key=lambda point: (bool(point.errors), point.p99_ms or float("inf")))
 
 
+def highest_held(curve: Sequence[Point], scheduled: Sequence[Point], target_ms: float) -> float | None:
+    """The highest fixed rate on target whose queue was not growing, which a short run can hide under a lax target."""
+    usual_s = (best_of(curve, target_ms).p99_ms or 0) / 1e3
+    rates = []
+    for point in scheduled:
+        if point.meets(target_ms) and point.offered_per_s:
+            sending_s, answering_s = point.replies / point.offered_per_s, point.replies / point.replies_per_s
+            if answering_s <= _KEEPING_UP * sending_s + usual_s:
+                rates.append(point.offered_per_s)
+    return max(rates, default=None)
+
+
 def beats(one: Point | None, other: Point | None, target_ms: float) -> bool:
     """Whether `one` is better by more than noise."""
     if one is None or one.errors or one.p99_ms is None:
@@ -124,25 +137,23 @@ def beats(one: Point | None, other: Point | None, target_ms: float) -> bool:
 
 
 def search(laboratory: Laboratory, own: Trial, steps: Sequence[Changes], target_ms: float) -> Outcome:
-    """Lays each step over the best settings so far. The winner must then beat `own` again, in every pairing."""
-    leader, untried = own, len(steps)
+    """Lays each step over the best settings so far. Each must earn its place, so none rides on another's gain."""
+    leader, untried = [own], len(steps)
     for step in steps:
         if not laboratory.affords(1 + CONFIRMING_TRIALS):
             break
         untried -= 1
         replaced = _LAYOUT_KEYS if _LAYOUT_KEYS & step.keys() else set()
-        kept = {key: value for key, value in leader.changes.items() if key not in replaced}
-        trial = laboratory.trial(kept | dict(step))
-        if beats(trial.best, leader.best, target_ms):
-            leader = trial
-    if leader is own:
-        return Outcome(own.changes, untried)
-    # The run that made it the leader was picked for being good, and is no evidence.
-    first = laboratory.trial(leader.changes)
-    if beats(first.best, own.best, target_ms):
-        again = laboratory.trial(own.changes)
-        if beats(first.best, again.best, target_ms):
-            second = laboratory.trial(leader.changes)
-            if all(beats(second.best, each.best, target_ms) for each in (own, again)):
-                return Outcome(leader.changes, untried)
-    return Outcome(own.changes, untried)
+        changes = {key: value for key, value in leader[0].changes.items() if key not in replaced} | dict(step)
+        leader = _contest(laboratory, leader, changes, target_ms)
+    return Outcome(leader[0].changes, untried)
+
+
+def _contest(laboratory: Laboratory, leader: list[Trial], changes: Changes, target_ms: float) -> list[Trial]:
+    """The runs of the winner. They take turns, and every run of the challenger must beat every run of the leader."""
+    leader, challenger = list(leader), list[Trial]()
+    for runs in (challenger, challenger, leader, challenger):
+        runs.append(laboratory.trial(changes if runs is challenger else leader[0].changes))
+        if not all(beats(one.best, other.best, target_ms) for one in challenger for other in leader):
+            return leader
+    return challenger

@@ -13,7 +13,16 @@ from edge.cli.benchmark.caveats import caveats
 from edge.cli.benchmark.inputs import Call, accepted
 from edge.cli.benchmark.load import Point, Target, closed_loop, fixed_rate
 from edge.cli.benchmark.result import Note, Recommendation, Result
-from edge.cli.benchmark.search import NOISE, Situation, Trial, best_of, candidates, search, without_batching
+from edge.cli.benchmark.search import (
+    NOISE,
+    Situation,
+    Trial,
+    best_of,
+    candidates,
+    highest_held,
+    search,
+    without_batching,
+)
 from edge.cli.benchmark.server import Changes, Running, Subject, serving
 from edge.cli.benchmark.wording import describe_changes, describe_point
 from edge.errors import LoadError
@@ -73,7 +82,6 @@ class Session:
             else:
                 curve = self._sweep(running, until=self._deadline - len(_RATE_SHARES) * self._step_s)
             scheduled = self._at_fixed_rates(running, best_of(curve, target_ms).replies_per_s)
-        held = max((point.offered_per_s or 0 for point in scheduled if point.meets(target_ms)), default=None)
         return Result(
             model=spec.name,
             version=spec.version,
@@ -91,7 +99,7 @@ class Session:
                 model_config_yaml=config_file.recommended_text(self._subject, outcome.changes),
                 path=config_file.destination(self._subject),
                 meets_target=any(point.meets(target_ms) for point in (*curve, *scheduled)),
-                held_per_s=held,
+                held_per_s=highest_held(curve, scheduled, target_ms),
             ),
             notes=[*caveats(curve, scheduled, self._trials, self._errors, target_ms), *self._notes],
         )
@@ -103,7 +111,7 @@ class Session:
         began = monotonic()
         try:
             with self._serving(changes) as running:
-                trial = Trial(dict(changes), best_of(self._climb(running), self._target_ms))
+                trial = Trial(dict(changes), best_of(self._climb(running, changes), self._target_ms))
         except LoadError as error:
             trial = Trial(dict(changes), None, str(error))
             self._notes.append(Note("not_loaded", f"With {describe_changes(changes)}: {error}."))
@@ -168,15 +176,18 @@ class Session:
                 break
         return points
 
-    def _climb(self, running: Running) -> list[Point]:
-        """From the best level of the model's own settings, up while the target holds, or down until it does."""
-        connections = (self._trials[0].best and self._trials[0].best.connections) or 1
+    def _climb(self, running: Running, changes: Changes) -> list[Point]:
+        """From the best level known, up while the target holds and throughput grows, or down until it holds."""
+        same = [trial for trial in self._trials if trial.changes == changes and trial.best]
+        known = [trial.best for trial in same or self._trials if trial.best]
+        connections = best_of(known, self._target_ms).connections or 1
         self._warm_up(running, connections)
         points = [self._step(running, connections)]
         rising = points[0].meets(self._target_ms)
-        while len(points) < _STEPS_IN_TRIAL and points[-1].meets(self._target_ms) == rising:
+        while points[-1].meets(self._target_ms) == rising and monotonic() < self._deadline:
             connections = connections * 2 if rising else connections // 2
-            if not 1 <= connections <= self._most_connections:
+            growing = len(points) > 1 and rising and points[-1].replies_per_s > NOISE * points[-2].replies_per_s
+            if not 1 <= connections <= self._most_connections or (len(points) >= _STEPS_IN_TRIAL and not growing):
                 break
             points.append(self._step(running, connections))
         return points
