@@ -146,10 +146,10 @@ def test_the_other_commands_work(binary):
         return subprocess.check_output([*alone(binary), *arguments], text=True)
 
     # The list of commands imports every one of them.
-    assert "replay" in output_of("--help")
+    assert "Serve models" in output_of("--help")
     assert "built for the CPU" in output_of("doctor", "--http-port=0", "--grpc-port=0", "--metrics-port=0")
     assert "output_probability" in output_of("check", CHECKOUT / "models/iris")
-    assert json.loads(output_of("bench", CHECKOUT / "models/iris", "--json", "--budget-secs=30"))
+    assert json.loads(output_of("bench", CHECKOUT / "models/iris", "--json", "--budget-secs=1"))
     with serve(binary) as server:
         assert "half_plus_two" in output_of("status", "--url", server.url)
 

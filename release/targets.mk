@@ -36,7 +36,7 @@ binary: wheel
 	@ls -l dist/edge
 
 check-binary: binary $(VENV)/.dev
-	$(BIN)/pytest --durations 0 release/check_binary.py
+	$(BIN)/pytest release/check_binary.py
 
 bundle: wheel
 	rm -rf dist/bundle
