@@ -9,18 +9,23 @@ from google.protobuf.message import DecodeError
 from edge.api.context import Context
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import Rpc, abort, headers_of, log_access, presentable
-from edge.errors import BadRequest, Cancelled, EdgeError
+from edge.errors import BadRequest, Cancelled, EdgeError, TooLarge
 from edge.inference import Headers
 
 Handler = Callable[[object, Rpc], Awaitable[bytes]]
 Answer = Callable[[Any], Awaitable[Any]]
 Check = Callable[[Headers], None]
 
+# These messages are parsed on the event loop, and health calls need no key.
+_MAX_MESSAGE_BYTES = 1 << 20
+
 
 async def read_message(limits: Limits, rpc: Rpc, message_class: Any) -> Any:
     data = await limits.read(rpc)
     if data is None:
         raise BadRequest("the call has no message")
+    if len(data) > _MAX_MESSAGE_BYTES:
+        raise TooLarge(f"only an inference request may be over {_MAX_MESSAGE_BYTES} bytes; files cannot be sent")
     try:
         return message_class.FromString(data)
     except DecodeError:

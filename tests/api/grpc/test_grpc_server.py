@@ -58,6 +58,13 @@ def pending(server):
     return metric(server, "nv_inference_pending_request_count", model="held")
 
 
+def test_only_inference_takes_a_large_message(guarded):
+    with connect(guarded) as stub:
+        assert failure(stub.ModelReady, service_pb2.ModelReadyRequest(name="m" * MIB))[0] == "RESOURCE_EXHAUSTED"
+        rows = np.ones((MIB // 8, 4))
+        assert answer(stub.ModelInfer(request("echo", rows), metadata=USER)).shape == rows.shape
+
+
 def test_everything_but_health_needs_the_key(guarded):
     health = {"ServerLive", "ServerReady", "ModelReady"}
     methods = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods
