@@ -19,7 +19,7 @@ from edge.api.torchserve.management_forms import (
     describe,
     read_parameters,
 )
-from edge.errors import EdgeError, LoadError
+from edge.errors import BadRequest, EdgeError, LoadError, ModelNotFound, quoted
 from edge.serving.catalog import ChangesOff
 
 _MODEL_PATHS = ["/models/{model:str}", "/models/{model:str}/{version:str}"]
@@ -42,6 +42,13 @@ def _parameters(schema: type) -> dict[str, Any]:
     return {"body_schema": schema, "body_optional": True}
 
 
+def _count(name: str, text: str) -> int:
+    try:
+        return max(0, int(text or 0))
+    except ValueError:
+        raise BadRequest(f"{name}: expected a whole number, got {quoted(text)}") from None
+
+
 def routes(context: Context) -> list[HTTPRouteHandler]:
     registry, tags = context.catalog.registry, ["Management"]
 
@@ -53,12 +60,14 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
             raise MethodNotAllowed("Requested method is not allowed: start Edge with --enable-model-api") from None
 
     @get("/models", tags=tags, summary="List the models")
-    async def list_models(
-        limit: FromQuery[int] = _PAGE_LIMIT, next_page_token: FromQuery[int] = 0
-    ) -> Response[ModelList]:
-        limit, first = limit if 0 < limit <= _PAGE_LIMIT else _PAGE_LIMIT, max(0, next_page_token)
-        models = [ListedModel(name, registry.entry(name).origin) for name in registry.names()[first : first + limit]]
-        return _reply(ModelList(next_page_token=str(first + limit) if len(models) == limit else None, models=models))
+    async def list_models(limit: FromQuery[str] = "", next_page_token: FromQuery[str] = "") -> Response[ModelList]:
+        """Up to `limit` models, or 100. The first page has an empty token, or none."""
+        size, first = (
+            min(_count("limit", limit) or _PAGE_LIMIT, _PAGE_LIMIT),
+            _count("next_page_token", next_page_token),
+        )
+        models = [ListedModel(name, registry.entry(name).origin) for name in registry.names()[first : first + size]]
+        return _reply(ModelList(next_page_token=str(first + size) if len(models) == size else None, models=models))
 
     @get(_MODEL_PATHS, tags=tags, summary="Describe a model")
     async def describe_model(model: FromPath[str], version: FromPath[str] = "") -> Response[list[ModelDescription]]:
@@ -71,7 +80,12 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
         """The parameters may be in the query instead. `url` is a name in the model store, or an allowed URL."""
         check_change(request)
         asked = read_parameters(Registration, request.scope["query_string"], await request.body())
-        spec = await registry.register(asked.url, asked.model_name, asked.changes(), wait=asked.synchronous)
+        try:
+            spec = await registry.register(asked.url, asked.model_name, asked.changes(), wait=asked.synchronous)
+        except ModelNotFound as error:
+            # TorchServe's scripts match on how this starts.
+            url = quoted(asked.url).replace("'", "")
+            raise ModelNotFound(f"Model not found at: {url}; {error}") from None
         workers = spec.settings.min_workers
         if workers and not asked.synchronous:
             return _reply(StatusReply(_PROCESSING), 202)

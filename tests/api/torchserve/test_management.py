@@ -149,6 +149,7 @@ def test_an_onnx_file_is_registered_under_any_name_and_listed_in_pages(server, r
     server.wait_until(lambda: len(children(server)) == before)
     page = call(server, "GET", "", limit=2)
     assert page == {"nextPageToken": "2", "models": [{"modelName": n, "modelUrl": "loose.onnx"} for n in ("a1", "a2")]}
+    assert call(server, "GET", "", limit=2, next_page_token="") == page
     assert call(server, "GET", "", next_page_token=2)["models"][0] == {"modelName": "base", "modelUrl": "base"}
     assert scale_of(server, "a2") == 7
     for name in ("a1", "a2"):
@@ -185,7 +186,7 @@ def test_a_download_keeps_no_signature_and_is_removed_with_its_model(server, roo
     ("request_line", "status", "kind", "text"),
     [
         ("POST ", 400, "BadRequest", "url is required"),
-        ("POST ?url=absent.mar", 404, "ModelNotFound", "absent.mar"),
+        ("POST ?url=absent.mar", 404, "ModelNotFound", "Model not found at: absent.mar"),
         ("POST ?url=../outside.mar", 404, "ModelNotFound", "model store"),
         ("POST ?url=damaged.mar", 400, "InvalidModel", "damaged"),
         ("POST ?url=garbage.onnx", 500, "InternalServer", "garbage.onnx"),
@@ -203,7 +204,7 @@ def test_a_download_keeps_no_signature_and_is_removed_with_its_model(server, roo
         ("PUT /absent", 404, "ModelNotFound", "Model not found: absent"),
         ("PUT /base/9/set-default", 404, "ModelVersionNotFound", "Model version: 9 does not exist for model: base"),
         ("DELETE /base/9", 404, "ModelVersionNotFound", "9"),
-        ("GET ?limit=many", 400, "BadRequest", "limit"),
+        ("GET ?limit=many", 400, "BadRequest", "limit: expected a whole number, got 'many'"),
     ],
 )
 def test_a_bad_call_is_refused_in_torchserves_form_and_changes_nothing(server, root, request_line, status, kind, text):
