@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 import rich_click as click
@@ -10,6 +11,32 @@ from msgspec import Struct, inspect
 from edge.settings import Settings
 
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
+
+#: What to do about flags of Triton and TorchServe that Edge lacks, and their patterns.
+_ADVICE = {
+    "use --log-level and --access-log": "log-verbose log-info log-warning log-error log-config",
+    "redirect standard error": "log-file",
+    "leave out; a model that cannot load never stops the others": "exit-on-error",
+    "leave out; what a config omits is read from the graph": "strict-model-config disable-auto-complete-config",
+    "use --tls-cert and --tls-key": "grpc-use-ssl grpc-server-cert grpc-server-key",
+    "use --api-key and --admin-key": "http-restricted-api grpc-restricted-protocol",
+    "set threads and batch size in each model's config": "backend-config",
+    "leave out; there is nothing to set": (
+        "allow-http allow-?pu-metrics metrics-interval-ms metrics-config backend-directory *-thread-count "
+        "model-load-retry-count grpc-keepalive-* *-memory-pool-byte-size"
+    ),
+    "not supported; leave out": (
+        "grpc-use-ssl-mutual grpc-root-cert model-config-name reuse-*-port grpc-max-connection-age* "
+        "grpc-infer-response-compression-level *-header-forward-pattern allow-client-shm trace-config cache-config "
+        "rate-limit model-namespacing model-load-gpu-limit allow-sagemaker allow-vertex-ai workflow-store plugins-path"
+    ),
+    "leave out; Edge runs in the foreground": "start foreground",
+    "send SIGTERM": "stop",
+    "use --enable-model-api with --load-model NAME, or leave out to load all": "models",
+    "use --no-config-snapshots": "ncs",
+    "leave out; no key is needed unless you set one": "disable-token-auth",
+    "use flags or EDGE_* variables": "ts-config",
+}
 
 
 class Flag(Struct, frozen=True):
@@ -90,4 +117,19 @@ class FlagsCommand(click.RichCommand):
             elif argument.startswith("--no-") and f"--{argument[5:]}" in booleans:
                 argument = f"--{argument[5:]}=false"
             spelled_out.append(argument)
-        return super().parse_args(ctx, spelled_out)
+        try:
+            return super().parse_args(ctx, spelled_out)
+        except click.NoSuchOption as error:
+            if not _advice([error.option_name]):
+                raise
+            raise click.UsageError(f"Edge lacks these flags of Triton or TorchServe. {_advice(args)}") from None
+
+
+def _advice(args: list[str]) -> str:
+    """For all such flags at once, so that a script is mended in one go."""
+    names = dict.fromkeys(argument.partition("=")[0] for argument in args)
+    sentences = []
+    for advice, patterns in _ADVICE.items():
+        if found := [name for name in names if any(fnmatchcase(name, f"--{each}") for each in patterns.split())]:
+            sentences.append(f"{', '.join(found)}: {advice}.")
+    return " ".join(sentences)

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -115,6 +116,20 @@ def test_the_suggested_request_works_for_an_image_behind_a_key(tmp_path, monkeyp
 )
 def test_a_mistake_is_one_line_that_names_it(arguments, variables, named):
     assert named in refusal(*arguments, **variables)
+
+
+def test_every_flag_that_triton_has_and_edge_lacks_gets_advice():
+    page = (Path(__file__).parents[2] / "docs/triton.md").read_text()
+    cells = re.findall(r"(?m)^\| (`--.*?) \| not supported", page)
+    names = [name.replace("*", "x") for name in re.findall(r"`(--[^`]+)`", " ".join(cells))]
+    line = refusal("--id=a", *(f"{name}=1" for name in names))
+    assert len(names) > 30 and [name for name in names if not re.search(f"{name}[,:]", line)] == []
+    assert "--log-error: use --log-level" in line and "--id" not in line
+
+
+def test_a_torchserve_command_line_is_told_all_that_it_must_change():
+    line = refusal("--start", "--ncs", "--model-store", "store", "--models", "all", "--disable-token-auth")
+    assert re.findall(r"(--[\w-]+):", line) == ["--start", "--models", "--ncs", "--disable-token-auth"]
 
 
 @pytest.mark.parametrize("flag", ["--http-port", "--metrics-port"])
