@@ -7,11 +7,11 @@ import ssl
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import msgspec
-from tritonclient.grpc import service_pb2
 
 from edge import __version__
 from edge.inference import InferRequest
 from edge.payloads.messages import Call
+from edge.triton_messages import service_pb2
 from edge.wire.protobuf import request_message
 
 _MAX_REPLY_BYTES = 64 * 1024

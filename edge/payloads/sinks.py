@@ -1,5 +1,6 @@
 """What a processor's process does with each call: log it, store it, or show it to a third party's class."""
 
+import inspect
 import logging
 import os
 import pkgutil
@@ -93,6 +94,10 @@ class ClassSink:
         found = pkgutil.resolve_name(spec.target)
         if not (isinstance(found, type) and issubclass(found, PayloadProcessor)):
             raise TypeError(f"{spec.target} is not a subclass of edge.payloads.PayloadProcessor")
+        for name in ("process", "flush", "close"):
+            # Calling one of these would run none of its body, and every call would count as delivered.
+            if inspect.iscoroutinefunction(method := getattr(found, name)) or inspect.isgeneratorfunction(method):
+                raise TypeError(f"{spec.target}.{name} is async or a generator; expected a plain def, which may block")
         self._processor = found(Context(uri=spec.uri, options=spec.options))
         # Now, so that the first payload does not spend its timeout on it.
         import numpy  # noqa: F401

@@ -62,7 +62,11 @@ def read_uris(uris: Sequence[str], state_dir: str) -> list[ProcessorSpec]:
 
 
 def _without_secrets(uri: str) -> str:
-    return quoted(re.split("[?#]", re.sub(r"(?s)(^|//)(?!.*//.*@).*@", r"\1", uri))[0], 200)
+    base, *rest = re.split("[?#]", uri, maxsplit=1)
+    if "@" in "".join(rest):
+        # There is no telling a password with a "?" in it from a query with an "@", and either is secret.
+        base = f"{base.partition(':')[0]}:..."
+    return quoted(re.sub(r"(?s)(^|//)(?!.*//.*@).*@", r"\1", base), 200)
 
 
 def _read(uri: str, state_dir: str) -> ProcessorSpec:

@@ -33,6 +33,8 @@ def test_modelmesh_forms_select_by_model_and_method(uri, model, method):
     ("uri", "message"),
     [
         ("kafka://user:hunter2@host?token=hunter2", "unknown scheme 'kafka'; the schemes are logger, file"),
+        ("kafka://host?password=p@hunter2", "unknown scheme 'kafka'"),
+        ("kafka://user:hunter2#x@host", "unknown method"),
         ("/var/captures", "expected a URI"),
         ("file://captures", "absolute path"),
         ("file:captures", "absolute path"),
