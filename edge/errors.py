@@ -11,6 +11,13 @@ class EdgeError(Exception):
     torchserve_type: ClassVar[str] = "InternalServerException"
 
 
+class InternalError(EdgeError):
+    """Stands in for an unexpected exception, which is logged and never shown."""
+
+    def __init__(self) -> None:
+        super().__init__("internal error; the server's log has the details")
+
+
 class BadRequest(EdgeError):
     status = 400
     grpc_code = "INVALID_ARGUMENT"

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -146,7 +147,7 @@ def test_the_other_commands_work(binary):
         return subprocess.check_output([*alone(binary), *arguments], text=True)
 
     # The list of commands imports every one of them.
-    assert "Serve models" in output_of("--help")
+    assert re.search(r"serve +Serve models", output_of("--help"))
     assert "built for the CPU" in output_of("doctor", "--http-port=0", "--grpc-port=0", "--metrics-port=0")
     assert "output_probability" in output_of("check", CHECKOUT / "models/iris")
     assert json.loads(output_of("bench", CHECKOUT / "models/iris", "--json", "--budget-secs=1"))

@@ -11,7 +11,7 @@ from edge.api.oip import extensions, inference, metadata, repository
 from edge.api.replies import error_reply, status_reply
 from edge.api.responses import HttpRequest, response_from
 from edge.api.torchserve import management, predictions
-from edge.errors import EdgeError, quoted
+from edge.errors import EdgeError, InternalError, quoted
 from edge.logs import log
 
 _TORCHSERVE_TYPES = {400: "BadRequestException", 404: "ResourceNotFoundException", 405: "MethodNotAllowedException"}
@@ -39,5 +39,5 @@ def _error_response(request: HttpRequest, error: Exception) -> Response[Any]:
         return response
     if not isinstance(error, EdgeError):
         log.error("%s %s failed", request.method, quoted(path), exc_info=error)
-        error = EdgeError("internal error; the server's log has the details")
+        error = InternalError()
     return response_from(error_reply(path, error))

@@ -18,6 +18,7 @@ from edge.errors import LoadError, StartupError
 from edge.logs import log, printable
 from edge.repository.layout import ModelSource, read_model, resolve
 from edge.repository.spec import ModelSpec
+from edge.repository.state_folder import StateFolder
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
 from edge.settings import Settings
@@ -75,10 +76,12 @@ async def _check(settings: Settings, sources: Sequence[ModelSource]) -> list[boo
     printed, verdicts = _Printed(), []
     log.addHandler(printed)
     log.setLevel(logging.INFO)
+    folder = StateFolder(settings.state_dir, saves=False)
+    folder.use_archives()
     specs: list[ModelSpec] = []
     for source in sources:
         try:
-            specs += read_model(source, unpack_dir=os.path.join(settings.state_dir, "archives"))
+            specs += read_model(source, unpack_dir=folder.unpack_dir)
         except LoadError as error:
             _show(source.name, False, [("error", str(error))])
             verdicts.append(False)

@@ -18,7 +18,11 @@ class _Commands(click.RichGroup):
         return list(_COMMANDS)
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        return importlib.import_module(f"edge.cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        command = importlib.import_module(f"edge.cli.{cmd_name}").command
+        command.name = cmd_name
+        return command
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)

@@ -3,9 +3,7 @@
 import contextlib
 import errno
 import os
-import socket
 import subprocess
-import sys
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -15,11 +13,12 @@ import msgspec
 import rich_click as click
 
 from edge.cli.flags import FlagsCommand, options
-from edge.cli.ports import authority
+from edge.cli.ports import wanted_ports
 from edge.ipc.parent import CHILD_ARGUMENT
 from edge.logs import printable
 from edge.runtime.diagnosis import Finding
 from edge.settings import MIB, Settings
+from edge.workers.child import PROGRAM
 from edge.workers.cores import usable_cores
 from edge.workers.policy import describe_exit
 
@@ -53,10 +52,9 @@ def command(**given: Any) -> int:
 
 
 def _runtime() -> Iterator[Finding]:
-    program = [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "edge"]
     try:
         child = subprocess.run(
-            [*program, CHILD_ARGUMENT, "diagnosis"],
+            [*PROGRAM, CHILD_ARGUMENT, "diagnosis"],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_DIAGNOSIS_TIMEOUT_S,
@@ -129,30 +127,19 @@ def _read(path: Path) -> str:
 
 
 def _ports(settings: Settings) -> Iterator[Finding]:
-    wanted = {"http": settings.http_address}
-    if settings.allow_grpc:
-        wanted["grpc"] = settings.grpc_address
-    if settings.allow_metrics:
-        wanted["metrics"] = settings.metrics_address
-    if settings.torchserve:
-        wanted |= dict.fromkeys(("torchserve-inference", "torchserve-management"), settings.http_address)
-        wanted["torchserve-metrics"] = settings.metrics_address
     # All are held to the end, so that two flags with one port are found out too.
     with contextlib.ExitStack() as held:
-        for name, address in wanted.items():
-            host, port = address or settings.host, getattr(settings, f"{name.replace('-', '_')}_port")
-            label = f"{authority(host, port)} (--{name}-port)"
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        for port in wanted_ports(settings):
             try:
-                held.enter_context(socket.create_server((host, port), family=family, dualstack_ipv6=host == "::"))
-            except (OSError, ValueError, TypeError) as error:
-                yield Finding("fault", "Port", *_port_problem(label, port, error))
+                held.enter_context(port.listen())
+            except OSError as error:
+                yield Finding("fault", "Port", *_port_problem(port.label, port.number, error))
             else:
-                yield Finding("ok", "Port", f"{label} is free")
+                yield Finding("ok", "Port", f"{port.label} is free")
 
 
-def _port_problem(label: str, port: int, error: Exception) -> tuple[str, str]:
-    match getattr(error, "errno", None):
+def _port_problem(label: str, port: int, error: OSError) -> tuple[str, str]:
+    match error.errno:
         case errno.EADDRINUSE:
             return f"{label} is taken", f"choose another, or stop what `ss -ltnp 'sport = :{port}'` shows"
         case errno.EACCES:

@@ -19,7 +19,10 @@ def main() -> None:
         diagnosis.run()
     parent = join_parent(sys.argv[3:])
     if role == "worker":
-        from edge.runtime.main import run
+        from edge.runtime import main as worker
+
+        worker.run(parent)
     else:
-        from edge.payloads.host import run
-    run(parent)
+        from edge.payloads import host
+
+        host.run(parent)

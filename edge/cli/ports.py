@@ -21,31 +21,56 @@ class Port(Struct, frozen=True):
     areas: frozenset[Area] | None
 
 
+class WantedPort(Struct, frozen=True):
+    name: str
+    host: str
+    number: int
+    areas: frozenset[Area] | None
+
+    @property
+    def label(self) -> str:
+        return f"{authority(self.host, self.number)} (--{self.name}-port)"
+
+    def listen(self) -> socket.socket:
+        """Raises OSError, for a host that is no name at all too."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, self.number), family=family, dualstack_ipv6=self.host == "::")
+        except (ValueError, TypeError) as error:
+            raise OSError(str(error)) from None
+
+
 def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_ports(settings: Settings) -> list[Port]:
-    wanted: list[tuple[str, str, frozenset[Area] | None]] = [("http", settings.http_address, None)]
-    if settings.allow_metrics:
-        wanted.append(("metrics", settings.metrics_address, _METRICS))
-    if settings.torchserve:
-        wanted.append(("torchserve-inference", settings.http_address, _INFERENCE))
-        wanted.append(("torchserve-management", settings.http_address, _MANAGEMENT))
-        wanted.append(("torchserve-metrics", settings.metrics_address, _METRICS))
+def wanted_ports(settings: Settings) -> list[WantedPort]:
+    rows: list[tuple[bool, str, str, frozenset[Area] | None]] = [
+        (True, "http", settings.http_address, None),
+        (settings.allow_grpc, "grpc", settings.grpc_address, None),
+        (settings.allow_metrics, "metrics", settings.metrics_address, _METRICS),
+        (settings.torchserve, "torchserve-inference", settings.http_address, _INFERENCE),
+        (settings.torchserve, "torchserve-management", settings.http_address, _MANAGEMENT),
+        (settings.torchserve, "torchserve-metrics", settings.metrics_address, _METRICS),
+    ]
     return [
-        Port(name, _listen(name, host, getattr(settings, f"{name.replace('-', '_')}_port")), areas)
-        for name, host, areas in wanted
+        WantedPort(name, address or settings.host, getattr(settings, f"{name.replace('-', '_')}_port"), areas)
+        for is_wanted, name, address, areas in rows
+        if is_wanted
     ]
 
 
-def _listen(name: str, host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-    except (OSError, ValueError, TypeError) as error:
-        cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
-        raise StartupError(f"cannot listen on {authority(host, port)} (--{name}-port): {cause}") from None
+def open_ports(settings: Settings) -> list[Port]:
+    ports = []
+    for wanted in wanted_ports(settings):
+        # The gRPC library opens its own.
+        if wanted.name != "grpc":
+            try:
+                ports.append(Port(wanted.name, wanted.listen(), wanted.areas))
+            except OSError as error:
+                cause = (error.strerror or str(error)).partition(" (while")[0]
+                raise StartupError(f"cannot listen on {wanted.label}: {cause}") from None
+    return ports
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -1,18 +1,20 @@
 """`edge replay`: sends captured requests to a server and reports how the answers differ."""
 
 import math
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
+from edge.cli.client import Client, server_options
+from edge.errors import StartupError
 from edge.logs import printable
 
 if TYPE_CHECKING:
-    from edge.cli.replay_run import Replay
+    from edge.cli.replaying.run import Replay
 
-_FILE = click.Path(exists=True, dir_okay=False)
+# Longer than a model's default wait in the queue and its default run together.
+_TIMEOUT_S = 200
 
 
 class _CannotReplay(click.ClickException):
@@ -27,7 +29,7 @@ def _finite(context: Any, parameter: Any, value: float) -> float:
 
 @click.command()
 @click.argument("path", metavar="DIR", type=click.Path(exists=True, path_type=Path))
-@click.option("--url", default="http://127.0.0.1:8000", envvar="EDGE_URL", show_default=True, help="The server.")
+@server_options
 @click.option("--model", default="", metavar="NAME", help="Ask this model, not the one that each call named.")
 @click.option("--version", default="", metavar="VERSION", help="Ask this version, not the one that each call named.")
 @click.option("--from-model", default="", metavar="NAME", help="Replay only the calls that were made to this model.")
@@ -37,8 +39,7 @@ def _finite(context: Any, parameter: Any, value: float) -> float:
     default=1e-4,
     callback=_finite,
     metavar="T",
-    show_default=True,
-    help="A float may move by T * (1 + its size).",
+    help="A float may move by T * (1 + its size). Default: 0.0001.",
 )
 @click.option(
     "--max-differing",
@@ -49,12 +50,7 @@ def _finite(context: Any, parameter: Any, value: float) -> float:
     help="How many of a model's calls may differ. Default: none.",
 )
 @click.option("--ignore-top-class", is_flag=True, help="For outputs that are not class scores, such as embeddings.")
-@click.option(
-    "--concurrency", type=click.IntRange(1, 256), default=4, metavar="N", show_default=True, help="Calls at once."
-)
-@click.option("--api-key", envvar="EDGE_API_KEY", metavar="KEY", help="The server's API key.")
-@click.option("--api-key-file", type=_FILE, envvar="EDGE_API_KEY_FILE", help="A file that holds it.")
-@click.option("--ca-cert", type=_FILE, envvar="EDGE_CA_CERT", help="A PEM certificate to trust for https.")
+@click.option("--concurrency", type=click.IntRange(1, 256), default=4, metavar="N", help="Calls at once. Default: 4.")
 @click.pass_context
 def command(context: click.Context, /, path: Path, max_differing: float, **given: Any) -> None:
     """Send captured requests to a server, and compare the answers.
@@ -62,9 +58,8 @@ def command(context: click.Context, /, path: Path, max_differing: float, **given
     DIR is a folder written by --payload-processor file:///DIR, or one of its files. Exits with 0 if the answers hold, 1
     if they differ or a call now fails, and 2 if nothing could be compared.
     """
-    from edge.cli.replay_run import Plan, Replay
-    from edge.cli.replay_source import Captures
-    from edge.cli.replay_target import Target, Unusable
+    from edge.cli.replaying.run import Plan, Replay
+    from edge.cli.replaying.source import Captures
 
     plan = Plan(
         checks_top_class=not given["ignore_top_class"],
@@ -72,10 +67,10 @@ def command(context: click.Context, /, path: Path, max_differing: float, **given
     )
     try:
         captures = Captures(path)
-        target = Target(given["url"], _key(given["api_key"], given["api_key_file"]), given["ca_cert"])
-        replay = Replay(captures, target, plan)
+        client = Client(_TIMEOUT_S, **{name: given[name] for name in ("url", "api_key", "api_key_file", "ca_cert")})
+        replay = Replay(captures, client, plan)
         replay.run()
-    except (Unusable, ValueError) as error:
+    except (StartupError, ValueError) as error:
         raise _CannotReplay(printable(str(error))) from None
     except OSError as error:
         raise _CannotReplay(f"{error.filename or path}: {error.strerror}") from None
@@ -89,14 +84,6 @@ def command(context: click.Context, /, path: Path, max_differing: float, **given
         only = f", only {' and '.join(left_out)}" if left_out else ""
         raise _CannotReplay(f"{path} holds no answered call{to_model}{only}")
     context.exit(0 if _report(replay, max_differing, left_out) else 1)
-
-
-def _key(key: str | None, path: str | None) -> str:
-    if path and not key:
-        key = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
-    if key and not re.fullmatch(r"[\x21-\x7e]+", key):
-        raise _CannotReplay("the API key holds more than printable ASCII with no spaces")
-    return key or ""
 
 
 def _report(replay: "Replay", max_differing: float, left_out: list[str]) -> bool:

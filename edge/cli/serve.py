@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import rich_click as click
@@ -10,6 +9,7 @@ from msgspec import structs
 
 from edge.api.access import is_loopback
 from edge.cli.flags import FlagsCommand, options
+from edge.cli.keys import check_key, read_key_file
 from edge.errors import StartupError
 from edge.repository.layout import examples_path, resolve
 from edge.repository.saved_state import default_state_dir
@@ -27,6 +27,9 @@ def command(paths: tuple[str, ...], **given: Any) -> None:
     from edge.cli.server import serve
 
     settings = _settle(paths, {name: value for name, value in given.items() if value not in (None, ())})
+    # A URI may hold a password, and handlers and other processors would inherit it.
+    for variable in ("EDGE_PAYLOAD_PROCESSOR", "MM_PAYLOAD_PROCESSORS"):
+        os.environ.pop(variable, None)
     serve(settings, lambda: [source for path in settings.model_repository for source in resolve(path)])
 
 
@@ -70,13 +73,10 @@ def _key(kind: str, given: dict[str, Any]) -> str:
     if path is not None:
         if key is not None:
             raise StartupError(f"give --{kind}-key or --{kind}-key-file, not both")
-        try:
-            key = Path(path).read_text(encoding="utf-8-sig", errors="replace").strip()
-        except OSError as error:
-            raise StartupError(f"--{kind}-key-file {path}: {error.strerror}") from None
+        key = read_key_file(kind, path)
     # click takes an empty variable for an unset one, but a secret that failed to expand must not open the server.
     if key is None and "" in (os.environ.get(f"EDGE_{kind.upper()}_KEY{suffix}") for suffix in ("", "_FILE")):
         key = ""
-    if key is not None and not re.fullmatch(r"[\x21-\x7e]+", key):
-        raise StartupError(f"the {kind} key is empty, or holds more than printable ASCII with no spaces")
+    if key is not None:
+        check_key(kind, key)
     return key or ""

@@ -14,6 +14,8 @@ from collections.abc import Callable, Sequence
 
 from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
 
+#: The command line that runs this program again, installed or as the single file.
+PROGRAM = (sys.executable,) if getattr(sys, "frozen", False) else (sys.executable, "-P", "-m", "edge")
 _READ_BYTES = 64 * 1024
 _MAX_LINE_BYTES = 4096
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
@@ -47,7 +49,6 @@ class Child:
         self._unsent = bytearray()
         self._finishing = False
         self._reaped = threading.Event()
-        program = [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "edge"]
         inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._socket, their_socket = socket.socketpair()
@@ -62,7 +63,7 @@ class Child:
             arguments = (os.getpid(), their_socket.fileno(), table_fd, row_index, *fds)
             # Its own session keeps Ctrl-C from it, and lets one signal end whatever it has started.
             self._process = subprocess.Popen(
-                [*program, CHILD_ARGUMENT, role, *map(str, arguments)],
+                [*PROGRAM, CHILD_ARGUMENT, role, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=their_output,
                 stderr=their_output,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as grpcclient
 
-from edge.cli.replay_compare import compare
+from edge.cli.replaying.compare import compare
 from edge.repository.layout import examples_path
 from edge.tensors import from_array
 from tests.payloads.watching import FIXTURES, captured, make_certificate

@@ -72,6 +72,7 @@ def test_each_mistake_is_one_line(server, closed_url):
         ((server.url,), "needs a key"),
         ((server.url, "--api-key", "other", "--watch"), "refused the key"),
         ((f"127.0.0.1:{server.ports['metrics']}",), "--http-port"),
+        ((closed_url.replace("//", "//user:hunter2@"),), f"no answer from {closed_url}: Connection refused"),
         ((closed_url,), "Connection refused"),
         (("http://127.0.0.1:port",), "expected http://HOST:PORT"),
     ]:

@@ -56,6 +56,11 @@ class Gated(Moody):
         while not os.path.exists(self.context.options["gate"]):
             time.sleep(0.01)
         super().process(payload)
+
+
+class Awaiting(Note):
+    async def process(self, payload):
+        pass
 """
 
 
@@ -234,6 +239,20 @@ def test_a_call_that_raises_crashes_or_hangs_costs_only_itself(home, tmp_path):
         assert server.stop() == 0
     expected = [[kind, value] for value in (1, 2, 3, 4) for kind in ("request", "response")]
     assert whole_lines(tmp_path / "notes")[:-1] == expected
+
+
+def test_an_async_processor_is_refused_and_not_counted_as_delivered(home):
+    label = "python:processors:Awaiting"
+    with serve(home, [label]) as server:
+        server.infer("echo", x=row(1))
+        server.wait_for_log("Awaiting cannot start: TypeError: processors:Awaiting.process is async")
+        assert metric(server, "delivered_calls_total", label) == 0
+
+
+def test_no_child_process_inherits_the_uris(watched):
+    children = psutil.Process(watched.process.pid).children()
+    assert len(children) == 5
+    assert not [child for child in children if "note://here" in str(child.environ())]
 
 
 def test_a_full_buffer_drops_whole_calls(home, tmp_path):

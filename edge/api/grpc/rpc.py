@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import grpc
 
-from edge.errors import EdgeError, quoted
+from edge.errors import EdgeError, InternalError, quoted
 from edge.inference import Headers
 from edge.logs import log
 
@@ -28,7 +28,7 @@ def presentable(error: Exception) -> EdgeError:
     if isinstance(error, EdgeError):
         return error
     log.error("a gRPC call failed", exc_info=error)
-    return EdgeError("internal error; the server's log has the details")
+    return InternalError()
 
 
 def error_text(error: EdgeError) -> str:

@@ -1,12 +1,10 @@
 """Runs an `edge serve` of one model version under trial settings, for no longer than this process lives."""
 
 import contextlib
-import http.client
 import os
 import secrets
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,10 +15,12 @@ from msgspec import Struct
 
 from edge._native.state_table import die_with_parent
 from edge.cli.benchmark.load import HOST
+from edge.cli.client import Client, NoAnswer
 from edge.errors import LoadError, StartupError
 from edge.repository.saved_state import SavedState, StateFile, Unregistered
 from edge.repository.spec import ModelSettings, ModelSpec
 from edge.telemetry.status import ModelStatus, ServerStatus
+from edge.workers.child import PROGRAM
 
 #: Keys of `model-config.yaml` that differ from the model's own. None stands for a key's default.
 Changes = Mapping[str, Any]
@@ -46,14 +46,11 @@ class Running(Struct, frozen=True):
 
     def call(self, method: str, path: str, headers: Mapping[str, str], body: bytes | None) -> tuple[int, bytes]:
         try:
-            with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=self.timeout_s)) as connection:
-                # A server that refuses a body may answer before it has all been sent.
-                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                    connection.request(method, path, body, dict(headers))
-                response = connection.getresponse()
-                return response.status, response.read()
-        except (OSError, http.client.HTTPException) as error:
-            raise LoadError(f"the server stopped answering: {error}") from None
+            with contextlib.closing(Client(self.timeout_s, url=f"{HOST}:{self.port}")) as client:
+                reply, content = client.call(method, path, body, headers)
+        except NoAnswer as error:
+            raise LoadError(f"the server stopped answering: {error.reason}") from None
+        return reply.status, content
 
     def status(self) -> ModelStatus:
         return msgspec.json.decode(self.call("GET", "/status", {}, None)[1], type=ServerStatus).models[0]
@@ -102,7 +99,6 @@ def _loaded_workers(status: ModelStatus) -> int:
 
 
 def _start(subject: Subject, log_path: Path) -> "subprocess.Popen[bytes]":
-    program = [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "edge"]
     flags = [
         f"--model-repository={subject.path}",
         "--model-control-mode=explicit",
@@ -130,7 +126,7 @@ def _start(subject: Subject, log_path: Path) -> "subprocess.Popen[bytes]":
     with log_path.open("wb") as log:
         # A group of its own keeps Ctrl-C from it.
         return subprocess.Popen(
-            [*program, "serve", *flags],
+            [*PROGRAM, "serve", *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -10,9 +10,10 @@ from msgspec import Struct
 from rich.console import Console
 from rich.progress import Progress
 
-from edge.cli.replay_compare import Difference, compare
-from edge.cli.replay_source import Captures
-from edge.cli.replay_target import Refused, Target
+from edge.cli.client import Client
+from edge.cli.replaying.compare import Difference, compare
+from edge.cli.replaying.source import Captures
+from edge.cli.replaying.target import Refused, infer
 from edge.payloads.messages import Call
 
 _EXAMPLES = 3
@@ -42,12 +43,12 @@ class Summary(Struct):
 
 
 class Replay:
-    def __init__(self, captures: Captures, target: Target, plan: Plan) -> None:
+    def __init__(self, captures: Captures, client: Client, plan: Plan) -> None:
         #: By a title such as "iris/1 -> iris/2".
         self.summaries: dict[str, Summary] = {}
         #: Calls that had failed when they were captured, and so have no answer to compare.
         self.skipped = 0
-        self._captures, self._target, self._plan = captures, target, plan
+        self._captures, self._client, self._plan = captures, client, plan
 
     def run(self) -> None:
         pending: deque[tuple[Call, Future[Difference]]] = deque()
@@ -61,7 +62,7 @@ class Replay:
                 self._count(*pending.popleft())
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-        self._target.close()
+        self._client.close()
 
     def _answered_calls(self) -> Iterator[Call]:
         for call in self._captures:
@@ -88,7 +89,7 @@ class Replay:
         return model, self._plan.version or (call.requested_version if model == call.model else "")
 
     def _ask(self, call: Call) -> Difference:
-        return compare(call.outputs, self._target.infer(*self._destination(call), call.inputs), self._plan.tolerance)
+        return compare(call.outputs, infer(self._client, *self._destination(call), call.inputs), self._plan.tolerance)
 
     def _count(self, call: Call, answer: "Future[Difference]") -> None:
         title = f"{call.model}/{call.version} -> {'/'.join(filter(None, self._destination(call)))}"

@@ -1,0 +1,45 @@
+"""Sends one captured request to a server again."""
+
+import time
+from collections.abc import Sequence
+from urllib.parse import quote
+
+import msgspec
+
+from edge.cli.client import Client
+from edge.errors import EdgeError, quoted
+from edge.tensors import Tensor
+from edge.wire.client import decode_response, encode_request
+from edge.wire.framing import HEADER_LENGTH
+
+_BUSY_DELAYS_S = (0.1, 0.5, 2.0)
+
+
+class Refused(Exception):
+    """This request got an error."""
+
+
+def infer(client: Client, model: str, version: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    path = f"/v2/models/{quote(model, safe='')}"
+    path += f"/versions/{quote(version, safe='')}/infer" if version else "/infer"
+    body, header_length = encode_request(inputs, binary=True)
+    headers = {} if header_length is None else {HEADER_LENGTH: str(header_length)}
+    reply, content = client.call("POST", path, body, headers)
+    for delay_s in _BUSY_DELAYS_S:
+        if reply.status != 503:
+            break
+        time.sleep(delay_s)
+        reply, content = client.call("POST", path, body, headers)
+    if reply.status != 200:
+        raise Refused(f"{reply.status}: {_message(content)}")
+    try:
+        return decode_response(content, reply.getheader(HEADER_LENGTH))
+    except EdgeError as error:
+        raise Refused(f"the reply cannot be read: {error}") from None
+
+
+def _message(content: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(content)["error"])[:300]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return quoted(content.decode(errors="replace"))
