@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from edge.api.context import Context
 from edge.api.oip.inference import MODEL_PATHS
+from edge.api.responses import indented
 from edge.serving.health import why_model_not_ready, why_not_ready, why_unhealthy
 
 _READ = [HttpMethod.GET, HttpMethod.HEAD]
@@ -55,8 +56,8 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
     @route("/ping", http_method=_READ, tags=["Health"], summary="Every model has its workers, or is recovering")
     async def ping() -> Response[Ping]:
         """200, or 500 with the models that are short of workers. Replace a box by this."""
-        if reason := why_unhealthy(engine):
-            return Response(Ping("Unhealthy", f"unhealthy: {reason}"), status_code=500)
-        return Response(Ping("Healthy", "healthy"))
+        reason = why_unhealthy(engine)
+        body, status = (Ping("Unhealthy", f"unhealthy: {reason}"), 500) if reason else (Ping("Healthy", "healthy"), 200)
+        return indented(body, status) if context.settings.torchserve else Response(body, status_code=status)
 
     return [live, ready, model_ready, ping]

@@ -150,4 +150,5 @@ def test_booleans_take_every_spelling_and_flags_beat_variables(tmp_path):
     with Server(*arguments, env={"EDGE_ALLOW_GRPC": "1", "EDGE_TORCHSERVE": "Yes", "EDGE_ID": "box"}) as server:
         assert set(server.ports) == {"http", "torchserve-inference", "torchserve-management", "torchserve-metrics"}
         assert server.client.get("/v2").json()["name"] == "box"
+        assert '"status": "Healthy"' in server.client.get("/ping").text
         server.wait_for_log("GET '/v2' status=200")

@@ -6,7 +6,7 @@ from typing import Any
 
 from edge.api.http.call import Call
 from edge.api.replies import Respond, error_reply
-from edge.errors import EdgeError
+from edge.errors import InternalError
 from edge.logs import log
 
 _BREAKS_A_HEADER = re.compile(rb"[\r\n\0]")
@@ -47,7 +47,7 @@ async def run_app(app: Any, call: Call, scheme: str, respond: Respond) -> None:
             raise ValueError("a header holds a line break")
     except Exception:
         log.exception("the app failed")
-        respond(*error_reply(path, EdgeError("internal error; the server's log has the details")))
+        respond(*error_reply(path, InternalError()))
     else:
         respond(
             start["status"], b"".join(b"%b: %b\r\n" % header for header in headers), [each["body"] for each in bodies]

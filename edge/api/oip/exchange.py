@@ -9,7 +9,7 @@ from edge._native.batcher import Job
 from edge._native.http_text import server_timing
 from edge.api.context import LARGE_BYTES, Context
 from edge.api.replies import JSON_TYPE, Reply, Respond, error_reply
-from edge.errors import Cancelled, EdgeError
+from edge.errors import Cancelled, EdgeError, InternalError
 from edge.inference import Headers, InferRequest
 from edge.logs import log
 from edge.tensors import Signature
@@ -124,7 +124,7 @@ class Exchange:
     def _fail(self, error: BaseException) -> None:
         if not isinstance(error, EdgeError):
             log.error("an infer call failed", exc_info=error)
-            error = EdgeError("internal error; the server's log has the details")
+            error = InternalError()
         self._record(error)
         self._respond(*error_reply("", error))
 

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import msgspec
 from litestar import Response, delete, get, post, put
 from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath, FromQuery
 
 from edge.api.context import Context
-from edge.api.responses import HttpRequest, headers_of
+from edge.api.responses import HttpRequest, headers_of, indented
 from edge.api.torchserve.management_forms import (
     ListedModel,
     ModelDescription,
@@ -30,12 +29,6 @@ _PROCESSING = "Processing worker updates..."
 class MethodNotAllowed(EdgeError):
     status = 405
     torchserve_type = "MethodNotAllowedException"
-
-
-def _reply(body: object, status: int = 200) -> Response[Any]:
-    # Scripts written for TorchServe grep its indented replies line by line.
-    content = msgspec.json.format(msgspec.json.encode(body), indent=2) + b"\n"
-    return Response(content, status_code=status, media_type="application/json")
 
 
 def _parameters(schema: type) -> dict[str, Any]:
@@ -67,13 +60,13 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
             _count("next_page_token", next_page_token),
         )
         models = [ListedModel(name, registry.entry(name).origin) for name in registry.names()[first : first + size]]
-        return _reply(ModelList(next_page_token=str(first + size) if len(models) == size else None, models=models))
+        return indented(ModelList(next_page_token=str(first + size) if len(models) == size else None, models=models))
 
     @get(_MODEL_PATHS, tags=tags, summary="Describe a model")
     async def describe_model(model: FromPath[str], version: FromPath[str] = "") -> Response[list[ModelDescription]]:
         """Its default version, the one named, or with `all` each one."""
         entries = registry.entries(model) if version == "all" else [registry.entry(model, version)]
-        return _reply([describe(entry) for entry in entries])
+        return indented([describe(entry) for entry in entries])
 
     @post("/models", status_code=200, tags=tags, summary="Register a model", opt=_parameters(Registration))
     async def register(request: HttpRequest) -> Response[StatusReply]:
@@ -88,9 +81,9 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
             raise ModelNotFound(f"Model not found at: {url}; {error}") from None
         workers = spec.settings.min_workers
         if workers and not asked.synchronous:
-            return _reply(StatusReply(_PROCESSING), 202)
+            return indented(StatusReply(_PROCESSING), 202)
         status = f'Model "{spec.name}" Version: {spec.version} registered with {workers} initial workers'
-        return _reply(StatusReply(status if workers else f"{status}. It loads on its first request."))
+        return indented(StatusReply(status if workers else f"{status}. It loads on its first request."))
 
     @put(_MODEL_PATHS, status_code=202, tags=tags, summary="Scale or tune a model", opt=_parameters(Scaling))
     async def scale(request: HttpRequest, model: FromPath[str], version: FromPath[str] = "") -> Response[StatusReply]:
@@ -99,7 +92,7 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
         asked = read_parameters(Scaling, request.scope["query_string"], await request.body())
         deployment = await registry.adjust(model, version, asked.changes())
         if not asked.synchronous:
-            return _reply(StatusReply(_PROCESSING), 202)
+            return indented(StatusReply(_PROCESSING), 202)
         workers = deployment.spec.settings.min_workers if deployment else 0
         try:
             if deployment is None:
@@ -107,15 +100,15 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
             if workers:
                 await deployment.loaded(workers)
         except LoadError as error:
-            return _reply(StatusReply(f"Workers scaling in progress... ({error})"), 206)
+            return indented(StatusReply(f"Workers scaling in progress... ({error})"), 206)
         status = f"Workers scaled to {workers} for model: {model}"
-        return _reply(StatusReply(f"{status}, version: {version}" if version else status))
+        return indented(StatusReply(f"{status}, version: {version}" if version else status))
 
     @put("/models/{model:str}/{version:str}/set-default", tags=tags, summary="Choose a model's default version")
     async def set_default(request: HttpRequest, model: FromPath[str], version: FromPath[str]) -> Response[StatusReply]:
         check_change(request)
         await registry.set_default(model, version)
-        return _reply(StatusReply(f'Default version successfully updated for model "{model}" to "{version}"'))
+        return indented(StatusReply(f'Default version successfully updated for model "{model}" to "{version}"'))
 
     @delete(_MODEL_PATHS, status_code=200, tags=tags, summary="Unregister a version")
     async def unregister(
@@ -124,6 +117,6 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
         """The default version goes last. Requests that were accepted are answered first."""
         check_change(request)
         await registry.unregister(model, version)
-        return _reply(StatusReply(f'Model "{model}" unregistered'))
+        return indented(StatusReply(f'Model "{model}" unregistered'))
 
     return [list_models, describe_model, register, scale, set_default, unregister]
