@@ -5,7 +5,6 @@ from time import monotonic
 from edge.errors import EdgeError
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
-from edge.serving.scaling import RETRY_LOAD_S
 from edge.workers.health import can_infer, is_active, why_cannot_infer
 
 _SHUTTING_DOWN = "the server is shutting down"
@@ -15,12 +14,11 @@ def why_version_not_ready(deployment: Deployment) -> str:
     now, pool = monotonic(), deployment.pool
     if any(can_infer(worker.row, now) for worker in pool.workers):
         return ""
-    # Unloaded, or loading for a request, is how an on-demand model should be. A failure counts until the next try.
-    is_resting = deployment.on_demand and not any(worker.row.has_loaded for worker in pool.workers)
-    if is_resting and now - deployment.failed_at >= RETRY_LOAD_S:
-        return ""
     if pool.load_error:
         return f"cannot load: {pool.load_error}"
+    # Unloaded, or loading for a request, is how an on-demand model should be.
+    if deployment.on_demand and not any(worker.row.has_loaded for worker in pool.workers):
+        return ""
     if deployment.facts is None:
         return "loading"
     return f"no worker can infer ({', '.join(why_cannot_infer(worker.row) for worker in pool.workers)})"

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from contextlib import suppress
-from time import monotonic
 
 from msgspec import Struct
 
@@ -11,12 +10,13 @@ from edge.errors import Unavailable
 from edge.logs import log
 from edge.repository.spec import ModelSettings
 from edge.serving.deployment import Deployment
+from edge.workers.policy import MAX_RESTART_DELAY_S
 
 #: A queue that never empties for this long, with every worker loaded and busy, earns another worker.
 STANDING_QUEUE_S = 1.0
-#: After an on-demand model fails to load, its requests fail at once for this long.
+#: An on-demand model that cannot load is tried again after as long as it has been failing, from this up to the cap.
 RETRY_LOAD_S = 2.0
-#: And for this long it may use free room but evict nothing, or a broken model would empty the box.
+#: Where there is no free room it waits this long instead, or a broken model would empty the box.
 RETRY_EVICTION_S = 60.0
 _ROOM_CHECK_S = 0.01
 
@@ -42,10 +42,12 @@ class Scaler:
         self._resident: set[Deployment] = set()
         self._waiting: dict[Deployment, None] = {}
         self._backlog_since: dict[Deployment, float] = {}
+        self._failing_since: dict[Deployment, float] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def review(self, deployments: list[Deployment], now: float) -> None:
         """Called a few times a second with all that are served."""
+        self._retry_failed(deployments, now)
         backlog_since = {}
         for deployment in deployments:
             pool, settings = deployment.pool, deployment.spec.settings
@@ -57,7 +59,8 @@ class Scaler:
             waiting = deployment.batcher.waiting + deployment.awaited_by
             if waiting and not pool.free and pool.loaded_workers == len(pool.workers):
                 backlog_since[deployment] = self._backlog_since.get(deployment, now)
-            resting = [] if waiting else [worker for worker in pool.workers if not worker.working_since]
+            is_on_trial = pool.load_error and not pool.loaded_workers
+            resting = [] if waiting or is_on_trial else [worker for worker in pool.workers if not worker.working_since]
             idle_s = now - min((worker.idle_since for worker in resting), default=now)
             count = wanted_workers(Load(len(pool.workers), now - backlog_since.get(deployment, now), idle_s), settings)
             if count != len(pool.workers):
@@ -73,16 +76,27 @@ class Scaler:
 
     def demand(self, deployment: Deployment) -> None:
         """Gets a model with no workers its first one, as soon as there is room."""
-        if deployment in self._waiting:
-            return
-        since_failure_s = monotonic() - deployment.failed_at
-        is_full = self._count_residents() + len(self._waiting) >= self._max_loaded
-        if since_failure_s < (RETRY_EVICTION_S if is_full else RETRY_LOAD_S):
+        if deployment.pool.load_error:
             raise deployment.down_error()
-        deployment.pool.load_error = ""
-        deployment.workers_changed()
         self._waiting[deployment] = None
         self._make_room_soon(0)
+
+    def _retry_failed(self, deployments: list[Deployment], now: float) -> None:
+        """No request asks for this: a model that cannot load is not ready, so a balancer sends it none."""
+        self._failing_since = {
+            each: self._failing_since.get(each, now) for each in deployments if each.on_demand and each.pool.load_error
+        }
+        # The longest wait first, so that a model that stays broken cannot keep the free room from one that is mended.
+        for deployment in sorted(self._failing_since, key=lambda each: each.failed_at):
+            if deployment.pool.workers:
+                continue
+            is_full = self._count_residents() + len(self._waiting) >= self._max_loaded
+            failing_s = deployment.failed_at - self._failing_since[deployment]
+            delay_s = RETRY_EVICTION_S if is_full else min(max(RETRY_LOAD_S, failing_s), MAX_RESTART_DELAY_S)
+            if now - deployment.failed_at >= delay_s:
+                self._waiting[deployment] = None
+                # A try in free room gives way to any request. One that has waited for an eviction gets to finish.
+                deployment.last_used = now if is_full else -math.inf
 
     def _count_residents(self) -> int:
         # Counted from the processes themselves, so that no failure can leave the count wrong.
@@ -99,7 +113,8 @@ class Scaler:
         self._timer = None
         self._count_residents()
         for deployment in list(self._waiting):
-            if deployment.pool.workers or deployment.is_idle or deployment.closed:
+            is_needed = deployment.pool.load_error or not deployment.is_idle
+            if deployment.pool.workers or deployment.closed or not is_needed:
                 del self._waiting[deployment]
             elif len(self._resident) < self._max_loaded and deployment not in self._resident:
                 del self._waiting[deployment]

@@ -68,12 +68,28 @@ def test_a_failed_load_evicts_once_keeps_the_count_and_heals(server, store):
     assert loaded(server) == {"m3", "m4", "m5"}
     assert index(server, "broken")[0]["state"] == "UNAVAILABLE"
     use(server, "m6")
-    server.wait_until(lambda: server.is_ready("broken"), "the next try to be due")
     assert ask(server, "broken").status_code == 503
     assert loaded(server) == {"m3", "m4", "m5", "m6"}
     put_model(store / "broken", 30)
-    server.wait_until(lambda: ask(server, "broken").status_code == 200)
+    assert control(server, "unload", "m6").status_code == 200
+    server.wait_until(lambda: server.is_ready("broken"), "a try in the free room")
     assert scale_of(server, "broken") == 30
+
+
+def test_a_broken_model_stays_not_ready_until_it_has_loaded_and_needs_no_request_to_heal(tmp_path):
+    # The idle timeout is shorter than a load, and must not end a try.
+    put_model(tmp_path / "net", 1, f"{ON_DEMAND}\nidleTimeout: 0.01").write_bytes(b"not a model")
+    with Server(tmp_path, "--no-allow-grpc") as server:
+        assert ask(server, "net").status_code == 503
+
+        def was_tried_again():
+            assert not server.is_ready()
+            return server.log.count("worker 0 cannot load") >= 2
+
+        server.wait_until(was_tried_again)
+        put_model(tmp_path / "net", 7)
+        server.wait_until(server.is_ready)
+        assert scale_of(server, "net") == 7
 
 
 def test_a_bad_file_does_not_replace_a_loaded_model(server, store):
