@@ -10,6 +10,7 @@ from edge.tensors import Shape
 
 #: Where a tensor lies in a slot: name, shape, offset and size in bytes. Its datatype is the signature's.
 Placement = tuple[str, Shape, int, int]
+DEFAULT_MAX_OUTPUT_BYTES = 512 << 20
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -25,6 +26,8 @@ class Start(Struct, frozen=True, tag=True):
     may_spin: bool
     #: For TensorRT engines. It may not exist yet, or be read-only.
     cache_dir: str
+    #: Of one run. The front copies outputs, and a few bytes of input can ask some models for any amount.
+    max_output_bytes: int = DEFAULT_MAX_OUTPUT_BYTES
 
 
 class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):

@@ -15,9 +15,9 @@ from edge.runtime.model import Arrays, RunFailure
 from edge.tensors import Tensor, numpy_dtype, pack_strings
 
 
-def serve(parent: Parent, ready: Ready) -> bool:
+def serve(parent: Parent, ready: Ready, max_output_bytes: int) -> bool:
     """Until the front says to stop (True) or the device breaks (False)."""
-    runner = _Runner(ready, *map(Slot, parent.fds[:2]))
+    runner = _Runner(ready, max_output_bytes, *map(Slot, parent.fds[:2]))
     run = runner.run_files if ready.handled else runner.run_tensors
     row = parent.row
     report: Done | Failed
@@ -38,7 +38,8 @@ def serve(parent: Parent, ready: Ready) -> bool:
 
 
 class _Runner:
-    def __init__(self, ready: Ready, input_slot: Slot, output_slot: Slot) -> None:
+    def __init__(self, ready: Ready, max_output_bytes: int, input_slot: Slot, output_slot: Slot) -> None:
+        self._max_output_bytes = max_output_bytes
         self._model = ready.model
         self._handled = ready.handled
         self._input_slot = input_slot
@@ -67,7 +68,7 @@ class _Runner:
                 size_bytes = self._write(pack_strings(text.encode() for text in array.flat), offset)
             else:
                 size_bytes = array.nbytes
-                view = self._output_slot.writable(offset + size_bytes)
+                view = self._room_for(offset + size_bytes)
                 np.ndarray(array.shape, array.dtype, view, offset)[...] = array
             placed.append((name, array.shape, offset, size_bytes))
             offset += size_bytes + -size_bytes % ALIGNMENT_BYTES
@@ -91,5 +92,10 @@ class _Runner:
         return Done(placed, run_s, row_failures)
 
     def _write(self, data: bytes | memoryview, offset: int) -> int:
-        self._output_slot.writable(offset + len(data))[offset : offset + len(data)] = data
+        self._room_for(offset + len(data))[offset : offset + len(data)] = data
         return len(data)
+
+    def _room_for(self, size_bytes: int) -> memoryview:
+        if size_bytes > self._max_output_bytes:
+            raise RunFailure("rejected", f"its outputs would be over the limit of {self._max_output_bytes >> 20} MiB")
+        return self._output_slot.writable(size_bytes)

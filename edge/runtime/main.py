@@ -36,13 +36,14 @@ def _work(parent: Parent) -> bool:
         from edge.runtime.batches import serve
         from edge.runtime.loading import load
 
-        ready = load(decode_start(message))
+        start = decode_start(message)
+        ready = load(start)
     except Exception as error:
         parent.send(encode(LoadFailed(_explain(error))))
         return False
     _settle_memory()
     parent.send(encode(ready.report))
-    return serve(parent, ready)
+    return serve(parent, ready, start.max_output_bytes)
 
 
 def _explain(error: Exception) -> str:

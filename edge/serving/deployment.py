@@ -12,15 +12,22 @@ from edge._native.batcher import Batcher, Budget, Job, complete
 from edge._native.counters import Counters
 from edge.errors import EdgeError, LoadError, ModelCrashed, Rejected, Unavailable
 from edge.inference import Batching, ModelFacts
-from edge.ipc.messages import Done, Failed, RowFailure
+from edge.ipc.messages import DEFAULT_MAX_OUTPUT_BYTES, Done, Failed, RowFailure
 from edge.logs import log
-from edge.repository.spec import ModelSpec
+from edge.repository.spec import ModelSpec, Padding
 from edge.serving.blame import Culprits, Verdict, after_death, after_failure
 from edge.serving.outcomes import Outcomes
+from edge.tensors import Tensor
 from edge.wire.validate import check_request
 from edge.workers.policy import Death
 from edge.workers.pool import Machine, Pool
 from edge.workers.worker import Worker
+
+# Padding is done on the loop, a piece at a time, and it only saves runs. A request past these gains nothing from it.
+_MAX_PADDED_PIECES = 4096
+_MAX_PADDED_BYTES = 16 << 20
+# What holding one output of one part of a split request costs, besides its data.
+_PART_OVERHEAD_BYTES = 256
 
 
 class Surroundings(Struct, frozen=True):
@@ -39,6 +46,7 @@ class Deployment:
         settings = spec.settings
         self.spec = spec
         self.counters = counters
+        self.max_output_bytes = max(DEFAULT_MAX_OUTPUT_BYTES, surroundings.max_model_queue_bytes)
         self.pool = Pool(surroundings.machine, spec, self)
         #: The pool's, except that batching may since have been turned off.
         self.facts: ModelFacts | None = None
@@ -86,8 +94,8 @@ class Deployment:
             tensors = check_request(request, facts.signature)
             if self.culprits.known and (error := self.culprits.find(request)):
                 raise error
-            if facts.batching.pads and self.spec.settings.padding:
-                tensors, job.true_length = padding.pad(tensors, self.spec.settings.padding)
+            if facts.batching.pads and (rules := self.spec.settings.padding) and _is_cheap_to_pad(tensors, rules):
+                tensors, job.true_length = padding.pad(tensors, rules)
             # An optional input replaces a weight, which has no rows to share out.
             alone = len(tensors) > self._required_inputs
         if not self.pool.workers:
@@ -170,6 +178,8 @@ class Deployment:
         self._advance()
         for failure in report.row_failures:
             self._fail_row(batch, failure)
+        if batch[0].whole:
+            self._bound_split(batch[0], batch[0].whole)
         jobs = complete(batch, report.run_s)
         if settings := self.spec.settings.padding:
             for job in jobs:
@@ -209,6 +219,13 @@ class Deployment:
             for job in self.batcher.all_waiting():
                 if error := self.culprits.find(job.request):
                     self.fail(job, error)
+
+    def _bound_split(self, part: Job, whole: Job) -> None:
+        """Each part may hold its rows' share of the limit, so a request that is too large ends at its first."""
+        size_bytes = sum(len(tensor.data) + _PART_OVERHEAD_BYTES for tensor in part.outputs)
+        if size_bytes * whole.rows > self.max_output_bytes * part.rows:
+            excess = f"would be over the limit of {self.max_output_bytes >> 20} MiB"
+            self.fail(part, Rejected(f"the outputs of {whole.rows} rows {excess}; send fewer rows at a time"))
 
     def _fail_row(self, batch: list[Job], failure: RowFailure) -> None:
         row = failure.row
@@ -252,3 +269,14 @@ class Deployment:
     def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _is_cheap_to_pad(tensors: list[Tensor], rules: Padding) -> bool:
+    for tensor in tensors:
+        if (rule := rules.inputs.get(tensor.name)) and rule.axis < len(tensor.shape):
+            size_bytes, length = len(tensor.data), tensor.shape[rule.axis]
+            if not size_bytes or math.prod(tensor.shape[: rule.axis]) > _MAX_PADDED_PIECES:
+                return False
+            if size_bytes // length * max(rules.buckets) > _MAX_PADDED_BYTES:
+                return False
+    return True

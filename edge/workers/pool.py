@@ -36,6 +36,8 @@ class Machine:
 
 
 class Consumer(Protocol):
+    max_output_bytes: int
+
     def facts_changed(self) -> None:
         """The model has loaded for the first time, or its files now hold another model."""
 
@@ -103,7 +105,8 @@ class Pool:
         device_ids = self.spec.settings.device_ids or (0,)
         threads, may_spin = self._machine.share_cores(self.spec)
         device_id = device_ids[worker.number % len(device_ids)]
-        return Start(self.spec, self.facts, device_id, threads, may_spin, self._machine.cache_dir)
+        cache_dir, max_output_bytes = self._machine.cache_dir, self._consumer.max_output_bytes
+        return Start(self.spec, self.facts, device_id, threads, may_spin, cache_dir, max_output_bytes)
 
     def loaded(self, worker: Worker, report: Loaded) -> None:
         self.load_error, self._deaths_while_loading = "", 0
