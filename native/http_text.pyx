@@ -3,7 +3,13 @@
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from libc.stdint cimport uint64_t
-from libcpp.string cimport string, to_string
+from libcpp.string cimport string
+
+
+cdef extern from "http_text.h" namespace "http_text":
+    void add_number(string &text, uint64_t number) except +
+    void add_server_timing(string &text, double queue_s, double run_s) except +
+    void end_head(string &text, size_t body_bytes, const char *request_id) except +
 
 
 cdef inline bytes as_bytes(const string &text):
@@ -15,21 +21,11 @@ cdef inline int add(string &text, bytes part) except -1:
     return 0
 
 
-cdef int add_milliseconds(string &text, double seconds) except -1:
-    cdef uint64_t microseconds = <uint64_t>(min(seconds, 1e9) * 1e6 + 0.5) if seconds > 0 else 0
-    text.append(to_string(microseconds // 1000)).append(b".").append(to_string(1000 + microseconds % 1000), 1, 3)
-    return 0
-
-
 def server_timing(double queue_s, double run_s, /):
     """The whole header line."""
     cdef string text
     text.reserve(96)
-    text.append(b"server-timing: queue;dur=")
-    add_milliseconds(text, queue_s)
-    text.append(b", run;dur=")
-    add_milliseconds(text, run_s)
-    text.append(b"\r\n")
+    add_server_timing(text, queue_s, run_s)
     return as_bytes(text)
 
 
@@ -41,9 +37,7 @@ def reply_head(bytes status_line not None, bytes date_line not None, bytes lines
     add(text, status_line)
     add(text, date_line)
     add(text, lines)
-    text.append(b"content-length: ").append(to_string(body_bytes)).append(b"\r\nx-request-id: ")
-    add(text, request_id)
-    text.append(b"\r\n\r\n")
+    end_head(text, body_bytes, request_id)
     return as_bytes(text)
 
 
@@ -66,12 +60,16 @@ def add_header(dict headers not None, bytes name not None, bytes value not None,
 
 @cython.final
 cdef class RequestIds:
-    cdef string prefix
+    cdef string text
+    cdef size_t prefix_bytes
     cdef uint64_t count
 
     def __init__(self, bytes prefix not None):
-        self.prefix = prefix
+        self.text = prefix
+        self.prefix_bytes = len(prefix)
 
     def next(self):
         self.count += 1
-        return as_bytes(self.prefix + to_string(self.count))
+        self.text.resize(self.prefix_bytes)
+        add_number(self.text, self.count)
+        return as_bytes(self.text)

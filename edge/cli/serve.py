@@ -8,6 +8,7 @@ import rich_click as click
 from msgspec import structs
 
 from edge.api.access import is_loopback
+from edge.cli import tuning
 from edge.cli.flags import FlagsCommand, options
 from edge.cli.keys import check_key, read_key_file
 from edge.errors import StartupError
@@ -24,6 +25,7 @@ def command(paths: tuple[str, ...], **given: Any) -> None:
     A PATH is a repository, one model's folder, an .onnx or .mar file, or hf://owner/repo[/file]. With none, the
     examples are served. Every flag has a variable: --http-port is EDGE_HTTP_PORT. --no-FLAG turns a boolean off.
     """
+    tuning.before_starting()
     from edge.cli.server import serve
 
     settings = _settle(paths, {name: value for name, value in given.items() if value not in (None, ())})

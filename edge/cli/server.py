@@ -1,11 +1,8 @@
 """Wires the parts into a running server, and takes them down in order."""
 
 import asyncio
-import contextlib
-import gc
 import logging
 import os
-import resource
 import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from edge.cli import systemd
+from edge.cli import systemd, tuning
 from edge.cli.ports import Port, authority, open_ports, tls_context
 from edge.logs import log, start_logging
 from edge.repository.layout import ModelSource
@@ -40,9 +37,6 @@ def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> N
     # As PID 1 there is no default action to rely on, and a download must be interruptible.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     start_logging(settings.log_format == "json", settings.log_level)
-    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     tls, ports = tls_context(settings), open_ports(settings)
     uvloop.run(_run(settings, find_models(), ports, tls))
 
@@ -89,9 +83,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     for port in ports:
         await http.listen(port.socket, port.areas)
     log.info("listening", extra={"fields": addresses})
-    # What exists now lives for ever, and need not be walked by every full collection.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    tuning.once_started()
     banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))
     notifier = asyncio.create_task(systemd.keep_informed(banner))
 

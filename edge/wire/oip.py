@@ -4,6 +4,7 @@ Every function here raises only EdgeError, and is safe to call from any thread.
 """
 
 import math
+from typing import cast
 
 import msgspec
 
@@ -26,6 +27,7 @@ from edge.wire.parameters import apply_parameters, requested_output
 from edge.wire.schemas import InferenceRequest, InferenceResponse, InferenceTensor
 
 _REQUEST = msgspec.json.Decoder(InferenceRequest)
+_RESPONSE = msgspec.json.Decoder(InferenceResponse)
 
 
 def decode_request(body: bytes, header_length: bytes | None, model: str, version: str) -> InferRequest:
@@ -96,3 +98,18 @@ def encode_response(
         else:
             entries.append(json_entry(tensor))
     return join_body(InferenceResponse(request.model, version, entries, request.id), binary)
+
+
+def locate_tensors(body: bytes, header_length: bytes | None, is_reply: bool) -> list[tuple[str, int, int, bool]]:
+    """Each tensor of a body that is known to be valid: its name, where its values start and end, and if as binary."""
+    text = body if header_length is None else split_body(body, header_length)[0]
+    entries = read_envelope(text, _RESPONSE).outputs if is_reply else read_envelope(text, _REQUEST).inputs
+    places, position = [], len(text)
+    for entry in entries:
+        if entry.parameters and (size := entry.parameters.binary_data_size) is not None:
+            places.append((entry.name, position, position + size, True))
+            position += size
+        else:
+            start, end, _ = cast(list[int], entry.data)
+            places.append((entry.name, start, end, False))
+    return places

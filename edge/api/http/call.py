@@ -5,6 +5,10 @@ from edge.errors import EdgeError
 
 
 class Call:
+    __slots__ = (
+        "chunks", "error", "headers", "held_bytes", "id", "keep_alive", "method", "size_bytes", "started", "target",
+    )  # fmt: skip
+
     def __init__(self, method: bytes, target: Target, headers: dict[bytes, bytes], id: bytes, keep_alive: bool) -> None:
         self.method = method
         self.target = target
@@ -19,6 +23,12 @@ class Call:
         self.error: EdgeError | None = None
         #: Set only for the access log.
         self.started = 0.0
+
+    def connection_line(self, keep_alive: bool) -> bytes:
+        if not keep_alive:
+            return b"connection: close\r\n"
+        # An HTTP/1.0 client keeps the connection only if it is told so.
+        return b"connection: keep-alive\r\n" if b"connection" in self.headers else b""
 
     def take_body(self) -> bytes:
         body = self.chunks[0] if len(self.chunks) == 1 else b"".join(self.chunks)

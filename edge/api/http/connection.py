@@ -9,10 +9,12 @@ from http import HTTPStatus
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
+from edge._native.batcher import Job
 from edge._native.http_text import reply_head
 from edge.api.context import LARGE_BYTES
 from edge.api.http.asgi import run_app
 from edge.api.http.call import Call
+from edge.api.http.express import Express
 from edge.api.http.reader import MIN_BYTES_PER_S, Reader
 from edge.api.oip.exchange import Exchange
 from edge.api.paths import Area
@@ -27,13 +29,12 @@ if TYPE_CHECKING:
 _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
 
 
-class Connection:
-    """An `asyncio.Protocol`, though a compiled class cannot inherit from that."""
-
+class Connection(asyncio.Protocol):
     def __init__(self, server: HttpServer, areas: frozenset[Area] | None) -> None:
         self._server = server
         self._areas = areas
         self._reader = Reader(server, self)
+        self._transport: asyncio.Transport
         self._call: Call | None = None
         #: What to cancel if the caller leaves.
         self._work: Exchange | asyncio.Task[None] | None = None
@@ -44,12 +45,23 @@ class Connection:
         #: As of the last sweep: bytes that the caller has yet to take, and by when it must have taken more.
         self.unsent_bytes = 0
         self._send_by = 0.0
+        self._express: Express | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._is_surplus = self._server.register(self)
+        if self._server.express and not self._server.logs_access:
+            self._express = Express(self, self._server, self._transport)
+            self._open_lane_if_at_rest()
+            # The transport then calls the native lane with no Python in between. It keeps the method that it finds.
+            self.data_received = self._express.lane.data_received  # type: ignore[method-assign]
+            self._transport.set_protocol(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self._express:
+            self._express.lane.hand_over()
+            self._express.lane.close()
+            self._express = None
         self._server.connections.discard(self)
         self._reader.detach()
         call, work, self._call, self._work = self._call, self._work, None, None
@@ -60,18 +72,20 @@ class Connection:
             self._server.release(each)
         self._pipeline.clear()
 
-    def data_received(self, data: bytes) -> None:
+    def read(self, data: bytes) -> None:
         self._reader.feed(data)
+        self._open_lane_if_at_rest()
 
-    def eof_received(self) -> None:
-        """The transport then closes: a caller that has shut its side counts as gone."""
+    data_received = read
 
     def pause_writing(self) -> None:
         self._write_paused = True
+        self._open_lane_if_at_rest()
 
     def resume_writing(self) -> None:
         self._write_paused = False
         self._advance()
+        self._open_lane_if_at_rest()
 
     def objection(self, call: Call) -> EdgeError | None:
         """Why a call will be refused, judged by its head alone."""
@@ -100,6 +114,12 @@ class Connection:
             self._pipeline.append(call)
             self._transport.pause_reading()
 
+    def take_over(self, call: Call, job: Job) -> None:
+        """Finishes a call that the native lane has begun."""
+        exchange = self._exchange(call)
+        self._call, self._work = call, exchange
+        exchange.resume(job)
+
     def respond(self, status: int, headers: bytes, chunks: Sequence[bytes | memoryview]) -> None:
         call, server = self._call, self._server
         if call is None:
@@ -109,11 +129,7 @@ class Connection:
         if call.held_bytes:
             server.release(call)
         keep_alive = call.keep_alive and server.keeps_connections
-        if not keep_alive:
-            headers += b"connection: close\r\n"
-        elif b"connection" in call.headers:
-            # An HTTP/1.0 client keeps the connection only if it is told so.
-            headers += b"connection: keep-alive\r\n"
+        headers += call.connection_line(keep_alive)
         size_bytes = 0
         for chunk in chunks:
             size_bytes += len(chunk)
@@ -132,9 +148,16 @@ class Connection:
             self._linger()
         elif self._pipeline:
             self._advance()
+        else:
+            self._open_lane_if_at_rest()
 
     def sweep(self, now: float) -> None:
         """Ends a connection that is too slow or has been idle too long."""
+        if self._express:
+            lane = self._express.lane
+            lane.hand_over()
+            if lane.has_replied:
+                lane.has_replied, self._last_reply = False, now
         settings = self._server.context.settings
         timeout_s = settings.http_idle_timeout_secs
         stall_s = settings.http_read_timeout_secs
@@ -181,10 +204,20 @@ class Connection:
             self.respond(*error_reply(target.path, call.error))
         elif target.method == HTTP_INFER and call.method == b"POST" and server.express:
             # The express lane: what the app's infer route does, without the cost of getting there.
-            exchange = self._work = Exchange(server.context, target.model, target.version, call.headers, self.respond)
+            if self._express:
+                self._express.begun.append(call)
+            exchange = self._work = self._exchange(call)
             exchange.start(call.take_body())
         else:
             self._work = server.start_task(run_app(server.app, call, server.scheme, self.respond))
+
+    def _exchange(self, call: Call) -> Exchange:
+        return Exchange(self._server.context, call.target.model, call.target.version, call.headers, self.respond)
+
+    def _open_lane_if_at_rest(self) -> None:
+        if self._express:
+            is_busy = self._call or self._pipeline or self._write_paused
+            self._express.lane.is_open = not is_busy and self._reader.is_between_calls
 
     def _advance(self) -> None:
         # A loop, because calls that are refused at once would otherwise nest as deep as the pipeline is long.

@@ -60,6 +60,10 @@ class Reader:
                     self._give_up(_head_too_large())
                 return
 
+    @property
+    def is_between_calls(self) -> bool:
+        return not self.began and self._parser is not None
+
     def check_time(self, now: float, timeout_s: float) -> None:
         if self.began:
             allowed_s = timeout_s + (self._call.size_bytes / MIN_BYTES_PER_S if self._call else 0)
@@ -82,7 +86,7 @@ class Reader:
     def detach(self) -> None:
         """Breaks the cycle with a connection that has closed, because the collector seldom runs."""
         self.stop()
-        self._connection = None  # type: ignore[assignment]
+        del self._connection
 
     def on_message_begin(self) -> None:
         self.began = self.last_heard

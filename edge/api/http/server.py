@@ -8,7 +8,7 @@ import ssl
 from collections.abc import Coroutine
 from email.utils import formatdate
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from edge._native.http_text import RequestIds
 from edge.api.context import LARGE_BYTES, Context
@@ -52,7 +52,7 @@ class HttpServer:
         """Serves these areas of the API on a socket; None for all."""
         handshake_s = self.context.settings.http_read_timeout_secs if self._tls else None
         listener = await self._loop.create_server(
-            lambda: cast(asyncio.Protocol, Connection(self, areas)),
+            lambda: Connection(self, areas),
             sock=bound,
             backlog=BACKLOG,
             ssl=self._tls,

@@ -17,14 +17,20 @@ from edge.wire.compression import choose_encoding, compress, inflate
 from edge.wire.oip import decode_raw_request, decode_request, encode_response
 
 _Result = TypeVar("_Result")
-_HEADER_LENGTH = b"inference-header-content-length"
-_BINARY_TYPE = b"content-type: application/octet-stream\r\n" + _HEADER_LENGTH + b": %d\r\n"
+HEADER_LENGTH = b"inference-header-content-length"
+_BINARY_TYPE = b"content-type: application/octet-stream\r\n" + HEADER_LENGTH + b": %d\r\n"
 # Smaller replies fit one packet anyway.
-_COMPRESS_FROM_BYTES = 1024
+COMPRESS_FROM_BYTES = 1024
+
+
+def content_lines(json_bytes: int | None) -> bytes:
+    return JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes
 
 
 class Exchange:
     """`respond` is called once, on the loop and perhaps before `start` returns, unless `cancel` comes first."""
+
+    __slots__ = ("_context", "_headers", "_job", "_model", "_pending", "_respond", "_version")
 
     def __init__(self, context: Context, model: str, version: str, headers: Headers, respond: Respond) -> None:
         self._context = context
@@ -37,7 +43,7 @@ class Exchange:
 
     def start(self, body: bytes) -> None:
         headers = self._headers
-        header_length = headers.get(_HEADER_LENGTH)
+        header_length = headers.get(HEADER_LENGTH)
         if header_length == b"0":
             self._start_raw(body)
         elif len(body) > LARGE_BYTES or b"content-encoding" in headers:
@@ -49,6 +55,14 @@ class Exchange:
                 self._fail(error)
             else:
                 self._submit(request)
+
+    def resume(self, job: Job) -> None:
+        """In place of `start`, for a request that has been submitted already, and may have ended."""
+        self._job = job
+        if job.on_done is None:
+            self._on_done(job)
+        else:
+            job.on_done = self._on_done
 
     def cancel(self) -> None:
         if self._job is not None:
@@ -72,7 +86,7 @@ class Exchange:
             body = inflate(body, encoding, self._context.settings.http_max_input_size)
         if raw_signature:
             return decode_raw_request(body, raw_signature, self._model, self._version)
-        return decode_request(body, self._headers.get(_HEADER_LENGTH), self._model, self._version)
+        return decode_request(body, self._headers.get(HEADER_LENGTH), self._model, self._version)
 
     def _submit(self, request: InferRequest) -> None:
         request.headers = self._headers
@@ -101,10 +115,9 @@ class Exchange:
     def _encode(self, job: Job) -> Reply:
         assert job.facts is not None
         chunks, json_bytes = encode_response(job.request, job.version, job.outputs, job.facts.signature)
-        headers = JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes
-        headers += server_timing(job.queue_s, job.run_s)
+        headers = content_lines(json_bytes) + server_timing(job.queue_s, job.run_s)
         accepted = self._headers.get(b"accept-encoding")
-        if accepted and sum(map(len, chunks)) >= _COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
+        if accepted and sum(map(len, chunks)) >= COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
             return 200, headers + b"content-encoding: %b\r\n" % encoding, [compress(chunks, encoding)]
         return 200, headers, chunks
 
