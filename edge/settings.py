@@ -64,7 +64,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = 64 * MIB
     max_connections: Annotated[int, _flag("Most HTTP connections.", "N", ge=1)] = 4096
     max_body_bytes: Annotated[
-        int, _flag("Most bytes of large HTTP bodies held at once; as much again for unsent replies.", "BYTES", ge=1)
+        int,
+        _flag("Most bytes of large bodies held at once; likewise for outputs and unsent replies.", "BYTES", ge=1),
     ] = 512 * MIB
     max_queued_requests: Annotated[int, _flag("Most waiting requests, over all models.", "N", ge=1)] = 16384
     max_queued_bytes: Annotated[

@@ -224,13 +224,15 @@ cdef class Batcher:
             self.enter(job, ALONE, 0)
         return True
 
-    def take(self, double now):
+    def take(self, double now, bint only_if_full=False):
         """The next batch that is due, or None. Call `expire` first."""
         cdef Lane lane, oldest = None
         cdef Job job, head = None
         cdef list batch
         cdef Py_ssize_t rows = 0, due_rows, row_limit = 0
         self.next_due = INFINITY
+        if only_if_full and self.retries:
+            return None
         while self.retries:
             batch = self.retries.popleft()
             for job in batch:
@@ -244,7 +246,7 @@ cdef class Batcher:
                 due_rows = self.due_rows(lane, job, now)
                 if due_rows >= 0:
                     oldest, head, row_limit = lane, job, due_rows
-        if oldest is None:
+        if oldest is None or (only_if_full and self.size and oldest.rows < oldest.row_limit):
             return None
         if not self.size:
             head.split = None

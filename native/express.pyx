@@ -123,7 +123,8 @@ cdef class RequestStencil:
                 inputs[hole.tensor] = Tensor(tensor[0], tensor[1], tensor[2], data)
         headers[b"x-request-id"] = next_request_id() if request_id is None else request_id
         return InferRequest(
-            self.model, self.version, inputs, id, self.outputs, self.binary_outputs, self.timeout_s, self.method, headers
+            self.model, self.version, inputs, id, self.outputs, self.binary_outputs, self.timeout_s, self.method,
+            headers,
         )
 
 

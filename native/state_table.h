@@ -17,7 +17,7 @@
 // writer that dies between two stores leaves nothing torn.
 enum Field {
     // Written by the supervisor.
-    PID, STATE, DEVICE, HAS_LOADED, RECOVERING_SINCE,
+    PID, STATE, DEVICE, HAS_LOADED, RECOVERING_SINCE, RECALLED_RUN,
     // Written by the child, and by the supervisor only while there is no child.
     HEARTBEAT, BUSY_SINCE, RUNS_BEGUN, MEMORY_BYTES,
     FIELD_COUNT

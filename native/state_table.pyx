@@ -21,7 +21,7 @@ cdef extern from "<sys/prctl.h>":
 
 cdef extern from "state_table.h":
     enum Field:
-        PID, STATE, DEVICE, HAS_LOADED, RECOVERING_SINCE, HEARTBEAT, BUSY_SINCE, RUNS_BEGUN, MEMORY_BYTES
+        PID, STATE, DEVICE, HAS_LOADED, RECOVERING_SINCE, RECALLED_RUN, HEARTBEAT, BUSY_SINCE, RUNS_BEGUN, MEMORY_BYTES
 
     cppclass RowData:
         int64_t get(Field field)
@@ -110,11 +110,16 @@ cdef class Row:
     def recovering_since(self, double value):
         self.data.set(RECOVERING_SINCE, <int64_t>(value * 1e9))
 
+    def recall_run(self, int64_t number):
+        """Asks the child to skip its run of this number. It may be too late."""
+        self.data.set(RECALLED_RUN, number)
+
     def clear_child(self):
         """Forgets what a child wrote. Only for a row whose child is gone."""
         self.data.set(HEARTBEAT, 0)
         self.data.set(BUSY_SINCE, 0)
         self.data.set(RUNS_BEGUN, 0)
+        self.data.set(RECALLED_RUN, 0)
         self.data.set(MEMORY_BYTES, 0)
         self.data.forget_life()
 
@@ -149,8 +154,10 @@ cdef class Row:
         self.beating = True
 
     def begin_run(self):
+        """Returns whether the run is still wanted."""
         self.data.set(BUSY_SINCE, monotonic_ns())
         self.data.set(RUNS_BEGUN, self.data.get(RUNS_BEGUN) + 1)
+        return self.data.get(RUNS_BEGUN) != self.data.get(RECALLED_RUN)
 
     def end_run(self):
         self.data.set(BUSY_SINCE, 0)

@@ -4,16 +4,29 @@ from collections.abc import Callable, Sequence
 
 from msgspec import json
 
+from edge._native.batcher import Job
+from edge._native.http_text import server_timing
 from edge.api.paths import is_torchserve
 from edge.errors import EdgeError
+from edge.wire.compression import choose_encoding, compress
 
 JSON_TYPE = b"content-type: application/json\r\n"
+#: Smaller replies fit one packet anyway.
+COMPRESS_FROM_BYTES = 1024
 
 #: Status; header lines, each ending in CRLF, without the length; the body in pieces.
 Reply = tuple[int, bytes, Sequence[bytes | memoryview]]
 Respond = Callable[[int, bytes, Sequence[bytes | memoryview]], None]
 
 _EXTRA_HEADERS = {401: b"www-authenticate: Bearer\r\n", 503: b"retry-after: 1\r\n"}
+
+
+def answer_reply(job: Job, content_lines: bytes, chunks: Sequence[bytes | memoryview]) -> Reply:
+    headers = content_lines + server_timing(job.queue_s, job.run_s)
+    accepted = job.request.headers.get(b"accept-encoding")
+    if accepted and sum(map(len, chunks)) >= COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
+        return 200, headers + b"content-encoding: %b\r\n" % encoding, [compress(chunks, encoding)]
+    return 200, headers, chunks
 
 
 def error_reply(path: str, error: EdgeError) -> Reply:

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -61,12 +60,13 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     await asyncio.sleep(0)
     from edge.api.access import Access
     from edge.api.app import create_app
+    from edge.api.codec_threads import CodecThreads
     from edge.api.context import Context
     from edge.api.http.server import HttpServer
     from edge.cli.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
 
-    threads = ThreadPoolExecutor(max(1, min(8, engine.machine.cores - 1)), thread_name_prefix="codec")
+    threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
     access = Access(settings.api_key, settings.admin_key)
     context = Context(settings, engine, catalog, access, Metrics(settings, engine, capture), threads)
     http = HttpServer(context, create_app(context), tls)

@@ -34,6 +34,8 @@ class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):
     """One batch, in the input slot, in signature order. It is answered with `Done` or `Failed`."""
 
     inputs: list[Placement]
+    #: Which of the worker's pairs of slots it uses.
+    slots: int = 0
 
 
 class Loaded(Struct, frozen=True, tag=True, array_like=True):

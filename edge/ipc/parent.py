@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import select
 import signal
 import struct
 from collections.abc import Sequence
@@ -13,27 +14,38 @@ from edge._native.state_table import Row, die_with_parent
 CHILD_ARGUMENT = "_child"
 #: Each message on the socket follows its length.
 FRAME_LENGTH = struct.Struct("<I")
+_READ_BYTES = 64 * 1024
 
 
 class Parent:
     def __init__(self, socket_fd: int, row: Row, fds: Sequence[int]) -> None:
         self.row = row
-        #: Descriptors for the role. A model worker gets its input slot, then its output slot.
+        #: Descriptors for the role. A model worker gets pairs of an input slot and an output slot.
         self.fds = fds
-        self._reader = open(socket_fd, "rb", closefd=False)  # noqa: SIM115
         self._socket_fd = socket_fd
+        self._received = bytearray()
+        # A blocked read would also be woken, for nothing, each time that the front takes a message.
+        self._readable = select.poll()
+        self._readable.register(socket_fd, select.POLLIN)
 
     def receive(self) -> bytes | None:
         """Waits for the next message. None means that the front wants this process to finish and exit."""
-        try:
-            prefix = self._reader.read(FRAME_LENGTH.size)
-            if len(prefix) < FRAME_LENGTH.size:
+        received = self._received
+        while True:
+            if len(received) >= FRAME_LENGTH.size:
+                end = FRAME_LENGTH.size + FRAME_LENGTH.unpack_from(received)[0]
+                if len(received) >= end:
+                    message = bytes(received[FRAME_LENGTH.size : end])
+                    del received[:end]
+                    return message
+            self._readable.poll()
+            try:
+                data = os.read(self._socket_fd, _READ_BYTES)
+            except ConnectionError:
                 return None
-            (size,) = FRAME_LENGTH.unpack(prefix)
-            message = self._reader.read(size)
-        except ConnectionError:
-            return None
-        return message if len(message) == size else None
+            if not data:
+                return None
+            received += data
 
     def send(self, message: bytes) -> None:
         frame = FRAME_LENGTH.pack(len(message)) + message

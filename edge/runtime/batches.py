@@ -17,14 +17,16 @@ from edge.tensors import Tensor, numpy_dtype, pack_strings
 
 def serve(parent: Parent, ready: Ready, max_output_bytes: int) -> bool:
     """Until the front says to stop (True) or the device breaks (False)."""
-    runner = _Runner(ready, max_output_bytes, *map(Slot, parent.fds[:2]))
-    run = runner.run_files if ready.handled else runner.run_tensors
+    slots = list(map(Slot, parent.fds))
+    runners = [_Runner(ready, max_output_bytes, *pair) for pair in zip(slots[::2], slots[1::2], strict=True)]
+    runs = [runner.run_files if ready.handled else runner.run_tensors for runner in runners]
     row = parent.row
     report: Done | Failed
     while (message := parent.receive()) is not None:
-        row.begin_run()
+        is_wanted = row.begin_run()
         try:
-            report = run(decode_run(message).inputs)
+            batch = decode_run(message)
+            report = runs[batch.slots](batch.inputs) if is_wanted else Done([], 0.0)
         except Exception as error:
             failure = classify(error)
             if failure.kind == "internal" and not isinstance(error, RunFailure):

@@ -26,6 +26,10 @@ from edge.workers.worker import Worker
 # Padding is done on the loop, a piece at a time, and it only saves runs. A request past these gains nothing from it.
 _MAX_PADDED_PIECES = 4096
 _MAX_PADDED_BYTES = 16 << 20
+# Under a backlog, a worker whose runs are this short is handed its next batch early: the wake-ups between two runs
+# would cost a tenth of its time. If the run in hand then drags on, that batch goes back to the queue.
+_SHORT_RUN_S = 0.02
+_RECALL_AFTER_S = 0.05
 # What holding one output of one part of a split request costs, besides its data.
 _PART_OVERHEAD_BYTES = 256
 
@@ -87,7 +91,7 @@ class Deployment:
 
     def admit(self, job: Job) -> None:
         """Queues a request, or raises EdgeError."""
-        request, facts = job.request, self.facts
+        request, facts, pool, batcher = job.request, self.facts, self.pool, self.batcher
         job.owner, job.version, job.facts = self, self.spec.version, facts
         tensors, alone = request.inputs, True
         if facts is not None:
@@ -98,15 +102,15 @@ class Deployment:
                 tensors, job.true_length = padding.pad(tensors, rules)
             # An optional input replaces a weight, which has no rows to share out.
             alone = len(tensors) > self._required_inputs
-        if not self.pool.workers:
+        if not pool.workers:
             self._demand(self)
         elif self._is_down:
             raise self.down_error()
         timeout_s = request.timeout_s
         job.deadline = job.arrived + (timeout_s if 0 < timeout_s < self._timeout_s else self._timeout_s)
-        if not self.batcher.add(job, tensors, alone):
-            raise Unavailable(f"Exceeds maximum queue size: {self.batcher.waiting} requests wait for '{request.model}'")
-        if self.pool.free or job.deadline < self._timer_at:
+        if not batcher.add(job, tensors, alone):
+            raise Unavailable(f"Exceeds maximum queue size: {batcher.waiting} requests wait for '{request.model}'")
+        if pool.free or job.deadline < self._timer_at or (pool.hungry and batcher.waiting >= batcher.size):
             self._advance()
 
     def fail(self, job: Job, error: EdgeError) -> None:
@@ -176,6 +180,10 @@ class Deployment:
         rows, gather_s = worker.rows, worker.gather_s
         # The worker gets its next batch before any reply is written.
         self._advance()
+        if worker.working_since and report.run_s < _SHORT_RUN_S and not worker.retiring:
+            self.pool.hungry.append(worker)
+            if self.batcher.waiting:
+                self._advance()
         for failure in report.row_failures:
             self._fail_row(batch, failure)
         if batch[0].whole:
@@ -189,25 +197,26 @@ class Deployment:
         self._outcomes.deliver(jobs)
 
     def failed(self, batch: list[Job], report: Failed) -> None:
-        if report.kind == "unsplittable" and (len(batch) > 1 or batch[0].whole):
+        if batch and report.kind == "unsplittable" and (len(batch) > 1 or batch[0].whole):
             self._stop_batching(report.message)
             for job in reversed(batch):
                 job.deadline = math.inf
                 self.batcher.unsplit(job)
-        else:
+        elif batch:
             # They reached a worker in time, and must not expire for a batch-mate's fault.
             for job in batch:
                 job.deadline = math.inf
             self._carry_out(after_failure(batch, report), batch)
         self._advance()
 
-    def lost(self, batch: list[Job], had_begun: bool, death: Death | None) -> None:
+    def lost(self, held: list[tuple[list[Job], bool]], death: Death | None) -> None:
         if death:
             self.last_death = death
             restarts = self.counters.restarts_by_cause
             restarts[death.cause] = restarts.get(death.cause, 0) + 1
-        if batch:
-            self._carry_out(after_death(batch, had_begun, death, monotonic()), batch)
+        for batch, had_begun in reversed(held):
+            if batch:
+                self._carry_out(after_death(batch, had_begun, death, monotonic()), batch)
 
     def _carry_out(self, verdict: Verdict, batch: list[Job]) -> None:
         self.batcher.retry(verdict.retries)
@@ -250,10 +259,15 @@ class Deployment:
                 self.fail(job, Unavailable(f"Request timeout expired after {job.queue_s * 1000:.0f} ms in the queue"))
         while free and (batch := batcher.take(now)):
             free.pop().run(batch, now)
+        while not free and self.pool.hungry and (batch := batcher.take(now, True)):
+            self.pool.hungry.pop().run(batch, now)
+            self._wake_by(now + _RECALL_AFTER_S)
         if batcher.waiting:
-            wake_at = min(batcher.next_deadline, batcher.next_due) if free else batcher.next_deadline
-            if wake_at < self._timer_at:
-                self._set_timer(wake_at)
+            self._wake_by(min(batcher.next_deadline, batcher.next_due) if free else batcher.next_deadline)
+
+    def _wake_by(self, when: float) -> None:
+        if when < self._timer_at:
+            self._set_timer(when)
 
     def _set_timer(self, when: float) -> None:
         if self._timer:
@@ -264,6 +278,12 @@ class Deployment:
     def _on_timer(self) -> None:
         # The loop's timers count whole milliseconds. One that fires early is just set again.
         self._timer, self._timer_at = None, math.inf
+        for worker in self.pool.workers + self.pool.leaving:
+            if monotonic() < (recall_at := worker.working_since + _RECALL_AFTER_S):
+                if worker.holds_two:
+                    self._wake_by(recall_at)
+            else:
+                self.batcher.retry([worker.recall()])
         self._advance()
 
     def _notify(self) -> None:

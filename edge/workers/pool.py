@@ -47,7 +47,7 @@ class Consumer(Protocol):
 
     def failed(self, batch: list[Job], report: Failed) -> None: ...
 
-    def lost(self, batch: list[Job], had_begun: bool, death: Death | None) -> None: ...
+    def lost(self, held: list[tuple[list[Job], bool]], death: Death | None) -> None: ...
 
 
 class Pool:
@@ -60,6 +60,8 @@ class Pool:
         self.workers: list[Worker] = []
         #: A stack, so that under light load the same few workers stay warm and the rest can be seen to be idle.
         self.free: list[Worker] = []
+        #: Busy, but with room for a second batch and a reason to be given one.
+        self.hungry: list[Worker] = []
         self._leaving: list[Worker] = []
         self._machine = machine
         self._consumer = consumer
@@ -119,16 +121,14 @@ class Pool:
         self._consumer.workers_changed()
 
     def answered(self, worker: Worker, batch: list[Job], report: Done, received: float) -> None:
-        if not worker.retiring:
-            self.free.append(worker)
+        self._release(worker)
         self._consumer.answered(worker, batch, report, received)
 
     def failed(self, worker: Worker, batch: list[Job], report: Failed) -> None:
-        if not worker.retiring:
-            self.free.append(worker)
+        self._release(worker)
         self._consumer.failed(batch, report)
 
-    def stopped(self, worker: Worker, batch: list[Job], had_begun: bool, death: Death | None) -> None:
+    def stopped(self, worker: Worker, held: list[tuple[list[Job], bool]], death: Death | None) -> None:
         self._withdraw(worker)
         if death and worker.row.state == FAILED:
             self._deaths_while_loading += 1
@@ -137,15 +137,22 @@ class Pool:
                 self.load_error = (
                     death.detail.removeprefix("cannot load: ") if is_certain else f"its worker {death.detail}"
                 )
-        self._consumer.lost(batch, had_begun, death)
+        self._consumer.lost(held, death)
         # The request that did it has had its answer. Backing off would make others wait for a row of such requests.
-        if had_begun and len(batch) == 1 and not batch[0].wanted:
+        if any(had_begun and len(batch) == 1 and not batch[0].wanted for batch, had_begun in held):
             worker.excuse_failures()
         self._consumer.workers_changed()
 
     def _withdraw(self, worker: Worker) -> None:
-        if worker in self.free:
-            self.free.remove(worker)
+        for offered in (self.free, self.hungry):
+            if worker in offered:
+                offered.remove(worker)
+
+    def _release(self, worker: Worker) -> None:
+        if worker in self.hungry:
+            self.hungry.remove(worker)
+        if not (worker.retiring or worker.working_since):
+            self.free.append(worker)
 
     def _adopt(self, source: Worker, report: Loaded) -> None:
         name = f"{self.spec.name}/{self.spec.version}"
@@ -161,6 +168,7 @@ class Pool:
         )
         # No two workers of one deployment may answer with different weights.
         self.free.clear()
+        self.hungry.clear()
         for worker in (*self.workers, *self.leaving):
             if worker is not source and self.facts:
                 worker.kill(None)

@@ -131,9 +131,12 @@ class Seat:
         change_state(self.row, BUSY)
         self.working_since = now
 
-    def end_work(self) -> None:
-        self.working_since = 0.0
+    def end_work(self, next_since: float = 0.0) -> None:
+        """With `next_since`, the process has gone straight on to more work."""
+        self.working_since = next_since
         self.failures_in_a_row = 0
+        if next_since:
+            return
         if self.retiring:
             self._dismiss()
         else:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Protocol
 
+from msgspec import Struct
+
 from edge._native.batcher import Job, gather, scatter
 from edge.ipc import messages
 from edge.ipc.messages import Done, Failed, Loaded, Run, Start
@@ -15,10 +17,20 @@ from edge.workers.states import STARTING
 from edge.workers.supervisor import Seat, Supervisor
 
 _UNSPLITTABLE = Failed("unsplittable", "an output does not have one row for each input row")
+_RECALLED = Failed("internal", "the batch was taken back")
+
+
+class _Sent(Struct, eq=False, gc=False):
+    #: Empty once it has been recalled.
+    batch: list[Job]
+    number: int
+    slots: int
+    rows: int = 0
+    gather_s: float = 0.0
 
 
 class Owner(Protocol):
-    """Each batch given to `run` comes back through exactly one of the last three calls."""
+    """Each batch given to `run` comes back through exactly one of the last three calls, or from `recall`."""
 
     def may_start(self, worker: "Worker") -> bool: ...
 
@@ -27,15 +39,18 @@ class Owner(Protocol):
     def loaded(self, worker: "Worker", report: Loaded) -> None: ...
 
     def answered(self, worker: "Worker", batch: list[Job], report: Done, received: float) -> None:
-        """The jobs have their outputs, and the worker can take another batch."""
+        """The jobs have their outputs."""
 
-    def failed(self, worker: "Worker", batch: list[Job], report: Failed) -> None: ...
+    def failed(self, worker: "Worker", batch: list[Job], report: Failed) -> None:
+        """The batch is empty if it was recalled."""
 
-    def stopped(self, worker: "Worker", batch: list[Job], had_begun: bool, death: Death | None) -> None:
-        """A process ended, with or without a batch. One that it had not begun cannot be what ended it."""
+    def stopped(self, worker: "Worker", held: list[tuple[list[Job], bool]], death: Death | None) -> None:
+        """A process ended. `held` has its batches in order, and whether it had begun each: if not, it is blameless."""
 
 
 class Worker(Seat):
+    """It has two pairs of slots, so that it can hold a second batch and start that the moment the first is done."""
+
     role = "worker"
 
     def __init__(
@@ -46,35 +61,50 @@ class Worker(Seat):
         #: What the current or last process said when it loaded.
         self.report: Loaded | None = None
         self.idle_since = monotonic()
-        #: Of the latest batch: its rows, and how long gathering it took.
+        #: Of the latest batch that it answered: its rows, and how long gathering it took.
         self.rows = 0
         self.gather_s = 0.0
         self._owner = owner
         self._slots: list[Slot] = []
-        self._batch: list[Job] = []
+        self._sent: list[_Sent] = []
         self._runs_sent = 0
 
+    @property
+    def holds_two(self) -> bool:
+        return len(self._sent) == 2 and bool(self._sent[1].batch)
+
     def run(self, batch: list[Job], now: float) -> None:
-        assert self.child
-        self._batch = batch
-        self._runs_sent += 1
-        self.begin_work(now)
+        assert self.child and len(self._sent) < 2
+        sent = _Sent(batch, self._runs_sent + 1, 1 - self._sent[0].slots if self._sent else 0)
+        if not self._sent:
+            self.begin_work(now)
+        self._sent.append(sent)
         try:
-            placements, self.rows = gather(batch, self._slots[0])
+            placements, sent.rows = gather(batch, self._slots[2 * sent.slots])
         except OSError as error:
             # Not from here: the owner would answer with the next batch, and nest as deep as its queue is long.
             report = Failed("out_of_memory", f"its slot cannot grow: {error.strerror}")
-            asyncio.get_running_loop().call_soon(self._fail_unsent, batch, report)
+            asyncio.get_running_loop().call_soon(self._fail_unsent, sent, report)
             return
-        self.gather_s = monotonic() - now
-        self.child.send(messages.encode(Run(placements)))
+        self._runs_sent += 1
+        sent.gather_s = monotonic() - now
+        self.child.send(messages.encode(Run(placements, sent.slots)))
+
+    def recall(self) -> list[Job]:
+        """Takes back the second batch, unless the worker has begun it."""
+        if not self.holds_two or not self.row.runs_begun < self._sent[1].number <= self._runs_sent:
+            return []
+        sent = self._sent[1]
+        self.row.recall_run(sent.number)
+        batch, sent.batch = sent.batch, []
+        return batch
 
     def may_start(self) -> bool:
         return self._owner.may_start(self)
 
     def open_descriptors(self) -> Sequence[int]:
         # New slots for each process: the old ones give their memory back, and a dying process cannot write to these.
-        for _ in ("inputs", "outputs"):
+        for _ in ("inputs", "outputs") * 2:
             self._slots.append(Slot())
         return [slot.fd for slot in self._slots]
 
@@ -85,21 +115,22 @@ class Worker(Seat):
     def on_message(self, message: bytes) -> None:
         received = monotonic()
         report = messages.decode_report(message)
-        batch = self._batch
-        if isinstance(report, Done) and batch and self.report:
-            has_rows = scatter(batch, self._slots[1], report.outputs, self.report.facts.signature.outputs)
-            self.idle_since = received
-            self._end_batch()
-            if has_rows:
-                self._owner.answered(self, batch, report, received)
+        if isinstance(report, Failed) and report.kind == "fatal":
+            self.kill(Death("device_error", f"lost its device: {report.message}"))
+        elif isinstance(report, Done | Failed) and self._sent and self.report:
+            sent, outputs = self._sent[0], self.report.facts.signature.outputs
+            if not sent.batch:
+                report = _RECALLED
+            elif isinstance(report, Done):
+                if not scatter(sent.batch, self._slots[2 * sent.slots + 1], report.outputs, outputs):
+                    report = _UNSPLITTABLE
+                self.rows, self.gather_s, self.idle_since = sent.rows, sent.gather_s, received
+            del self._sent[0]
+            self.end_work(received if self._sent else 0.0)
+            if isinstance(report, Done):
+                self._owner.answered(self, sent.batch, report, received)
             else:
-                self._owner.failed(self, batch, _UNSPLITTABLE)
-        elif isinstance(report, Failed) and batch:
-            if report.kind == "fatal":
-                self.kill(Death("device_error", f"lost its device: {report.message}"))
-            else:
-                self._end_batch()
-                self._owner.failed(self, batch, report)
+                self._owner.failed(self, sent.batch, report)
         elif isinstance(report, Loaded) and self.row.state == STARTING:
             self.report, self.row.device, self.idle_since = report, report.device, received
             self.became_ready()
@@ -112,15 +143,12 @@ class Worker(Seat):
     def on_stop(self, death: Death | None) -> None:
         while self._slots:
             self._slots.pop().close()
-        batch, self._batch = self._batch, []
-        self._owner.stopped(self, batch, self.row.runs_begun >= self._runs_sent, death)
+        held, self._sent = [(sent.batch, self.row.runs_begun >= sent.number) for sent in self._sent], []
+        self._owner.stopped(self, held, death)
 
-    def _fail_unsent(self, batch: list[Job], report: Failed) -> None:
-        if batch is self._batch:
-            self._runs_sent -= 1
-            self._end_batch()
-            self._owner.failed(self, batch, report)
-
-    def _end_batch(self) -> None:
-        self._batch = []
-        self.end_work()
+    def _fail_unsent(self, sent: _Sent, report: Failed) -> None:
+        if sent in self._sent:
+            self._sent.remove(sent)
+            if not self._sent:
+                self.end_work()
+            self._owner.failed(self, sent.batch, report)

@@ -1,6 +1,5 @@
 """The methods of Triton's gRPC service other than inference."""
 
-import asyncio
 from typing import Any
 
 import msgspec
@@ -80,7 +79,7 @@ class _Control:
 
     async def model_config(self, request: Any) -> Any:
         deployment, facts = await self._engine.describe(request.name, request.version)
-        return await asyncio.wrap_future(self._context.codec_threads.submit(_config_response, deployment.spec, facts))
+        return await self._context.codec_threads.run(lambda: _config_response(deployment.spec, facts))
 
     async def model_statistics(self, request: Any) -> Any:
         found = statistics(self._engine, request.name, request.version)

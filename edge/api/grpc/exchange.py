@@ -8,7 +8,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from edge._native.batcher import Job
-from edge.api.context import LARGE_BYTES, Context
+from edge.api.codec_threads import LARGE_BYTES, is_slow_to_encode, output_bytes
+from edge.api.context import Context
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import presentable
 from edge.errors import BadRequest, Cancelled, EdgeError
@@ -68,8 +69,8 @@ class Exchange:
         if job is None or self.error:
             return b""
         try:
-            if self._reply_bytes or any(output.classification for output in job.request.outputs):
-                return await asyncio.wrap_future(self._context.codec_threads.submit(_encode, job, serialise))
+            if is_slow_to_encode(job):
+                return await self._context.codec_threads.encode(job, lambda: _encode(job, serialise))
             return _encode(job, serialise)
         except Exception as error:
             self.error = presentable(error)
@@ -104,14 +105,11 @@ class Exchange:
             raise
         self._request_bytes = len(data)
         self._limits.request_bytes += len(data)
-        return await asyncio.wrap_future(self._context.codec_threads.submit(lambda: decode_request(self._parse(data))))
+        return await self._context.codec_threads.run(lambda: decode_request(self._parse(data)))
 
     def _on_done(self, job: Job) -> None:
         self.error = job.error
-        size_bytes = 0
-        for tensor in job.outputs:
-            size_bytes += len(tensor.data)
-        if size_bytes > LARGE_BYTES:
+        if (size_bytes := output_bytes(job)) > LARGE_BYTES:
             self._reply_bytes = size_bytes
             self._limits.reply_bytes += size_bytes
         if self._ended is not None and not self._ended.done():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, cast
 
 from edge._native.batcher import Job
 from edge._native.http_text import reply_head
-from edge.api.context import LARGE_BYTES
+from edge.api.codec_threads import LARGE_BYTES
 from edge.api.http.asgi import run_app
 from edge.api.http.call import Call
 from edge.api.http.express import Express
@@ -54,7 +54,7 @@ class Connection(asyncio.Protocol):
             self._express = Express(self, self._server, self._transport)
             self._open_lane_if_at_rest()
             # The transport then calls the native lane with no Python in between. It keeps the method that it finds.
-            self.data_received = self._express.lane.data_received  # type: ignore[method-assign]
+            self.data_received = self._express.lane.data_received  # type: ignore[assignment]
             self._transport.set_protocol(self)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import httptools
 
 from edge._native.http_text import add_header
-from edge.api.context import LARGE_BYTES
+from edge.api.codec_threads import LARGE_BYTES
 from edge.api.http.call import Call
 from edge.api.paths import UNREADABLE, read_target
 from edge.errors import BadRequest, EdgeError, HeadersTooLarge, RequestTimeout, TooLarge, Unavailable

@@ -11,7 +11,8 @@ from time import monotonic
 from typing import Any
 
 from edge._native.http_text import RequestIds
-from edge.api.context import LARGE_BYTES, Context
+from edge.api.codec_threads import LARGE_BYTES
+from edge.api.context import Context
 from edge.api.http.call import Call
 from edge.api.http.connection import Connection
 from edge.api.paths import Area

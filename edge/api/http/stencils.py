@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from edge._native.batcher import Job
 from edge._native.express import ReplyStencil, RequestStencil
 from edge.api.http.call import Call
-from edge.api.oip.exchange import COMPRESS_FROM_BYTES, HEADER_LENGTH, content_lines
+from edge.api.oip.exchange import HEADER_LENGTH, content_lines
+from edge.api.replies import COMPRESS_FROM_BYTES
 from edge.errors import EdgeError
 from edge.tensors import ITEM_BYTES, Tensor
 from edge.wire.oip import decode_request, encode_response, locate_tensors
@@ -45,7 +46,7 @@ def cut_request(message: bytes, call: Call, max_input_bytes: int) -> RequestSten
     holes = [(*found.span(1), kind, 0) for kind, pattern in _HEAD_HOLES.items() for found in re.finditer(pattern, head)]
     if body_holes is None or [hole[2] for hole in holes] not in (["content-length"], list(_HEAD_HOLES)):
         return None
-    holes += [(start, start, "body", 0), *((begin + start, end + start, *rest) for begin, end, *rest in body_holes)]
+    holes += [(start, start, "body", 0), *((start + at, start + end, kind, n) for at, end, kind, n in body_holes)]
     # The header that gives the JSON's length is fixed text, so then the body's length must be too.
     bounds = (len(body), len(body)) if header_length else (0, min(MAX_MESSAGE_BYTES, max_input_bytes))
     return RequestStencil(message, holes, request, *bounds)

@@ -2,29 +2,33 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from edge._native.batcher import Job
-from edge._native.http_text import server_timing
-from edge.api.context import LARGE_BYTES, Context
-from edge.api.replies import JSON_TYPE, Reply, Respond, error_reply
+from edge.api.codec_threads import LARGE_BYTES, is_slow_to_encode
+from edge.api.context import Context
+from edge.api.replies import JSON_TYPE, Reply, Respond, answer_reply, error_reply
 from edge.errors import Cancelled, EdgeError, InternalError
 from edge.inference import Headers, InferRequest
 from edge.logs import log
 from edge.tensors import Signature
-from edge.wire.compression import choose_encoding, compress, inflate
+from edge.wire.compression import inflate
 from edge.wire.oip import decode_raw_request, decode_request, encode_response
 
 _Result = TypeVar("_Result")
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_TYPE = b"content-type: application/octet-stream\r\n" + HEADER_LENGTH + b": %d\r\n"
-# Smaller replies fit one packet anyway.
-COMPRESS_FROM_BYTES = 1024
+# Binary tensors are not copied, so up to this size only the JSON before them takes any time.
+_QUICK_BINARY_BYTES = 4 << 20
 
 
 def content_lines(json_bytes: int | None) -> bytes:
     return JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes
+
+
+def _is_mostly_binary(body: bytes, header_length: bytes | None) -> bool:
+    return header_length is not None and len(header_length) < 5 and len(body) <= _QUICK_BINARY_BYTES
 
 
 class Exchange:
@@ -46,7 +50,7 @@ class Exchange:
         header_length = headers.get(HEADER_LENGTH)
         if header_length == b"0":
             self._start_raw(body)
-        elif len(body) > LARGE_BYTES or b"content-encoding" in headers:
+        elif b"content-encoding" in headers or (len(body) > LARGE_BYTES and not _is_mostly_binary(body, header_length)):
             self._decode_off_loop(body, None)
         else:
             try:
@@ -79,7 +83,7 @@ class Exchange:
         self._after(describing, lambda found: self._decode_off_loop(body, found[1].signature))
 
     def _decode_off_loop(self, body: bytes, raw_signature: Signature | None) -> None:
-        self._off_loop(self._context.codec_threads.submit(self._decode, body, raw_signature), self._submit)
+        self._after(self._context.codec_threads.run(partial(self._decode, body, raw_signature)), self._submit)
 
     def _decode(self, body: bytes, raw_signature: Signature | None) -> InferRequest:
         if encoding := self._headers.get(b"content-encoding"):
@@ -96,33 +100,21 @@ class Exchange:
         if job.error is not None:
             self._respond(*error_reply("", job.error))
             return
-        size_bytes = 0
-        for tensor in job.outputs:
-            size_bytes += len(tensor.data)
-        if size_bytes > LARGE_BYTES:
-            self._encode_off_loop(job)
-            return
         try:
+            if is_slow_to_encode(job):
+                encoded = self._context.codec_threads.encode(job, partial(self._encode, job))
+                self._after(encoded, lambda reply: self._respond(*reply))
+                return
             status, headers, chunks = self._encode(job)
         except Exception as error:
             self._fail(error)
         else:
             self._respond(status, headers, chunks)
 
-    def _encode_off_loop(self, job: Job) -> None:
-        self._off_loop(self._context.codec_threads.submit(self._encode, job), lambda reply: self._respond(*reply))
-
     def _encode(self, job: Job) -> Reply:
         assert job.facts is not None
         chunks, json_bytes = encode_response(job.request, job.version, job.outputs, job.facts.signature)
-        headers = content_lines(json_bytes) + server_timing(job.queue_s, job.run_s)
-        accepted = self._headers.get(b"accept-encoding")
-        if accepted and sum(map(len, chunks)) >= COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
-            return 200, headers + b"content-encoding: %b\r\n" % encoding, [compress(chunks, encoding)]
-        return 200, headers, chunks
-
-    def _off_loop(self, work: "Future[_Result]", then: Callable[[_Result], None]) -> None:
-        self._after(asyncio.wrap_future(work), then)
+        return answer_reply(job, content_lines(json_bytes), chunks)
 
     def _after(self, pending: "asyncio.Future[_Result]", then: Callable[[_Result], None]) -> None:
         def resume(_: object) -> None:

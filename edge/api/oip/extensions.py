@@ -1,6 +1,5 @@
 """Triton's extensions that only read (model configuration, statistics), and the refusal of those that Edge lacks."""
 
-import asyncio
 from typing import Any
 
 from litestar import get, route
@@ -43,7 +42,7 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
     async def config(model: FromPath[str], version: FromPath[str] = "") -> dict[str, Any]:
         """The settings in effect, as Triton's `ModelConfig`."""
         deployment, facts = await engine.describe(model, version)
-        return await asyncio.wrap_future(context.codec_threads.submit(_config_json, deployment.spec, facts))
+        return await context.codec_threads.run(lambda: _config_json(deployment.spec, facts))
 
     @get("/v2/models/stats", tags=["Metadata"], summary="Statistics of all models")
     async def all_statistics() -> Statistics:

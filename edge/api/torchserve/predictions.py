@@ -1,29 +1,24 @@
 """TorchServe's inference API: a file or plain JSON in, the model's answer out."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from litestar import Response, route
 from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
 
 from edge._native.batcher import Job
-from edge._native.http_text import server_timing
-from edge.api.context import LARGE_BYTES, Context
-from edge.api.replies import Reply
+from edge.api.codec_threads import LARGE_BYTES, is_slow_to_encode
+from edge.api.context import Context
+from edge.api.replies import Reply, answer_reply
 from edge.api.responses import HttpRequest, headers_of, response_from
-from edge.errors import Cancelled, EdgeError, ModelNotFound, VersionNotFound, quoted
+from edge.errors import Cancelled, EdgeError, InternalError, ModelNotFound, VersionNotFound, quoted
 from edge.inference import HTTP_PREDICTIONS, Headers, InferRequest
 from edge.tensors import Signature, Tensor
-from edge.wire.compression import choose_encoding, compress, inflate
+from edge.wire.compression import inflate
 from edge.wire.torchserve import JSON, Form, encode_json, encode_results
 from edge.wire.torchserve_body import decode_body
-
-_Result = TypeVar("_Result")
-# Smaller replies fit one packet anyway.
-_COMPRESS_FROM_BYTES = 1024
 
 
 def routes(context: Context) -> list[HTTPRouteHandler]:
@@ -43,11 +38,11 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
             context.engine.refuse(call, Cancelled("the caller left"))
             raise
         except Exception as error:
-            context.engine.refuse(call, error if isinstance(error, EdgeError) else EdgeError("internal error"))
+            context.engine.refuse(call, error if isinstance(error, EdgeError) else InternalError())
             raise
         job = await context.engine.infer(call)
-        is_large = sum(len(tensor.data) for tensor in job.outputs) > LARGE_BYTES
-        return response_from(await _run(context, partial(_encode, job, form), is_large))
+        encode = partial(_encode, job, form)
+        return response_from(await context.codec_threads.encode(job, encode) if is_slow_to_encode(job) else encode())
 
     return [predict]
 
@@ -63,15 +58,12 @@ async def _read(context: Context, call: InferRequest, request: HttpRequest) -> t
     body = await request.body()
     limit_bytes = context.settings.http_max_input_size
     decode = partial(_decode, body, call.headers, limit_bytes, facts.signature, deployment.spec.settings.handler)
-    return await _run(context, decode, len(body) > LARGE_BYTES or b"content-encoding" in call.headers)
+    is_slow = len(body) > LARGE_BYTES or b"content-encoding" in call.headers
+    return await context.codec_threads.run(decode) if is_slow else decode()
 
 
 def _shown(name: str) -> str:
     return quoted(name).replace("'", "")
-
-
-async def _run(context: Context, work: Callable[[], _Result], is_large: bool) -> _Result:
-    return await asyncio.get_running_loop().run_in_executor(context.codec_threads, work) if is_large else work()
 
 
 def _decode(
@@ -88,8 +80,4 @@ def _encode(job: Job, form: Form) -> Reply:
         body, content_type = encode_json(job.outputs, signature, form), JSON
     else:
         body, content_type = encode_results(job.outputs, form)
-    headers = b"content-type: %b\r\n" % content_type + server_timing(job.queue_s, job.run_s)
-    accepted = job.request.headers.get(b"accept-encoding")
-    if accepted and len(body) >= _COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
-        return 200, headers + b"content-encoding: %b\r\n" % encoding, [compress([body], encoding)]
-    return 200, headers, [body]
+    return answer_reply(job, b"content-type: %b\r\n" % content_type, [body])

@@ -1,0 +1,122 @@
+"""A connection that repeats one form of request, as the native lane sees it, and what interrupts that."""
+
+import contextlib
+import json
+import signal
+
+import numpy as np
+import pytest
+
+from tests.support import graphs
+from tests.support.raw_http import read_reply, request
+from tests.support.scrape import metric
+from tests.support.server import Server, tensor
+
+KEY = {"authorization": "Bearer key"}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    graphs.save(graphs.gather(), folder / "gather.onnx")
+    graphs.save(graphs.affine(shape=("n",)), folder / "waits/model.onnx")
+    (folder / "waits/model-config.yaml").write_text("maxBatchDelay: 50000\nbatchSize: 2")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    with Server(models, "--api-key", "key", headers=KEY) as server:
+        yield server
+
+
+def lookup(index, id="id-0", **headers):
+    body = f'{{"id":"{id}","inputs":[{{"name":"x","datatype":"INT64","shape":[1],"data":[{index}]}}]}}'
+    return request("/v2/models/gather/infer", body.encode(), **KEY | headers)
+
+
+def single(value):
+    return request("/v2/models/waits/infer", json.dumps({"inputs": [tensor("x", np.float32([value]))]}).encode(), **KEY)
+
+
+@contextlib.contextmanager
+def caller(server):
+    with server.connect() as connection, connection.makefile("rb") as replies:
+
+        def ask(data, count=1):
+            connection.sendall(data)
+            return [read_reply(replies) for _ in range(count)]
+
+        yield ask
+
+
+def first_values(replies):
+    return [body["outputs"][0]["data"][0] if status == 200 else status for status, _, body in replies]
+
+
+def waiting(server):
+    return metric(server, "nv_inference_pending_request_count", model="waits")
+
+
+def settle(server, ask):
+    """Repeats a request to `waits` until there are stencils for it, with a batch-mate each time."""
+    for value in range(5):
+        ask(single(value), count=0)
+        server.infer("waits", x=np.float32([0]))
+        assert first_values(ask(b"")) == [2 * value + 1]
+
+
+def test_each_reply_has_its_own_values_and_ids(server):
+    with caller(server) as ask:
+        replies = [ask(lookup(n % 10, f"id-{n * n}"))[0] for n in range(200)]
+    assert first_values(replies) == [n % 10 * 4 for n in range(200)]
+    assert [body["id"] for _, _, body in replies] == [f"id-{n * n}" for n in range(200)]
+    assert len({headers["x-request-id"] for _, headers, _ in replies}) == 200
+    assert len({frozenset(headers) for _, headers, _ in replies}) == 1
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        (lookup(99), [400]),
+        (lookup(1.5), [400]),
+        (lookup(1, authorization="Bearer kex"), [401]),
+        (lookup(2, id="é"), [8]),
+        (lookup(2) + lookup(3), [8, 12]),
+    ],
+    ids=["rejected", "malformed", "wrong key", "unusual id", "pipelined"],
+)
+def test_a_request_that_breaks_the_pattern_gets_the_general_answer(server, other, expected):
+    with caller(server) as ask:
+        for _ in range(2):
+            assert [first_values(ask(lookup(1))) for _ in range(5)] == [[4]] * 5
+            assert first_values(ask(other, len(expected))) == expected
+
+
+def test_a_request_sent_behind_one_in_flight_is_answered_after_it(server):
+    with caller(server) as ask:
+        settle(server, ask)
+        ask(single(10), count=0)
+        server.wait_until(lambda: waiting(server) == 1)
+        ask(lookup(3), count=0)
+        server.infer("waits", x=np.float32([0]))
+        assert first_values(ask(b"", count=2)) == [21, 12]
+
+
+def test_a_caller_that_leaves_takes_its_request_with_it(server):
+    with caller(server) as ask:
+        settle(server, ask)
+        ask(single(10), count=0)
+        server.wait_until(lambda: waiting(server) == 1)
+    server.wait_until(lambda: metric(server, "nv_inference_request_failure", model="waits", reason="CANCELED") == 1)
+    assert waiting(server) == 0
+
+
+def test_a_busy_connection_is_not_idle_and_is_closed_by_its_reply_at_shutdown(models):
+    flags = "--http-idle-timeout-secs", 2, "--shutdown-delay-secs", 20
+    with Server(models / "gather.onnx", *flags) as server, caller(server) as ask:
+        dates = set()
+        while len(dates) < 5:
+            dates.add(ask(lookup(1))[0][1]["date"])
+        server.process.send_signal(signal.SIGTERM)
+        server.wait_until(lambda: ask(lookup(1))[0][1].get("connection") == "close")
