@@ -38,7 +38,7 @@ SERVERS: tuple[Server, ...] = (
 
 
 def parse_options() -> argparse.Namespace:
-    parser = new_parser("bench", __doc__, rounds=3, seconds=3)
+    parser = new_parser("bench", __doc__, rounds=5, seconds=2)
     add_filter(parser, "--servers", [*(server.name for server in SERVERS), BARE])
     add_filter(parser, "--workloads", WORKLOADS)
     parser.add_argument(
@@ -73,13 +73,14 @@ def compare(
     model = load_model(workload.model)
     entrants: list[tuple[Series, Runs]] = []
     for server in servers:
-        if server.takes(workload):
+        # Changing headers matter to Edge alone.
+        if server.takes(workload) and (not workload.traced or server.name in ("edge", "empty-asgi")):
             with noting_failure(failures, f"{workload.name}, {server.name}, sweep"):
                 trials = sweep(server, workload, model, again=options.sweep_again)
                 deployment = Deployment(workload.model, model, trials[0].settings)
                 runs = measure_server(server, workload, deployment, options.seconds)
                 entrants.append((Series(workload.name, server.name, server.label, trials), runs))
-    if BARE in options.servers and workload.connections > 1:
+    if BARE in options.servers and workload.connections > 1 and not workload.traced:
         series = Series(workload.name, BARE, f"Bare ONNX Runtime loop, batch {BATCH_SIZE}")
         entrants.append((series, measure_bare(workload, options.seconds)))
     try:

@@ -15,6 +15,8 @@ class Workload(msgspec.Struct, frozen=True):
     connections: int
     #: The samples differ in length, so all are sent in turn. Otherwise one is repeated, which costs wrk least.
     mixed: bool = False
+    #: Each request has a trace header of its own, so none fits the express lane's stencils.
+    traced: bool = False
 
 
 WORKLOADS = {
@@ -22,6 +24,7 @@ WORKLOADS = {
     for workload in (
         Workload("small-1", "small MLP, JSON, 1 connection", "small", "json", 1),
         Workload("small-64", "small MLP, JSON, 64 connections", "small", "json", 64),
+        Workload("small-traced", "small MLP, JSON, 64 connections, changing headers", "small", "json", 64, traced=True),
         Workload("wide", "wide MLP, JSON, 64 connections", "wide", "json", 64),
         Workload("image-binary", "image, binary, 8 connections", "image", "binary", 8),
         Workload("image-json", "image, JSON, 8 connections", "image", "json", 8),

@@ -1,14 +1,15 @@
 -- Posts request bodies in turn, and prints the totals as one line of JSON.
--- Arguments, in pairs: a body's file, and the length of its JSON header (0 for plain JSON).
+-- Arguments, in threes: a body's file, the length of its JSON header, and a trace id (each 0 for none).
 
 function init(args)
   local requests = {}
   wrk.method = "POST"
-  for i = 1, #args, 2 do
+  for i = 1, #args, 3 do
     local file = assert(io.open(args[i], "rb"))
     wrk.body = file:read("*a")
     file:close()
     wrk.headers["Inference-Header-Content-Length"] = args[i + 1] ~= "0" and args[i + 1] or nil
+    wrk.headers["traceparent"] = args[i + 2] ~= "0" and args[i + 2] or nil
     requests[#requests + 1] = wrk.format()
   end
   -- Without request(), wrk builds its one request once and never calls Lua again.

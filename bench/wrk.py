@@ -38,7 +38,8 @@ class Load:
             body = encode_request(sample, workload.encoding)
             file = running.folder / f"{deployment.name}-{workload.name}-{index}.body"
             file.write_bytes(body.content)
-            self._arguments += [str(file), str(body.header_bytes)]
+            for trace in (f"00-{n:032x}-{n:016x}-01" for n in range(1, 252)) if workload.traced else ["0"]:
+                self._arguments += [str(file), str(body.header_bytes), trace]
 
     def warm_up(self, seconds: float | None = None) -> None:
         self._send(seconds or self._running.server.warmup_s)

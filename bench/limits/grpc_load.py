@@ -50,18 +50,28 @@ def grpc_throughput(plan: Plan) -> Finding:
     versions = {name: version for server in servers for name, version in server.install().items()}
     model = load_model("small")
     settings = {server: sweep(server, WORKLOADS["small-64"], model, again=False)[0].settings for server in servers}
-    results = {mode.name: {server.label: Rates() for server in servers} for mode in MODES}
+    entrants = [(server.label, server, settings[server]) for server in servers]
+    entrants.insert(1, (f"{edge.label}, `maxBatchDelay: 2`", edge, {"maxBatchDelay": 2}))
+    results = {mode.name: {label: Rates() for label, _, _ in entrants} for mode in MODES}
     for round_index in range(plan.rounds):
-        for server in in_turn(servers, round_index):
-            with serving(server, [Deployment("small", model, settings[server])]) as running:
+        for label, server, chosen in in_turn(entrants, round_index):
+            with serving(server, [Deployment("small", model, chosen)]) as running:
                 for mode in MODES:
-                    _measure(running, mode, plan.seconds, results[mode.name][server.label])
+                    try:
+                        _measure(running, mode, plan.seconds, results[mode.name][label])
+                    except BenchError as error:
+                        # Triton now and then drops h2load's streaming connections. That run is left out.
+                        if not isinstance(server, Triton):
+                            raise
+                        print(f"Left out: {label}, {mode.name}: {str(error).splitlines()[0]}")
     rows, verdicts = [], []
     for name, by_label in results.items():
         for label, rates in by_label.items():
+            if not rates.rate:
+                continue
             rows.append((name, label, spread(rates.rate), spread(rates.cpu_us)))
             ratio = median(by_label[edge.label].rate) / median(rates.rate)
-            if label != edge.label:
+            if not label.startswith(edge.label):
                 judged = (name, label) == ("unary", empty.label)
                 goal, met = ("0.8x", ratio >= 0.8) if judged else ("", None)
                 verdicts.append(Verdict(f"gRPC {name}: Edge against {label}", goal, f"{ratio:.2f}x", met))

@@ -1,12 +1,14 @@
 """A child process's link to the front: its messages, its row of the state table, and a life tied to the front's."""
 
 import faulthandler
+import math
 import os
 import select
 import signal
 import struct
 from collections.abc import Sequence
 from functools import partial
+from time import monotonic
 
 from edge._native.state_table import Row, die_with_parent
 
@@ -15,6 +17,7 @@ CHILD_ARGUMENT = "_child"
 #: Each message on the socket follows its length.
 FRAME_LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 * 1024
+_SPIN_S = 0.0003
 
 
 class Parent:
@@ -22,13 +25,14 @@ class Parent:
         self.row = row
         #: Descriptors for the role. A model worker gets pairs of an input slot and an output slot.
         self.fds = fds
+        self._last_wait_s = math.inf
         self._socket_fd = socket_fd
         self._received = bytearray()
         # A blocked read would also be woken, for nothing, each time that the front takes a message.
         self._readable = select.poll()
         self._readable.register(socket_fd, select.POLLIN)
 
-    def receive(self) -> bytes | None:
+    def receive(self, may_spin: bool = False) -> bytes | None:
         """Waits for the next message. None means that the front wants this process to finish and exit."""
         received = self._received
         while True:
@@ -38,7 +42,7 @@ class Parent:
                     message = bytes(received[FRAME_LENGTH.size : end])
                     del received[:end]
                     return message
-            self._readable.poll()
+            self._await_data(may_spin)
             try:
                 data = os.read(self._socket_fd, _READ_BYTES)
             except ConnectionError:
@@ -51,6 +55,15 @@ class Parent:
         frame = FRAME_LENGTH.pack(len(message)) + message
         while frame:
             frame = frame[os.write(self._socket_fd, frame) :]
+
+    def _await_data(self, may_spin: bool) -> None:
+        """Waking a core takes longer than a small model's run, so it can stay awake while messages come fast."""
+        began = monotonic()
+        if may_spin and self._last_wait_s < _SPIN_S:
+            while not self._readable.poll(0) and monotonic() - began < _SPIN_S:
+                os.sched_yield()
+        self._readable.poll()
+        self._last_wait_s = monotonic() - began
 
 
 def join_parent(arguments: Sequence[str]) -> Parent:

@@ -15,17 +15,20 @@ from edge.runtime.model import Arrays, RunFailure
 from edge.tensors import Tensor, numpy_dtype, pack_strings
 
 
-def serve(parent: Parent, ready: Ready, max_output_bytes: int) -> bool:
+def serve(parent: Parent, ready: Ready, max_output_bytes: int, may_spin: bool) -> bool:
     """Until the front says to stop (True) or the device breaks (False)."""
     slots = list(map(Slot, parent.fds))
     runners = [_Runner(ready, max_output_bytes, *pair) for pair in zip(slots[::2], slots[1::2], strict=True)]
     runs = [runner.run_files if ready.handled else runner.run_tensors for runner in runners]
     row = parent.row
     report: Done | Failed
-    while (message := parent.receive()) is not None:
+    # One row at a time means a caller that waits for each answer. Under more load the cores have better uses.
+    was_one_row = False
+    while (message := parent.receive(may_spin and was_one_row)) is not None:
         is_wanted = row.begin_run()
         try:
             batch = decode_run(message)
+            was_one_row = not batch.inputs or batch.inputs[0][1][:1] <= (1,)
             report = runs[batch.slots](batch.inputs) if is_wanted else Done([], 0.0)
         except Exception as error:
             failure = classify(error)

@@ -43,7 +43,7 @@ def _work(parent: Parent) -> bool:
         return False
     _settle_memory()
     parent.send(encode(ready.report))
-    return serve(parent, ready, start.max_output_bytes)
+    return serve(parent, ready, start.max_output_bytes, start.may_spin)
 
 
 def _explain(error: Exception) -> str:
