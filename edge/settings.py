@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 MIB = 1024 * 1024
+#: How a boolean may be written, in lower case.
+BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 
 def _flag(description: str, metavar: str = "", *aliases: str, **bounds: Any) -> Meta:

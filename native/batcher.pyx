@@ -237,6 +237,7 @@ cdef class Batcher:
             batch = self.retries.popleft()
             for job in batch:
                 self.stop_waiting(job)
+                job.queue_s = now - job.arrived
             batch = [job for job in batch if is_wanted(job)]
             if batch:
                 return batch
@@ -492,14 +493,18 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
     return True
 
 
-def complete(list batch not None, double run_s):
-    """After `scatter`: ends and returns the requests that are now wholly answered, joining split ones."""
+def complete(list batch not None, double run_s, double held_s=0):
+    """After `scatter`: ends and returns the requests that are now wholly answered, joining split ones.
+
+    `held_s` is how long the batch waited in its worker, after it was taken.
+    """
     cdef Job job
     cdef Split split
     cdef list finished = []
     for job in batch:
         if not is_wanted(job):
             continue
+        job.queue_s += held_s
         split = job.split
         if split is not None:
             split.answers[job.part_index] = job.outputs

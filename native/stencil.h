@@ -56,7 +56,7 @@ struct Stencil {
 
     static bool read_length(std::string_view text, size_t &length) {
         auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), length);
-        return error == std::errc() && end == text.data() + text.size();
+        return text.size() < 10 && error == std::errc() && end == text.data() + text.size();
     }
 
     // One that means the same in a header and in a JSON string.

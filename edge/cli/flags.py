@@ -8,9 +8,7 @@ from typing import Any
 import rich_click as click
 from msgspec import Struct, inspect
 
-from edge.settings import Settings
-
-_BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
+from edge.settings import BOOLEANS, Settings
 
 #: What to do about flags of Triton and TorchServe that Edge lacks, and their patterns.
 _ADVICE = {
@@ -67,7 +65,7 @@ def flags() -> Iterator[Flag]:
 
 def _boolean(text: str | bool) -> bool:
     try:
-        return _BOOLEANS[str(text).strip().lower()]
+        return BOOLEANS[str(text).strip().lower()]
     except KeyError:
         raise ValueError(f"{text!r} is not true/false, 1/0, yes/no or on/off") from None
 
@@ -112,7 +110,7 @@ class FlagsCommand(click.RichCommand):
         booleans = {name for flag in flags() if isinstance(flag.kind, inspect.BoolType) for name in flag.names}
         spelled_out = []
         for argument, following in zip(args, [*args[1:], ""], strict=False):
-            if argument in booleans and following.lower() not in _BOOLEANS:
+            if argument in booleans and following.lower() not in BOOLEANS:
                 argument += "=true"
             elif argument.startswith("--no-") and f"--{argument[5:]}" in booleans:
                 argument = f"--{argument[5:]}=false"

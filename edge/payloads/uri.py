@@ -13,12 +13,12 @@ from msgspec import Struct, structs
 
 from edge.errors import StartupError, quoted
 from edge.inference import GRPC_INFER, GRPC_STREAM_INFER, HTTP_INFER, HTTP_PREDICTIONS
+from edge.settings import BOOLEANS
 
 ENTRY_POINT_GROUP = "edge.payload_processors"
 _METHODS = (HTTP_INFER, HTTP_PREDICTIONS, GRPC_INFER, GRPC_STREAM_INFER)
 # ModelMesh's manual writes `#predict` for inference.
 _ALL_METHODS = ("", "*", "predict")
-_BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _OWN_OPTIONS = ("sample", "errors_only", "timeout_secs")
 _DEFAULT_DISK_BYTES = 1024**3
 _LEAST_DISK_BYTES = 4096
@@ -134,9 +134,9 @@ def _number(options: dict[str, str], name: str, default: float, least: float, mo
 
 def _boolean(options: dict[str, str], name: str) -> bool:
     text = options.pop(name, "false")
-    if text.lower() not in _BOOLEANS:
+    if text.lower() not in BOOLEANS:
         raise ValueError(f"{name} is {quoted(text)}; expected true/false, 1/0, yes/no or on/off")
-    return _BOOLEANS[text.lower()]
+    return BOOLEANS[text.lower()]
 
 
 def _receiver(spec: ProcessorSpec, query: str, state_dir: str) -> ProcessorSpec:

@@ -188,7 +188,7 @@ class Deployment:
             self._fail_row(batch, failure)
         if batch[0].whole:
             self._bound_split(batch[0], batch[0].whole)
-        jobs = complete(batch, report.run_s)
+        jobs = complete(batch, report.run_s, worker.held_s)
         if settings := self.spec.settings.padding:
             for job in jobs:
                 if job.true_length >= 0:
@@ -259,9 +259,14 @@ class Deployment:
                 self.fail(job, Unavailable(f"Request timeout expired after {job.queue_s * 1000:.0f} ms in the queue"))
         while free and (batch := batcher.take(now)):
             free.pop().run(batch, now)
-        while not free and self.pool.hungry and (batch := batcher.take(now, True)):
-            self.pool.hungry.pop().run(batch, now)
-            self._wake_by(now + _RECALL_AFTER_S)
+        while not free and (hungry := self.pool.hungry):
+            if now - hungry[-1].working_since > _SHORT_RUN_S:
+                hungry.pop()
+            elif batch := batcher.take(now, True):
+                hungry.pop().run(batch, now)
+                self._wake_by(now + _RECALL_AFTER_S)
+            else:
+                break
         if batcher.waiting:
             self._wake_by(min(batcher.next_deadline, batcher.next_due) if free else batcher.next_deadline)
 

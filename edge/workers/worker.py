@@ -25,6 +25,7 @@ class _Sent(Struct, eq=False, gc=False):
     batch: list[Job]
     number: int
     slots: int
+    since: float
     rows: int = 0
     gather_s: float = 0.0
 
@@ -61,9 +62,9 @@ class Worker(Seat):
         #: What the current or last process said when it loaded.
         self.report: Loaded | None = None
         self.idle_since = monotonic()
-        #: Of the latest batch that it answered: its rows, and how long gathering it took.
+        #: Of the latest batch that it answered: its rows, how long gathering it took, and its wait behind another.
         self.rows = 0
-        self.gather_s = 0.0
+        self.gather_s = self.held_s = 0.0
         self._owner = owner
         self._slots: list[Slot] = []
         self._sent: list[_Sent] = []
@@ -75,7 +76,7 @@ class Worker(Seat):
 
     def run(self, batch: list[Job], now: float) -> None:
         assert self.child and len(self._sent) < 2
-        sent = _Sent(batch, self._runs_sent + 1, 1 - self._sent[0].slots if self._sent else 0)
+        sent = _Sent(batch, self._runs_sent + 1, 1 - self._sent[0].slots if self._sent else 0, now)
         if not self._sent:
             self.begin_work(now)
         self._sent.append(sent)
@@ -125,6 +126,7 @@ class Worker(Seat):
                 if not scatter(sent.batch, self._slots[2 * sent.slots + 1], report.outputs, outputs):
                     report = _UNSPLITTABLE
                 self.rows, self.gather_s, self.idle_since = sent.rows, sent.gather_s, received
+                self.held_s = self.working_since - sent.since
             del self._sent[0]
             self.end_work(received if self._sent else 0.0)
             if isinstance(report, Done):

@@ -12,10 +12,10 @@ from edge.tensors import Tensor
 
 def test_outputs_that_wait_to_be_encoded_are_bounded_and_give_their_room_back():
     job, gate = Job(InferRequest("m", "", []), None, 0.0), threading.Event()
-    job.outputs = [Tensor("y", "UINT8", (100,), bytes(100))]
+    job.outputs = [Tensor("y", "UINT8", (100_000,), bytes(100_000))]
 
     async def scenario():
-        threads = CodecThreads(1, max_output_bytes=250)
+        threads = CodecThreads(1, max_output_bytes=250_000)
         first, second = threads.encode(job, gate.wait), threads.encode(job, gate.wait)
         with pytest.raises(Unavailable):
             threads.encode(job, gate.wait)

@@ -175,6 +175,15 @@ def test_a_partial_batch_waits_from_its_oldest_request_to_the_microsecond():
     assert batcher.take(5) == jobs
 
 
+def test_only_a_full_batch_is_given_early_and_its_wait_in_the_worker_is_queue_time():
+    batcher = batcher_of(2)
+    first, second, _ = add_all(batcher, [(1,)] * 3)
+    assert [batcher.take(5, only_if_full=True), batcher.take(5, only_if_full=True)] == [[first, second], None]
+    batcher.retry([[second]])
+    assert batcher.take(9) == [second]
+    assert [job.queue_s for job in complete([first, second], 1.0, held_s=0.5)] == [5.5, 8.5]
+
+
 def test_a_preferred_size_does_not_wait():
     batcher = batcher_of(8, delay_s=99, preferred=(2, 4))
     jobs = add_all(batcher, [(1,)] * 5)

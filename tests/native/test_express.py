@@ -85,6 +85,11 @@ def test_whatever_a_request_stencil_accepts_the_general_code_decodes_alike(form)
     assert accepted > 20
 
 
+def test_a_length_padded_past_the_limit_on_headers_does_not_fit():
+    padded = FORMS["json"].replace(b"content-length: ", b"content-length: " + b"0" * 70_000)
+    assert stencil_of(FORMS["json"]).read(padded, bytes) is None
+
+
 @pytest.mark.parametrize(
     "data",
     [

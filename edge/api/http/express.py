@@ -44,9 +44,9 @@ class Express:
         pattern, headers = self._pattern, dict(job.request.headers)
         assert pattern is not None
         call = Call(pattern.method, pattern.target, headers, headers[b"x-request-id"], keep_alive=True)
-        if job.done and job.error is None:
-            if self._missed_replies % _MISSES_BETWEEN_CUTS == 0:
-                self.lane.replies = cut_reply(job, b"HTTP/1.1 200 OK\r\n" + call.connection_line(keep_alive=True))
-            self._missed_replies += 1
         self.lane.is_open = False
         self._connection.take_over(call, job)
+        if job.done and job.error is None:
+            self._missed_replies += 1
+            if self._missed_replies % _MISSES_BETWEEN_CUTS == 1:
+                self.lane.replies = cut_reply(job, b"HTTP/1.1 200 OK\r\n" + call.connection_line(keep_alive=True))

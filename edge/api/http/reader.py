@@ -44,7 +44,7 @@ class Reader:
     def feed(self, data: bytes) -> None:
         while (parser := self._parser) is not None:
             self.last_heard = self._server.now
-            self._swallowed_bytes += len(data)
+            self._swallowed_bytes = len(data) + (self._swallowed_bytes if self.began else 0)
             try:
                 parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
