@@ -17,6 +17,7 @@ extensions = [
     )
     for source in sorted(Path("native").glob("*.pyx"))
 ]
+directives = {"language_level": 3, "auto_pickle": False, "autotestdict": False}
 # An example has the script that made it, which tells it from a user's own model in the same folder.
 examples = [path for script in Path("models").glob("*/build.py") for path in script.parent.iterdir() if path.is_file()]
 
@@ -35,7 +36,7 @@ class BuildWithExamples(build_py):
 
 
 setup(
-    ext_modules=cythonize(extensions, build_dir="build/cython", language_level=3),
+    ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=directives),
     cmdclass={"build_py": BuildWithExamples},
     options={"build_ext": {"parallel": True}},
 )

@@ -13,10 +13,12 @@ from libc.string cimport memcpy
 from collections import deque
 from math import prod
 
-from edge.ipc.slot import ALIGNMENT_BYTES
-from edge.tensors import ITEM_BYTES, Tensor
+import edge.ipc.slot
+import edge.tensors
 
-cdef Py_ssize_t ALIGNMENT = ALIGNMENT_BYTES
+cdef Py_ssize_t ALIGNMENT = edge.ipc.slot.ALIGNMENT_BYTES
+cdef dict ITEM_BYTES = edge.tensors.ITEM_BYTES
+cdef object Tensor = edge.tensors.Tensor
 # Below this, giving up the GIL and getting it back costs more than the copy.
 cdef Py_ssize_t LARGE_COPY_BYTES = 256 * 1024
 cdef object ALONE = "alone", SPLIT = "split"

@@ -1,4 +1,3 @@
-# cython: autotestdict=False
 """Tensor data to and from JSON, and the checks on tensors that are too slow in Python.
 
 Bad input raises ValueError, with a message fit for the caller. Nothing here keeps state, and large data is handled with

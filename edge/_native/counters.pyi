@@ -17,7 +17,6 @@ class Runs:
 
 @final
 class Counters:
-    def __init__(self) -> None: ...
     @property
     def successes(self) -> int: ...
     @property
