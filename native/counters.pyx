@@ -34,7 +34,7 @@ cdef class Counters:
     cdef readonly dict failures_by_reason, runs_by_rows, restarts_by_cause
     cdef int64_t latencies[BOUNDS + 1]
 
-    def __init__(self):
+    def __cinit__(self):
         self.failures_by_reason = dict.fromkeys(("REJECTED", "CANCELED", "BACKEND", "OTHER"), 0)
         self.runs_by_rows = {}
         self.restarts_by_cause = {}
