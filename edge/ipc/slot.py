@@ -25,7 +25,12 @@ class Slot:
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = create_memory("edge-slot", _INITIAL_BYTES) if fd is None else fd
-        self._view = memoryview(b"")
+        # A mapping takes a descriptor, and a shortage of those should fail a start rather than a request.
+        try:
+            self._map()
+        except OSError:
+            os.close(self.fd)
+            raise
 
     def writable(self, size_bytes: int) -> memoryview:
         """The whole slot, grown to at least this size. Pages cost memory only once they are written."""
