@@ -1,10 +1,13 @@
 """Measures what payload processors cost: a stuck one, one that samples 1%, and one that captures everything."""
 
 import math
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import msgspec
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.figures import RUN_COLUMNS, Run, Verdict, number, run_cells, table, verdict_table, write_results
@@ -17,21 +20,21 @@ from bench.servers.edge import Edge
 from bench.workloads import WORKLOADS, Workload
 from bench.wrk import Load
 
+BURST_S = 0.5
 SOAK_RUNS = 10
 #: Memory counts as flat while it grows by less than this share, from the first run with a full buffer to the last.
 FLAT = 0.05
 
-METHOD = """Each round runs a fresh server for each case, and a cost is the median over rounds of the loss against that
-round's server with no processor. Its 95% interval needs six rounds or more, and a target is judged only when the whole
-interval is on one side of it. "No processor, again" costs nothing, and so shows the noise. CPU and PSS include the
-processor's process, which shares the cores."""
+METHOD = """Each round starts a fresh server for each case and loads them in turn, in half-second bursts. A cost is the
+median over rounds of the loss against that round's server with no processor. Its 95% interval needs six rounds or more,
+and a target is judged only when the whole interval is on one side of it. "No processor, again" costs nothing, and so
+shows the noise. CPU and PSS include the processor's process, which shares the cores."""
 
 
 class WatchedEdge(Edge):
     # A stuck processor would use the whole shutdown deadline.
     stop_s = 0.5
-    # Long enough for the processor's process to have started.
-    warmup_s = 1.0
+    warmup_s = 0.5
 
     def __init__(self, name: str, label: str, uri: str = "", goal: float | None = None) -> None:
         super().__init__(name, label)
@@ -62,13 +65,28 @@ class Turn(msgspec.Struct, frozen=True):
     dropped_calls: float
 
 
-def take_turn(case: WatchedEdge, deployment: Deployment, workload: Workload, seconds: int) -> Turn:
-    with serving(case, [deployment]) as running:
-        load = Load(running, deployment, workload)
-        load.warm_up()
-        before = _count_calls(running)
-        run = load.measure(seconds)
-        delivered, dropped = (now - then for now, then in zip(_count_calls(running), before, strict=True))
+def run_round(
+    cases: Sequence[WatchedEdge], deployment: Deployment, workload: Workload, seconds: int
+) -> dict[str, Turn]:
+    """The machine's speed drifts by more than the costs in question, so the servers take turns in short bursts."""
+    with ExitStack() as stack:
+        servers = {case: stack.enter_context(serving(case, [deployment])) for case in cases}
+        loads = {case: Load(running, deployment, workload) for case, running in servers.items()}
+        for load in loads.values():
+            load.warm_up()
+        before = {case: _count_calls(running) for case, running in servers.items()}
+        bursts: dict[WatchedEdge, list[Run]] = {case: [] for case in cases}
+        for index in range(round(seconds / BURST_S)):
+            for case in in_turn(cases, index):
+                bursts[case].append(loads[case].measure(BURST_S))
+                servers[case].settle()
+        return {case.name: _turn(case, bursts[case], before[case], _count_calls(servers[case])) for case in cases}
+
+
+def _turn(case: WatchedEdge, bursts: list[Run], before: tuple[float, float], after: tuple[float, float]) -> Turn:
+    fields = ("rate", "p50_ms", "p99_ms", "cpu_us", "pss_mb")
+    run = replace(bursts[0], **{field: mean(getattr(burst, field) for burst in bursts) for field in fields})
+    delivered, dropped = after[0] - before[0], after[1] - before[1]
     if case is STUCK and delivered:
         raise BenchError(f"the stuck processor took {delivered:.0f} calls")
     if case is STUCK and not dropped:
@@ -134,7 +152,7 @@ def _dropped_share(turns: list[Turn]) -> str:
 
 
 def main() -> list[str]:
-    parser = new_parser("bench.payloads", __doc__, rounds=30, seconds=2)
+    parser = new_parser("bench.payloads", __doc__, rounds=24, seconds=2)
     add_filter(parser, "--cases", CASES)
     add_filter(parser, "--workloads", WORKLOADS)
     # The cheapest request is where a fixed cost a call shows most.
@@ -153,7 +171,7 @@ def main() -> list[str]:
         rounds: list[dict[str, Turn]] = []
         for index in range(options.rounds):
             with noting_failure(failures, f"{workload.name}, round {index + 1}"):
-                turns = {c.name: take_turn(c, deployment, workload, options.seconds) for c in in_turn(cases, index)}
+                turns = run_round(in_turn(cases, index), deployment, workload, options.seconds)
                 rounds.append(turns)
                 rates = ", ".join(f"{name} {number(turn.run.rate)}/s" for name, turn in turns.items())
                 say(f"{workload.name}, round {index + 1}: {rates}")

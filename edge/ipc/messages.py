@@ -36,6 +36,8 @@ class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):
     inputs: list[Placement]
     #: Which of the worker's pairs of slots it uses.
     slots: int = 0
+    #: The next batch may well follow this one's answer within microseconds.
+    expects_next: bool = False
 
 
 class Loaded(Struct, frozen=True, tag=True, array_like=True):

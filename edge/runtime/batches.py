@@ -22,13 +22,12 @@ def serve(parent: Parent, ready: Ready, max_output_bytes: int, may_spin: bool) -
     runs = [runner.run_files if ready.handled else runner.run_tensors for runner in runners]
     row = parent.row
     report: Done | Failed
-    # One row at a time means a caller that waits for each answer. Under more load the cores have better uses.
-    was_one_row = False
-    while (message := parent.receive(may_spin and was_one_row)) is not None:
+    expects_next = False
+    while (message := parent.receive(may_spin and expects_next)) is not None:
         is_wanted = row.begin_run()
         try:
             batch = decode_run(message)
-            was_one_row = not batch.inputs or batch.inputs[0][1][:1] <= (1,)
+            expects_next = batch.expects_next
             report = runs[batch.slots](batch.inputs) if is_wanted else Done([], 0.0)
         except Exception as error:
             failure = classify(error)

@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from edge._native.batcher import Job, gather, scatter
+from edge.inference import HTTP_INFER, HTTP_PREDICTIONS
 from edge.ipc import messages
 from edge.ipc.messages import Done, Failed, Loaded, Run, Start
 from edge.ipc.slot import Slot
@@ -89,7 +90,10 @@ class Worker(Seat):
             return
         self._runs_sent += 1
         sent.gather_s = monotonic() - now
-        self.child.send(messages.encode(Run(placements, sent.slots)))
+        # A lone request means a caller that waits for each answer. Under more load the cores have better uses, and
+        # gRPC's own threads always need them.
+        expects_next = len(batch) == 1 and batch[0].request.method in (HTTP_INFER, HTTP_PREDICTIONS)
+        self.child.send(messages.encode(Run(placements, sent.slots, expects_next)))
 
     def recall(self) -> list[Job]:
         """Takes back the second batch, unless the worker has begun it."""
