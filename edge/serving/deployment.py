@@ -30,6 +30,8 @@ _MAX_PADDED_BYTES = 16 << 20
 # would cost a tenth of its time. If the run in hand then drags on, that batch goes back to the queue.
 _SHORT_RUN_S = 0.02
 _RECALL_AFTER_S = 0.05
+# A run this short costs less than the trip to the worker and back.
+_QUICK_RUN_S = 0.00025
 # What holding one output of one part of a split request costs, besides its data.
 _PART_OVERHEAD_BYTES = 256
 
@@ -71,6 +73,7 @@ class Deployment:
         self._demand = surroundings.demand
         self._timeout_s = settings.client_timeout_ms / 1000 or math.inf
         self._required_inputs = 0
+        self._last_run_s = math.inf
         self._is_down = self.closed = False
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -88,6 +91,11 @@ class Deployment:
     @property
     def is_idle(self) -> bool:
         return not (self.has_work or self.awaited_by)
+
+    @property
+    def is_quick_and_free(self) -> bool:
+        batcher = self.batcher
+        return self._last_run_s < _QUICK_RUN_S and bool(self.pool.free) and batcher.size > 1 and not batcher.waiting
 
     def admit(self, job: Job) -> None:
         """Queues a request, or raises EdgeError."""
@@ -177,7 +185,7 @@ class Deployment:
 
     def answered(self, worker: Worker, batch: list[Job], report: Done, received: float) -> None:
         now = self.last_used = monotonic()
-        rows, gather_s = worker.rows, worker.gather_s
+        rows, gather_s, self._last_run_s = worker.rows, worker.gather_s, report.run_s
         # The worker gets its next batch before any reply is written.
         self._advance()
         if worker.working_since and report.run_s < _SHORT_RUN_S and not worker.retiring:

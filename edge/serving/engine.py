@@ -53,6 +53,13 @@ class Engine:
             self._end_unadmitted(job, error)
         return job
 
+    def gains_from_company(self, request: InferRequest) -> bool:
+        """Whether, submitted now, it would run at once and alone, on a trip that costs more than its run."""
+        try:
+            return self.find(request.model, request.version).is_quick_and_free
+        except EdgeError:
+            return False
+
     def cancel(self, job: Job) -> None:
         """The caller has left. A job that is still queued costs no compute."""
         job.on_done = None

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from edge._native.batcher import Job
 from edge.api.codec_threads import LARGE_BYTES, is_slow_to_encode, output_bytes
 from edge.api.context import Context
+from edge.api.grpc.gathering import Gathering
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import presentable
 from edge.errors import BadRequest, Cancelled, EdgeError
@@ -43,7 +44,7 @@ class Exchange:
     def held_bytes(self) -> int:
         return self._request_bytes + self._reply_bytes
 
-    async def start(self, data: bytes) -> None:
+    async def start(self, data: bytes, gathering: Gathering | None = None) -> None:
         try:
             if len(data) > LARGE_BYTES:
                 request = await self._decode_large(data)
@@ -53,6 +54,8 @@ class Exchange:
             self.refuse(presentable(error))
             return
         request.method, request.headers = self._method, self._headers
+        if gathering and len(data) <= LARGE_BYTES and self._context.engine.gains_from_company(request):
+            await gathering.hold()
         self._job = self._context.engine.submit(request, self._on_done)
 
     def refuse(self, error: EdgeError) -> None:

@@ -10,6 +10,7 @@ import grpc
 
 from edge.api.context import Context
 from edge.api.grpc.exchange import Exchange
+from edge.api.grpc.gathering import Gathering
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import Rpc, abort, error_text, headers_of, log_access
 from edge.errors import BadRequest, Cancelled, EdgeError, RequestTimeout
@@ -27,12 +28,15 @@ class Inference:
     def __init__(self, context: Context, limits: Limits) -> None:
         self._context = context
         self._limits = limits
+        self._gathering = Gathering()
+        self._unary_calls = 0
 
     async def infer(self, _: object, rpc: Rpc) -> bytes:
         """Reads its message itself, so that a caller with no key is refused before any of it is held."""
         context, limits, headers = self._context, self._limits, headers_of(rpc)
         exchange = Exchange(context, limits, GRPC_INFER, headers)
         limits.open_calls += 1
+        self._unary_calls += 1
         try:
             try:
                 context.access.check_use(headers)
@@ -46,13 +50,15 @@ class Inference:
             except EdgeError as error:
                 exchange.refuse(error)
             else:
-                await exchange.start(data)
+                # A lone caller has nobody to wait for.
+                await exchange.start(data, self._gathering if self._unary_calls > 1 else None)
                 del data
             reply = await exchange.reply(_serialise)
             if exchange.error:
                 await abort(rpc, exchange.error)
             return reply
         finally:
+            self._unary_calls -= 1
             if exchange.held_bytes and not exchange.error:
                 # grpc.aio sends the reply in this same task, and holds it until the caller has read it.
                 task = asyncio.current_task()

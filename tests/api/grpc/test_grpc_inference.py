@@ -102,6 +102,19 @@ def test_a_call_past_its_deadline_leaves_the_queue(server, stub):
     assert cancelled(server) > before
 
 
+def test_overlapping_calls_get_their_own_answers_while_others_leave_or_fail(server, stub):
+    for _ in range(10):
+        calls = [stub.ModelInfer.future(request("echo" if n % 7 else "none", [[n]]), timeout=60) for n in range(60)]
+        for call in calls[::5]:
+            call.cancel()
+        for n, call in enumerate(calls):
+            if n % 5 and n % 7:
+                assert answer(call.result()).item() == n
+            elif n % 5:
+                assert call.code() == grpc.StatusCode.NOT_FOUND
+    assert "Traceback" not in server.log
+
+
 def test_requests_on_one_stream_share_a_run(server, stub):
     before = metric(server, "nv_inference_exec_count", model="held")
     replies = stub.ModelStreamInfer(request("held", [[n]]) for n in range(8))
