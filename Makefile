@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # The CUDA libraries are 1.6 GB, so they come only where there is a driver to use them.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
-SOURCES := pyproject.toml constraints.txt setup.py $(wildcard native/*)
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard native/* edge/_native/*.pxd)
 
 export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(abspath $(BIN)):$(PATH)

@@ -36,7 +36,7 @@ class BuildWithExamples(build_py):
 
 
 setup(
-    ext_modules=cythonize(extensions, build_dir="build/cython", compiler_directives=directives),
+    ext_modules=cythonize(extensions, build_dir="build/cython", include_path=["."], compiler_directives=directives),
     cmdclass={"build_py": BuildWithExamples},
     options={"build_ext": {"parallel": True}},
 )

@@ -16,9 +16,9 @@ package: $(MODULES:%=$(OUT)/objects/%.so)
 	tar -c --exclude='*.so' --exclude=__pycache__ edge | tar -x -C $(OUT)
 	cp $^ $(OUT)/edge/_native/
 
-$(OUT)/objects/%.cpp: native/%.pyx $(wildcard native/*.pxd)
+$(OUT)/objects/%.cpp: native/%.pyx $(wildcard edge/_native/*.pxd)
 	mkdir -p $(@D)
-	$(PYTHON) -m cython -3 --cplus -I native --module-name edge._native.$* $< -o $@
+	$(PYTHON) -m cython -3 --cplus -I . --module-name edge._native.$* $< -o $@
 
 $(OUT)/objects/%.so: $(OUT)/objects/%.cpp $(wildcard native/*.h) $(EXTRA_SOURCES) fuzz/instrumented.mk
 	$(CXX) $(COMMON) $(SANITIZERS) $(EXTRA_FLAGS) -Inative -I$(INCLUDE) -c $< -o $(@:.so=.o)

@@ -1,11 +1,10 @@
-"""The dynamic batcher: admission, ordering, gather and scatter.
+"""The dynamic batcher: admission and ordering.
 
 It is a synchronous state machine with no threads, no I/O and no clock: each call that needs the time is given it.
 """
 
 cimport cython
-from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.math cimport INFINITY
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
@@ -13,14 +12,10 @@ from libc.string cimport memcpy
 from collections import deque
 from math import prod
 
-import edge.ipc.slot
 import edge.tensors
 
-cdef Py_ssize_t ALIGNMENT = edge.ipc.slot.ALIGNMENT_BYTES
 cdef dict ITEM_BYTES = edge.tensors.ITEM_BYTES
 cdef object Tensor = edge.tensors.Tensor
-# Below this, giving up the GIL and getting it back costs more than the copy.
-cdef Py_ssize_t LARGE_COPY_BYTES = 256 * 1024
 cdef object ALONE = "alone", SPLIT = "split"
 
 
@@ -48,24 +43,6 @@ cdef class Budget:
 cdef class Job:
     """One request on its way through a model, and then its outcome; or some rows of a request that is being split."""
 
-    cdef readonly object request
-    cdef readonly double arrived
-    cdef public object on_done, owner, error, facts
-    cdef public str version
-    cdef public list outputs
-    cdef public double deadline, queue_s, run_s
-    cdef public Py_ssize_t crashes, hangs, true_length
-    cdef readonly bint done
-    cdef readonly Py_ssize_t rows
-    cdef readonly list tensors
-    cdef readonly Job whole
-
-    cdef Py_ssize_t size_bytes
-    cdef double turn  # when it came to wait, for ordering
-    cdef object waiting_in  # a Lane, a list of jobs to retry together, or None
-    cdef Split split
-    cdef Py_ssize_t part_index
-
     def __init__(self, request, on_done, double arrived):
         self.request = request
         self.on_done = on_done
@@ -75,26 +52,20 @@ cdef class Job:
         self.outputs = []
         self.true_length = -1
 
+    def assign(self, owner, str version, facts, double timeout_s, /):
+        """Sets in one call what routing has decided, and returns the request."""
+        self.owner, self.version, self.facts = owner, version, facts
+        self.deadline = self.arrived + timeout_s
+        return self.request
+
     @property
     def wanted(self):
         return is_wanted(self)
 
 
-cdef inline bint is_wanted(Job job) noexcept:
-    if job.whole is None:
-        return not job.done
-    return not job.whole.done and job.split is job.whole.split
-
-
 @cython.final
-@cython.internal
 cdef class Split:
     """How far a large request has got. Parts are cut only as they run, so a million rows cost no million jobs."""
-
-    cdef Py_ssize_t rows_cut, rows_answered
-    cdef list offsets  # where the next part begins in each tensor
-    cdef list answers  # the outputs of each part
-    cdef list row_shapes  # of each output, without the first axis
 
 
 @cython.final
@@ -107,12 +78,7 @@ cdef class Lane:
 
 
 @cython.final
-@cython.internal
 cdef class Buffer:
-    cdef Py_buffer view
-    cdef char *start
-    cdef Py_ssize_t size
-
     def __dealloc__(self):
         PyBuffer_Release(&self.view)
 
@@ -123,14 +89,6 @@ cdef Buffer borrow(data, int flags=PyBUF_SIMPLE):
     buffer.start = <char *>buffer.view.buf
     buffer.size = buffer.view.len
     return buffer
-
-
-cdef inline void copy(char *target, const char *source, Py_ssize_t size) noexcept:
-    if size >= LARGE_COPY_BYTES:
-        with nogil:
-            memcpy(target, source, size)
-    elif size:
-        memcpy(target, source, size)
 
 
 cdef Py_ssize_t end_of(const char *data, Py_ssize_t at, Py_ssize_t limit, Py_ssize_t elements,
@@ -415,114 +373,3 @@ cdef class Batcher:
         job.waiting_in = None
         self.own.count(job, -1)
         self.shared.count(job, -1)
-
-
-def gather(list batch not None, slot):
-    """Copies a batch's inputs into a slot, row after row. Returns where each input lies, and the count of rows."""
-    cdef Job job, first = batch[0]
-    cdef Py_ssize_t index, start, at = 0, rows = 0, inputs = len(first.tensors)
-    cdef Py_ssize_t size_bytes = inputs * ALIGNMENT
-    cdef Buffer source
-    for job in batch:
-        rows += job.rows
-        for tensor in job.tensors:
-            size_bytes += len(tensor.data)
-    cdef Buffer target = borrow(slot.writable(size_bytes), PyBUF_WRITABLE)
-    cdef list placements = []
-    for index in range(inputs):
-        start = at = (at + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-        for job in batch:
-            tensor = job.tensors[index]
-            source = borrow(tensor.data)
-            if source.size > target.size - at:
-                raise ValueError("the slot is too small for the batch")
-            copy(target.start + at, source.start, source.size)
-            at += source.size
-        shape = tensor.shape if len(batch) == 1 else (rows, *tensor.shape[1:])
-        placements.append((tensor.name, shape, start, at - start))
-    return placements, rows
-
-
-def scatter(list batch not None, slot, list placements not None, tuple specs not None):
-    """Gives each job a copy of its own rows of the outputs.
-
-    Returns False, giving nothing, if the outputs do not have one row for each input row. Raises ValueError if the
-    placements, which a worker wrote, do not describe the signature's outputs inside the slot.
-    """
-    cdef Job job, first = batch[0]
-    cdef bint sliced = len(batch) > 1 or first.whole is not None
-    cdef Py_ssize_t index, at, end, limit, item_bytes, row_elements = 0, rows = 0
-    cdef Buffer source
-    cdef tuple shape, own_shape
-    if len(placements) != len(specs):
-        raise ValueError("the count of outputs is not the signature's")
-    for job in batch:
-        rows += job.rows
-    cdef list answers = [[] for _ in batch]
-    for spec, (name, shape, offset, size_bytes) in zip(specs, placements):
-        source = borrow(slot.readable(offset + size_bytes))
-        if name != spec.name or not 0 <= offset <= offset + size_bytes <= source.size:
-            raise ValueError("an output lies outside the slot, or is not the signature's")
-        if shape and (min(shape) < 0 or prod(shape) > size_bytes):
-            raise ValueError("a tensor is shorter than its shape")
-        if sliced and (not shape or shape[0] != rows):
-            return False
-        name, datatype = spec.name, spec.datatype
-        item_bytes = ITEM_BYTES[datatype]
-        at, limit = offset, offset + size_bytes
-        row_elements = prod(shape[1:] if sliced else shape)
-        own_shape = shape
-        for index in range(len(batch)):
-            job = batch[index]
-            end = end_of(source.start, at, limit, row_elements * (job.rows if sliced else 1), item_bytes)
-            data = PyBytes_FromStringAndSize(NULL, end - at)
-            copy(PyBytes_AS_STRING(data), source.start + at, end - at)
-            at = end
-            if sliced and own_shape[0] != job.rows:
-                own_shape = (job.rows, *shape[1:])
-            (<list>answers[index]).append(Tensor(name, datatype, own_shape, data))
-        if at != limit:
-            raise ValueError("a tensor is longer than its shape")
-    if first.whole is not None:
-        row_shapes = [placement[1][1:] for placement in placements]
-        if first.split.row_shapes is None:
-            first.split.row_shapes = row_shapes
-        elif first.split.row_shapes != row_shapes:
-            return False
-    for job, outputs in zip(batch, answers):
-        if not job.done:
-            job.outputs = outputs
-    return True
-
-
-def complete(list batch not None, double run_s, double held_s=0):
-    """After `scatter`: ends and returns the requests that are now wholly answered, joining split ones.
-
-    `held_s` is how long the batch waited in its worker, after it was taken.
-    """
-    cdef Job job
-    cdef Split split
-    cdef list finished = []
-    for job in batch:
-        if not is_wanted(job):
-            continue
-        job.queue_s += held_s
-        split = job.split
-        if split is not None:
-            split.answers[job.part_index] = job.outputs
-            split.rows_answered += job.rows
-            job = job.whole
-        job.run_s += run_s
-        if split is not None:
-            if split.rows_answered < job.rows:
-                continue
-            job.outputs = [join(pieces, job.rows) for pieces in zip(*split.answers)]
-        job.done = True
-        job.tensors = job.split = None
-        finished.append(job)
-    return finished
-
-
-cdef object join(tuple pieces, Py_ssize_t rows):
-    first = pieces[0]
-    return Tensor(first.name, first.datatype, (rows, *first.shape[1:]), b"".join([piece.data for piece in pieces]))

@@ -3,6 +3,8 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from edge._native.batcher cimport Job
+
 cdef enum:
     BOUNDS = 16
 
@@ -45,6 +47,7 @@ cdef class Counters:
         return list(self.latencies)
 
     def add_run(self, list answered, Py_ssize_t rows, double input_s, double run_s, double output_s, double now):
+        cdef Job job
         cdef double latency_s
         cdef Py_ssize_t bucket
         self.runs += 1
@@ -58,15 +61,15 @@ cdef class Counters:
         runs.run_s += run_s
         runs.output_s += output_s
         for job in answered:
-            latency_s = now - <double>job.arrived
+            latency_s = now - job.arrived
             bucket = 0
             while bucket < BOUNDS and latency_s > bounds_s[bucket]:
                 bucket += 1
             self.latencies[bucket] += 1
             self.successes += 1
             self.request_s += latency_s
-            self.queue_s += <double>job.queue_s
-            self.run_s += <double>job.run_s
+            self.queue_s += job.queue_s
+            self.run_s += job.run_s
             self.input_s += input_s
             self.output_s += output_s
             self.last_answer = now

@@ -10,6 +10,8 @@ from libc.stdint cimport int64_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
+from edge._native.batcher cimport Job
+
 from edge.inference import InferRequest
 from edge.tensors import Tensor
 
@@ -55,11 +57,20 @@ cdef extern from "stencil.h" namespace "stencil":
     void write_values(const Hole &hole, const char *data, string &message) except +
 
 
+cdef extern from "<sys/socket.h>":
+    enum:
+        MSG_DONTWAIT, MSG_NOSIGNAL
+
+    ssize_t send(int fd, const void *data, size_t size, int flags)
+
+
 cdef dict KINDS = {
     "content-length": CONTENT_LENGTH, "request-id": REQUEST_ID, "body": BODY, "id": ID,
     "json": JSON_DATA, "binary": BINARY_DATA,
 }
 cdef dict DATATYPES = {DATATYPE_NAMES[code].decode(): code for code in range(<int>BYTES)}
+# Scratch for every reply, so that none allocates. Only the event loop writes replies.
+cdef string BODY_TEXT, REPLY_TEXT
 
 
 cdef int cut(Text &text, bytes message, holes, list tensors) except -1:
@@ -144,13 +155,16 @@ cdef class ReplyStencil:
         self.shapes = [tensor.shape for tensor in job.outputs]
         self.id_length = len(job.request.id) if keeps_id_length else -1
 
-    cpdef write(self, job, bytes date_line):
+    cpdef write(self, Job job, bytes date_line):
         """The whole HTTP reply that the general code would send, or None if it must do that itself."""
         cdef Hole *hole
         cdef size_t position
         cdef Py_ssize_t index
         cdef bytes data
-        cdef string body, reply
+        cdef string *body = &BODY_TEXT
+        cdef string *reply = &REPLY_TEXT
+        if job is None:
+            return None
         cdef list outputs = job.outputs
         request = job.request
         if job.facts is not self.facts or job.version != self.version or len(outputs) != len(self.shapes):
@@ -160,8 +174,7 @@ cdef class ReplyStencil:
         for index in range(len(outputs)):
             if outputs[index].shape != self.shapes[index]:
                 return None
-        body.reserve(768)
-        body.append(self.text.start)
+        body.assign(self.text.start)
         for position in range(self.text.holes.size()):
             hole = &self.text.holes[position]
             if hole.kind == ID:
@@ -171,14 +184,13 @@ cdef class ReplyStencil:
                 data = outputs[hole.tensor].data
                 if <size_t>len(data) != hole.size:
                     return None
-                write_values(hole[0], data, body)
+                write_values(hole[0], data, body[0])
             body.append(hole.after)
-        reply.reserve(body.size() + 400)
-        reply.append(self.head).append(<const char *>date_line)
-        add_server_timing(reply, job.queue_s, job.run_s)
+        reply.assign(self.head).append(<const char *>date_line)
+        add_server_timing(reply[0], job.queue_s, job.run_s)
         data = request.headers[b"x-request-id"]
-        end_head(reply, body.size(), data)
-        reply.append(body)
+        end_head(reply[0], body.size(), data)
+        reply.append(body[0])
         return PyBytes_FromStringAndSize(reply.data(), reply.size())
 
 
@@ -192,11 +204,15 @@ cdef class Lane:
     cdef public ReplyStencil replies
     #: Set by each reply.
     cdef public bint has_replied
-    cdef object connection, server, write, submit, next_request_id, on_done, job
+    #: The transport's socket, if what is written to the transport goes there unchanged; otherwise -1.
+    cdef public int plain_fd
+    cdef object connection, server, transport, is_closing, unsent_bytes, submit, next_request_id, on_done
+    cdef Job job
     cdef bint is_submitting
 
     def __init__(self, connection, server, transport):
-        self.connection, self.server, self.write = connection, server, transport.write
+        self.connection, self.server, self.transport, self.plain_fd = connection, server, transport, -1
+        self.is_closing, self.unsent_bytes = transport.is_closing, transport.get_write_buffer_size
         self.submit, self.next_request_id = server.context.engine.submit, server.next_request_id
         self.on_done = self._on_done
 
@@ -224,9 +240,9 @@ cdef class Lane:
     def close(self):
         """Breaks the cycles, because the collector seldom runs."""
         self.is_open = False
-        self.connection = self.on_done = self.write = None
+        self.connection = self.on_done = self.transport = self.is_closing = self.unsent_bytes = None
 
-    def _on_done(self, job, /):
+    def _on_done(self, Job job not None, /):
         if self.is_submitting:
             return
         if self.replies is not None and self.is_open and job.error is None and self.server.keeps_connections:
@@ -236,3 +252,13 @@ cdef class Lane:
                 self.write(reply)
                 return
         self.hand_over()
+
+    cdef int write(self, bytes reply) except -1:
+        """The transport's queue costs a twentieth of a small request. It gets what is left, and meets any error."""
+        cdef ssize_t sent = 0
+        # Once the transport is closing, the descriptor may be another connection's.
+        if self.plain_fd >= 0 and not self.is_closing() and not self.unsent_bytes():
+            sent = max(0, send(self.plain_fd, PyBytes_AS_STRING(reply), len(reply), MSG_DONTWAIT | MSG_NOSIGNAL))
+        if sent < len(reply):
+            self.transport.write(reply[sent:])
+        return 0

@@ -8,8 +8,9 @@ from time import monotonic
 from msgspec import Struct, structs
 
 from edge import padding
-from edge._native.batcher import Batcher, Budget, Job, complete
+from edge._native.batcher import Batcher, Budget, Job
 from edge._native.counters import Counters
+from edge._native.rows import complete
 from edge.errors import EdgeError, LoadError, ModelCrashed, Rejected, Unavailable
 from edge.inference import Batching, ModelFacts
 from edge.ipc.messages import DEFAULT_MAX_OUTPUT_BYTES, Done, Failed, RowFailure
@@ -99,8 +100,8 @@ class Deployment:
 
     def admit(self, job: Job) -> None:
         """Queues a request, or raises EdgeError."""
-        request, facts, pool, batcher = job.request, self.facts, self.pool, self.batcher
-        job.owner, job.version, job.facts = self, self.spec.version, facts
+        facts, pool, batcher = self.facts, self.pool, self.batcher
+        request = job.assign(self, self.spec.version, facts, self._timeout_s)
         tensors, alone = request.inputs, True
         if facts is not None:
             tensors = check_request(request, facts.signature)
@@ -114,8 +115,8 @@ class Deployment:
             self._demand(self)
         elif self._is_down:
             raise self.down_error()
-        timeout_s = request.timeout_s
-        job.deadline = job.arrived + (timeout_s if 0 < timeout_s < self._timeout_s else self._timeout_s)
+        if 0 < request.timeout_s < self._timeout_s:
+            job.deadline = job.arrived + request.timeout_s
         if not batcher.add(job, tensors, alone):
             raise Unavailable(f"Exceeds maximum queue size: {batcher.waiting} requests wait for '{request.model}'")
         if pool.free or job.deadline < self._timer_at or (pool.hungry and batcher.waiting >= batcher.size):

@@ -6,6 +6,7 @@ from time import monotonic
 
 from edge._native.batcher import Job
 from edge._native.counters import Counters
+from edge._native.rows import call_back
 from edge.errors import Cancelled, EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable, quoted
 from edge.inference import Observer
 from edge.logs import FloodGuard, log
@@ -26,13 +27,7 @@ class Outcomes:
         self._guards = {4: FloodGuard(), 5: FloodGuard()}
 
     def deliver(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            on_done, job.on_done = job.on_done, None
-            if on_done is not None:
-                try:
-                    on_done(job)
-                except Exception:
-                    log.exception("a reply could not be delivered")
+        call_back(jobs, _log_undelivered)
         for observer in self.observers:
             try:
                 observer(jobs)
@@ -51,3 +46,7 @@ class Outcomes:
             self._guards[error.status // 100].log(
                 logging.WARNING, "%d for %s: %.500s", error.status, quoted(request.model), error, request_id=request_id
             )
+
+
+def _log_undelivered(error: Exception) -> None:
+    log.error("a reply could not be delivered", exc_info=error)

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from edge._native.batcher import Job, gather, scatter
+from edge._native.batcher import Job
+from edge._native.rows import gather, scatter
 from edge.inference import HTTP_INFER, HTTP_PREDICTIONS
 from edge.ipc import messages
 from edge.ipc.messages import Done, Failed, Loaded, Run, Start
@@ -70,6 +71,7 @@ class Worker(Seat):
         self._slots: list[Slot] = []
         self._sent: list[_Sent] = []
         self._runs_sent = 0
+        self._was_lone = False
 
     @property
     def holds_two(self) -> bool:
@@ -90,9 +92,10 @@ class Worker(Seat):
             return
         self._runs_sent += 1
         sent.gather_s = monotonic() - now
-        # A lone request means a caller that waits for each answer. Under more load the cores have better uses, and
-        # gRPC's own threads always need them.
-        expects_next = len(batch) == 1 and batch[0].request.method in (HTTP_INFER, HTTP_PREDICTIONS)
+        # Lone requests in a row mean a caller that waits for each answer. Under more load the cores have better
+        # uses, and gRPC's own threads always need them.
+        was_lone, self._was_lone = self._was_lone, len(batch) == 1
+        expects_next = was_lone and self._was_lone and batch[0].request.method in (HTTP_INFER, HTTP_PREDICTIONS)
         self.child.send(messages.encode(Run(placements, sent.slots, expects_next)))
 
     def recall(self) -> list[Job]:

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge._native.batcher import Batcher, Budget, Job, complete, gather, scatter
+from edge._native.batcher import Batcher, Budget, Job
+from edge._native.rows import complete, gather, scatter
 from edge.errors import Cancelled
 from edge.inference import InferRequest
 from edge.ipc.slot import Slot

@@ -24,6 +24,7 @@ class Express:
         #: The infer calls that the connection has begun during the latest read.
         self.begun: list[Call] = []
         self._connection = connection
+        self._transport = transport
         self._max_input_bytes = server.max_input_bytes
         self._pattern: Call | None = None
         self._missed_requests = self._missed_replies = 0
@@ -39,6 +40,7 @@ class Express:
             is_due = self._missed_requests % _MISSES_BETWEEN_CUTS == 2
             if is_due and call.keep_alive and (stencil := cut_request(data, call, self._max_input_bytes)):
                 self.lane.requests, self.lane.replies, self._pattern, self._missed_replies = stencil, None, call, 0
+                self.lane.plain_fd = _plain_fd(self._transport)
 
     def adopt(self, job: Job) -> None:
         pattern, headers = self._pattern, dict(job.request.headers)
@@ -50,3 +52,9 @@ class Express:
             self._missed_replies += 1
             if self._missed_replies % _MISSES_BETWEEN_CUTS == 1:
                 self.lane.replies = cut_reply(job, b"HTTP/1.1 200 OK\r\n" + call.connection_line(keep_alive=True))
+
+
+def _plain_fd(transport: asyncio.Transport) -> int:
+    if transport.is_closing() or transport.get_extra_info("sslcontext") is not None:
+        return -1
+    return int(transport.get_extra_info("socket").fileno())

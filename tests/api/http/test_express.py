@@ -3,10 +3,13 @@
 import contextlib
 import json
 import signal
+import ssl
+import time
 
 import numpy as np
 import pytest
 
+from tests.payloads.watching import make_certificate
 from tests.support import graphs
 from tests.support.raw_http import read_reply, request
 from tests.support.scrape import metric
@@ -19,6 +22,7 @@ KEY = {"authorization": "Bearer key"}
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     graphs.save(graphs.gather(), folder / "gather.onnx")
+    graphs.save(graphs.identity(), folder / "echo.onnx")
     graphs.save(graphs.affine(shape=("n",)), folder / "waits/model.onnx")
     (folder / "waits/model-config.yaml").write_text("maxBatchDelay: 50000\nbatchSize: 2")
     return folder
@@ -110,6 +114,42 @@ def test_a_caller_that_leaves_takes_its_request_with_it(server):
         server.wait_until(lambda: waiting(server) == 1)
     server.wait_until(lambda: metric(server, "nv_inference_request_failure", model="waits", reason="CANCELED") == 1)
     assert waiting(server) == 0
+
+
+def test_replies_that_outgrow_the_socket_arrive_whole_and_in_order(server):
+    def long_reply(value):
+        head = b'{"inputs":[{"name":"x","datatype":"FP32","shape":[1,3500],"parameters":{"binary_data_size":14000}}]}'
+        body = head + np.full(3500, value + 0.015625, np.float32).tobytes()
+        return request("/v2/models/echo/infer", body, inference_header_content_length=len(head), **KEY)
+
+    def is_answered(count):
+        # Giving up too soon only makes the test gentler.
+        give_up_at = time.monotonic() + 1
+        while metric(server, "nv_inference_request_success", model="echo") < count:
+            if time.monotonic() > give_up_at:
+                return False
+        return True
+
+    with caller(server) as ask:
+        sent = 0
+        while is_answered(sent):
+            ask(long_reply(sent), count=0)
+            sent += 1
+        values = [np.float32(body["outputs"][0]["data"]) for _, _, body in ask(b"", count=sent)]
+    np.testing.assert_array_equal(values, np.repeat(np.arange(sent) + 0.015625, 3500).reshape(sent, 3500))
+
+
+def test_over_tls_repeated_requests_are_answered_inside_it(models, tmp_path):
+    certificate, key = make_certificate(tmp_path)
+    context = ssl.create_default_context(cafile=certificate)
+    with (
+        Server(models / "gather.onnx", "--tls-cert", certificate, "--tls-key", key, verify=context) as server,
+        context.wrap_socket(server.connect(), server_hostname="127.0.0.1") as connection,
+        connection.makefile("rb") as replies,
+    ):
+        for index in range(10):
+            connection.sendall(lookup(index))
+            assert first_values([read_reply(replies)]) == [index * 4]
 
 
 def test_a_busy_connection_is_not_idle_and_is_closed_by_its_reply_at_shutdown(models):
