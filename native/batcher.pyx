@@ -9,6 +9,9 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
+# Without this, the build would not see that a change to batcher.pxd outdates this module.
+cimport edge._native.batcher
+
 from collections import deque
 from math import prod
 

@@ -95,8 +95,8 @@ class Deployment:
 
     @property
     def is_quick_and_free(self) -> bool:
-        batcher = self.batcher
-        return self._last_run_s < _QUICK_RUN_S and bool(self.pool.free) and batcher.size > 1 and not batcher.waiting
+        would_go_at_once = bool(self.pool.free) and not self.spec.settings.max_batch_delay_ms
+        return would_go_at_once and self._last_run_s < _QUICK_RUN_S and self.batcher.size > 1
 
     def admit(self, job: Job) -> None:
         """Queues a request, or raises EdgeError."""
