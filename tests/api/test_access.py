@@ -1,5 +1,4 @@
 import ssl
-import subprocess
 
 import grpc
 import httpx
@@ -8,6 +7,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from tests.support.certificates import make_certificate
 from tests.support.control import put_model, scale_of
 from tests.support.server import Server, tensor
 
@@ -57,14 +57,12 @@ def server(request, store, tmp_path_factory):
     else:
         (folder / "api").write_text("user-key\n")
         (folder / "admin").write_text("admin-key\r\n")
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout key -out cert"
-        command += " -subj /CN=edge -addext subjectAltName=IP:127.0.0.1"
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+        certificate, key = make_certificate(folder)
         flags = ["--api-key-file", folder / "api", "--admin-key-file", folder / "admin"]
-        flags += ["--tls-cert", folder / "cert", "--tls-key", folder / "key"]
-        options["verify"] = ssl.create_default_context(cafile=folder / "cert")
+        flags += ["--tls-cert", certificate, "--tls-key", key]
+        options["verify"] = ssl.create_default_context(cafile=certificate)
     with Server(store, *FLAGS, *flags, **options) as server:
-        server.certificate = (folder / "cert").read_bytes() if "verify" in options else None
+        server.certificate = certificate.read_bytes() if "verify" in options else None
         yield server
         assert "user-key" not in server.log
         assert "admin-key" not in server.log

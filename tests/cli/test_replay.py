@@ -12,8 +12,9 @@ import tritonclient.grpc as grpcclient
 from edge.cli.replaying.compare import compare
 from edge.repository.layout import examples_path
 from edge.tensors import from_array
-from tests.payloads.watching import FIXTURES, captured, make_certificate
+from tests.payloads.watching import FIXTURES, captured
 from tests.support import graphs
+from tests.support.certificates import make_certificate
 from tests.support.server import EDGE, Server
 
 HANDLER = """

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support import graphs
+from tests.support.certificates import make_certificate
 from tests.support.model_folders import write
 from tests.support.server import EDGE, Server, wait_until
 
@@ -106,10 +107,7 @@ def test_a_watch_outlasts_a_server_that_is_down(closed_url, tmp_path):
 
 
 def test_a_private_certificate_is_trusted_only_when_it_is_named(tmp_path):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=edge"
-    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run([*request.split(), *files], check=True, capture_output=True)
+    certificate, key = make_certificate(tmp_path)
     flags = ("--tls-cert", certificate, "--tls-key", key, "--enable-model-api", "--no-allow-grpc")
     with Server(*flags, wait="listening") as server:
         assert "is not trusted" in status(server.url).stderr

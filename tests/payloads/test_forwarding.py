@@ -14,8 +14,9 @@ import tritonclient.http as httpclient
 
 from edge.payloads.uri import read_uris
 from tests.payloads.receiver import Receiver, message_of
-from tests.payloads.watching import FIXTURES, make_certificate, metric, wait_for_metric
+from tests.payloads.watching import FIXTURES, metric, wait_for_metric
 from tests.support import graphs
+from tests.support.certificates import make_certificate
 from tests.support.server import Server, outputs_of, tensor
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from pathlib import Path
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "payloads"
@@ -30,12 +29,3 @@ def whole_lines(*paths):
 
 def captured(folder):
     return whole_lines(*sorted(folder.glob("payloads-*.jsonl")))
-
-
-def make_certificate(folder):
-    certificate, key = folder / "certificate.pem", folder / "key.pem"
-    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    command = ["openssl", "req", *options.split(), *names, "-out", certificate, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return certificate, key

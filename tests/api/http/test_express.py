@@ -9,8 +9,8 @@ import time
 import numpy as np
 import pytest
 
-from tests.payloads.watching import make_certificate
 from tests.support import graphs
+from tests.support.certificates import make_certificate
 from tests.support.raw_http import read_reply, request
 from tests.support.scrape import metric
 from tests.support.server import Server, tensor
