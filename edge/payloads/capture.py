@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from edge.errors import StartupError
 from edge.payloads.feed import Feed
+from edge.payloads.headers import header_filter
 from edge.payloads.segments import make_private_folder
-from edge.payloads.selection import Recorder
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import ProcessorSpec, read_uris
 from edge.serving.engine import Engine
@@ -20,12 +20,9 @@ class Capture:
         for spec in specs:
             if spec.folder:
                 _prepare_folder(spec)
-        recorder = Recorder(settings)
-        record = recorder.record_shared if len(specs) > 1 else recorder.record
-        self._feeds = [Feed(engine.machine.supervisor, spec, settings, record) for spec in specs]
+        id_prefix, allowed_headers = os.urandom(8).hex(), header_filter(settings)
+        self._feeds = [Feed(engine.machine.supervisor, spec, settings, id_prefix, allowed_headers) for spec in specs]
         engine.outcomes.observers.extend(feed.observe for feed in self._feeds)
-        if len(specs) > 1:
-            engine.outcomes.observers.append(recorder.end_batch)
 
     def statistics(self) -> Sequence[ProcessorStatistics]:
         return [feed.statistics() for feed in self._feeds]

@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import os
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from time import monotonic
 
 from msgspec import structs
 
-from edge.inference import Outcome
+from edge._native.call_buffer import CallBuffer
 from edge.logs import FloodGuard, log
 from edge.payloads import messages
-from edge.payloads.messages import Call, Delivery, Piece, Start
-from edge.payloads.selection import Selection, held_bytes
+from edge.payloads.headers import HeaderFilter
+from edge.payloads.messages import Delivery, Piece, Start
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import ProcessorSpec
 from edge.settings import Settings
@@ -32,22 +31,26 @@ class Feed(Seat):
     role = "payloads"
 
     def __init__(
-        self, supervisor: Supervisor, spec: ProcessorSpec, settings: Settings, record: Callable[[Outcome], Call]
+        self,
+        supervisor: Supervisor,
+        spec: ProcessorSpec,
+        settings: Settings,
+        id_prefix: str,
+        allowed_headers: HeaderFilter | None,
     ) -> None:
         # A receiver's timeout is for its socket, not for writing the spool.
         self._hang_s = spec.timeout_s if spec.kind != "http" else _STARTUP_TIMEOUT_S
         super().__init__(supervisor, f"payload processor {spec.label}", _STARTUP_TIMEOUT_S, self._hang_s)
         self._spec, self._settings = spec, settings
-        self._pick, self._record = Selection(spec).pick, record
-        self._needs_tensors = spec.kind != "logger"
-        #: Each call with its size. The first `_in_flight` are with the process, and the first `_due` are to go.
-        self._buffer: deque[tuple[Call, int]] = deque()
-        self._in_flight = self._lost_in_flight = self._due = self._buffered_bytes = 0
-        self._is_full = False
+        limits = (settings.payload_buffer_calls, settings.payload_buffer_bytes)
+        #: The first `_in_flight` of its calls are with the process, and the first `_due` are to go.
+        self._buffer = CallBuffer(spec, *limits, id_prefix, allowed_headers, self._end_interval_soon)
+        self.observe = self._buffer.observe
+        self._in_flight = self._lost_in_flight = self._due = 0
         self._unsent: Iterator[Piece | Delivery] = iter(())
         #: The process counts each call as it begins it. These are that count before the delivery, and when last seen.
         self._begun_before = self._begun_seen = 0
-        self._delivered = self._dropped = self._failed = self._restarts = self._spooled_bytes = 0
+        self._delivered = self._dropped_by_process = self._failed = self._restarts = self._spooled_bytes = 0
         self._dropped_when_warned, self._warn_at = 0, 0.0
         self._cannot_start = False
         self._log_fds: list[int] = []
@@ -55,36 +58,12 @@ class Feed(Seat):
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(settings.payload_interval_secs, self._tick)
 
-    def observe(self, outcomes: Sequence[Outcome]) -> None:
-        if not (picked := self._pick(outcomes)):
-            return
-        if self._is_full:
-            self._dropped += len(picked)
-            return
-        buffer = self._buffer
-        most_calls, most_bytes = self._settings.payload_buffer_calls, self._settings.payload_buffer_bytes
-        for outcome in picked:
-            if self._is_full:
-                self._dropped += 1
-                continue
-            call = self._record(outcome)
-            if not self._needs_tensors:
-                call = structs.replace(call, inputs=[], outputs=[], signature=None)
-            size = held_bytes(call)
-            if self._buffered_bytes + size <= most_bytes:
-                buffer.append((call, size))
-                self._buffered_bytes += size
-                self._is_full = len(buffer) >= most_calls
-            else:
-                self._dropped += 1
-                # A large call that does not fit says nothing about the small ones after it.
-                self._is_full = size <= most_bytes // 16
-        if not self._due and (2 * len(buffer) >= most_calls or 2 * self._buffered_bytes >= most_bytes):
-            self._due = len(buffer)
-            self._loop.call_soon(self._send)
+    @property
+    def _dropped(self) -> int:
+        return self._buffer.dropped + self._dropped_by_process
 
     def statistics(self) -> ProcessorStatistics:
-        counts = (self._delivered, self._dropped, self._failed, len(self._buffer), self._buffered_bytes)
+        counts = (self._delivered, self._dropped, self._failed, len(self._buffer), self._buffer.size_bytes)
         return ProcessorStatistics(self._spec.label, *counts, self._restarts, self._spooled_bytes)
 
     async def close(self, deadline: float) -> None:
@@ -118,7 +97,7 @@ class Feed(Seat):
                     self._send()
             case messages.Tally(delivered, dropped, failed, spooled_bytes):
                 self._delivered += delivered
-                self._dropped += dropped
+                self._dropped_by_process += dropped
                 self._failed += failed
                 self._lost_in_flight += dropped + failed
                 self._spooled_bytes = self._spooled_bytes if spooled_bytes is None else spooled_bytes
@@ -171,16 +150,15 @@ class Feed(Seat):
         self._due = self._due or len(self._buffer)
         self._send()
 
+    def _end_interval_soon(self) -> None:
+        if not self._due:
+            self._due = len(self._buffer)
+            self._loop.call_soon(self._send)
+
     def _send(self) -> None:
         if not self._due or self.row.state != READY:
             return
-        calls: list[Call] = []
-        total = 0
-        for call, size in self._buffer:
-            if calls and (len(calls) == self._due or total + size > _MESSAGE_BYTES):
-                break
-            calls.append(call)
-            total += size
+        calls, total = self._buffer.oldest(self._due, _MESSAGE_BYTES)
         delivery = Delivery(calls, flush=len(calls) == self._due)
         self._unsent = _in_pieces(delivery) if total > _MESSAGE_BYTES else iter((delivery,))
         self._in_flight, self._lost_in_flight = len(calls), 0
@@ -201,10 +179,9 @@ class Feed(Seat):
             self._delivered += max(0, finished - self._lost_in_flight)
 
     def _release(self, count: int) -> None:
-        for _ in range(count):
-            self._buffered_bytes -= self._buffer.popleft()[1]
+        self._buffer.release(count)
         self._due -= count
-        self._in_flight, self._is_full, self._unsent = 0, False, iter(())
+        self._in_flight, self._unsent = 0, iter(())
 
 
 def _in_pieces(delivery: Delivery) -> Iterator[Piece | Delivery]:

@@ -1,0 +1,26 @@
+from collections.abc import Callable, Sequence
+from typing import final
+
+from edge.inference import Headers, Outcome
+from edge.payloads.messages import Call
+from edge.payloads.uri import ProcessorSpec
+
+@final
+class CallBuffer:
+    def __init__(
+        self,
+        spec: ProcessorSpec,
+        most_calls: int,
+        most_bytes: int,
+        id_prefix: str,
+        allowed_headers: Callable[[Headers], dict[str, str]] | None,
+        on_half_full: Callable[[], None],
+    ) -> None: ...
+    @property
+    def size_bytes(self) -> int: ...
+    @property
+    def dropped(self) -> int: ...
+    def __len__(self) -> int: ...
+    def observe(self, outcomes: Sequence[Outcome], /) -> None: ...
+    def oldest(self, most_calls: int, most_bytes: int, /) -> tuple[list[Call], int]: ...
+    def release(self, count: int, /) -> None: ...
