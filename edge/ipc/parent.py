@@ -51,6 +51,10 @@ class Parent:
                 return None
             received += data
 
+    def stays_silent(self, until: float) -> bool:
+        """Waits until this time on `monotonic`'s clock, unless there is something for `receive` first."""
+        return not self._received and not self._readable.poll(max(0.0, until - monotonic()) * 1000)
+
     def send(self, message: bytes) -> None:
         frame = FRAME_LENGTH.pack(len(message)) + message
         while frame:

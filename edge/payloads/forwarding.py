@@ -14,7 +14,7 @@ from edge.inference import InferRequest
 from edge.payloads.messages import Call, Notice, Tally
 from edge.payloads.receiver import Receiver, body_of
 from edge.payloads.records import NewerFormat, from_line, to_line
-from edge.payloads.sinks import Front
+from edge.payloads.sinks import Front, Sink
 from edge.payloads.spool import Place, Spool
 from edge.payloads.uri import ProcessorSpec
 from edge.tensors import Signature, TensorSpec
@@ -39,7 +39,7 @@ class _Closing(Exception):
     pass
 
 
-class ForwardingSink:
+class ForwardingSink(Sink):
     def __init__(self, spec: ProcessorSpec, front: Front) -> None:
         self._front = front
         self._receiver = Receiver(spec.target, spec.timeout_s)

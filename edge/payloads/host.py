@@ -7,6 +7,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from time import monotonic
 
 from msgspec import structs
 
@@ -16,6 +17,8 @@ from edge.payloads.messages import Call, CannotStart, Piece, Ready, Start, Taken
 from edge.payloads.sinks import ClassSink, FileSink, Front, LogSink, Sink
 
 _NICENESS = 10
+# A sync costs as much as storing dozens of calls, and wears flash.
+_SYNC_WITHIN_S = 1.0
 
 
 def run(parent: Parent) -> None:
@@ -53,15 +56,18 @@ def _open(start: Start, parent: Parent, front: Front) -> Sink:
 
 def _serve(sink: Sink, parent: Parent, front: Front) -> None:
     pieces: dict[int, list[memoryview]] = defaultdict(list)
-    last_problem = ""
+    last_problem, sync_at = "", 0.0
     while (message := parent.receive()) is not None:
         order = messages.decode_order(message)
         if isinstance(order, Piece):
             pieces[order.position].append(order.data)
         else:
+            are_taken = not pieces and sink.take_together(order.calls)
             for call in order.calls:
                 # From this count the front tells progress from a hang, and which call ended the process.
                 parent.row.begin_run()
+                if are_taken:
+                    continue
                 try:
                     sink.take(_joined(call, pieces) if pieces else call)
                 except Exception as error:
@@ -71,8 +77,12 @@ def _serve(sink: Sink, parent: Parent, front: Front) -> None:
             parent.row.begin_run()
             if order.flush:
                 _attempt(sink.flush, front)
+                sync_at = sync_at or monotonic() + _SYNC_WITHIN_S
             parent.row.end_run()
         front.tell(Taken())
+        if sync_at and (monotonic() >= sync_at or parent.stays_silent(sync_at)):
+            sync_at = 0.0
+            _attempt(sink.sync, front)
 
 
 def _joined(call: Call, pieces: dict[int, list[memoryview]]) -> Call:

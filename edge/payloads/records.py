@@ -1,5 +1,6 @@
 """The stored form of a call: one line of JSON, in captures and spools alike."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -16,6 +17,8 @@ FORMAT = 1
 # Up to here values are written out, for people and for jq. Past it base64 is smaller and many times faster.
 _READABLE_BYTES = 4096
 _NO_DATA = Raw()
+# Integers, because `in` raises and discards an error before it looks for bytes.
+_NAN_BEGINS, _INFINITY_BEGINS = b"NI"
 
 
 class NewerFormat(Exception):
@@ -66,17 +69,16 @@ class _Record(Versioned, frozen=True):
     response: _Response
 
 
-_encode = msgspec.json.Encoder().encode
+_encode_lines = msgspec.json.Encoder().encode_lines
 _decode = msgspec.json.Decoder(_Record).decode
 
 
 def to_line(call: Call) -> bytes:
-    inputs, outputs = list(map(_stored, call.inputs)), list(map(_stored, call.outputs))
-    wanted = [_Wanted(output.name, output.classification) for output in call.requested_outputs]
-    request = _Request(call.request_time, inputs, call.request_id, call.requested_version, wanted, call.headers)
-    response = _Response(call.response_time, outputs, call.error)
-    about = (call.id, call.model, call.version, call.content_hash, call.method, call.status)
-    return _encode(_Record(FORMAT, *about, request, response)) + b"\n"
+    return to_lines((call,))
+
+
+def to_lines(calls: Iterable[Call]) -> bytes:
+    return _encode_lines(map(_record, calls))
 
 
 def from_line(line: bytes) -> Call:
@@ -108,19 +110,30 @@ def from_line(line: bytes) -> Call:
     )
 
 
+def _record(call: Call) -> _Record:
+    inputs, outputs = [*map(_stored, call.inputs)], [*map(_stored, call.outputs)]
+    wanted = (
+        [_Wanted(each.name, each.classification) for each in call.requested_outputs] if call.requested_outputs else []
+    )
+    request = _Request(call.request_time, inputs, call.request_id, call.requested_version, wanted, call.headers)
+    response = _Response(call.response_time, outputs, call.error)
+    return _Record(
+        FORMAT, call.id, call.model, call.version, call.content_hash, call.method, call.status, request, response
+    )
+
+
 def _stored(tensor: Tensor) -> _Tensor:
-    if len(tensor.data) <= _READABLE_BYTES and (text := _plain_json(tensor)):
-        return _Tensor(tensor.name, tensor.datatype, tensor.shape, Raw(text))
-    return _Tensor(tensor.name, tensor.datatype, tensor.shape, base64=bytes(tensor.data))
-
-
-def _plain_json(tensor: Tensor) -> bytes | None:
-    """None for what standard JSON cannot hold: NaN, infinities, and BYTES that are not text."""
-    try:
-        text = tensor_json.write(tensor.data, tensor.datatype)
-    except ValueError:
-        return None
-    return None if tensor.datatype != "BYTES" and (b"N" in text or b"I" in text) else text
+    """Values are written out if they are few, and if standard JSON can hold them."""
+    datatype = tensor.datatype
+    if len(tensor.data) <= _READABLE_BYTES:
+        try:
+            text = tensor_json.write(tensor.data, datatype)
+        except ValueError:
+            pass  # BYTES that are not text.
+        else:
+            if datatype == "BYTES" or (_NAN_BEGINS not in text and _INFINITY_BEGINS not in text):
+                return _Tensor(tensor.name, datatype, tensor.shape, Raw(text))
+    return _Tensor(tensor.name, datatype, tensor.shape, base64=bytes(tensor.data))
 
 
 def _loaded(stored: _Tensor) -> Tensor:

@@ -59,6 +59,9 @@ class Segments:
     def has_room(self, size_bytes: int) -> bool:
         return self.total_bytes + size_bytes <= self.max_bytes
 
+    def fits_open_file(self, size_bytes: int) -> bool:
+        return self.has_room(size_bytes) and self.sizes.get(self.open_name, 0) + size_bytes <= self._file_bytes
+
     def append(self, line: bytes) -> None:
         """Raises OSError, and then the line is not stored."""
         if not self.open_name:

@@ -5,6 +5,7 @@ import logging
 import os
 import pkgutil
 import threading
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 from edge.ipc.parent import Parent
@@ -12,7 +13,7 @@ from edge.logs import log, start_logging
 from edge.payloads import messages
 from edge.payloads.messages import Call, Notice, Report, Start, Tally
 from edge.payloads.processor import Context, Payload, PayloadProcessor
-from edge.payloads.records import to_line
+from edge.payloads.records import to_line, to_lines
 from edge.payloads.segments import Segments
 from edge.payloads.uri import ProcessorSpec
 from edge.tensors import Tensor, to_array
@@ -22,7 +23,16 @@ class Sink(Protocol):
     def take(self, call: Call) -> None:
         """Once this returns, the call must outlive a crash of the process: it is not delivered again."""
 
-    def flush(self) -> None: ...
+    def take_together(self, calls: Sequence[Call]) -> bool:
+        """A cheaper way to take all of them. False if it took none, and then each goes to `take`."""
+        return False
+
+    def flush(self) -> None:
+        """Ends an interval."""
+
+    def sync(self) -> None:
+        """Follows a flush within a second, for what is too costly to do at each."""
+        return
 
     def close(self) -> None: ...
 
@@ -42,7 +52,7 @@ class Front:
         self.tell(Notice(logging.WARNING, text[:1000].encode(errors="replace").decode()))
 
 
-class LogSink:
+class LogSink(Sink):
     def __init__(self, start: Start, log_fd: int) -> None:
         os.dup2(log_fd, 2)
         start_logging(start.log_format == "json", start.log_level)
@@ -59,7 +69,7 @@ class LogSink:
     close = flush
 
 
-class FileSink:
+class FileSink(Sink):
     """Makes room by deleting its oldest file."""
 
     def __init__(self, spec: ProcessorSpec, front: Front) -> None:
@@ -67,14 +77,22 @@ class FileSink:
         self._front = front
         self._is_mid_interval = False
 
+    def take_together(self, calls: Sequence[Call]) -> bool:
+        try:
+            self._begin_interval()
+            lines = to_lines(calls)
+            if fits := self._segments.fits_open_file(len(lines)):
+                self._segments.append(lines)
+        except Exception:
+            return False  # `take` finds which of them it is about.
+        return fits
+
     def take(self, call: Call) -> None:
         segments, line = self._segments, to_line(call)
         if len(line) > segments.max_bytes:
             self._front.tell(Tally(dropped=1))
             return
-        if not self._is_mid_interval:
-            self._is_mid_interval = True
-            segments.notice_removal()
+        self._begin_interval()
         if not segments.has_room(len(line)):
             segments.rescan()
             while not segments.has_room(len(line)):
@@ -83,13 +101,20 @@ class FileSink:
 
     def flush(self) -> None:
         self._is_mid_interval = False
+
+    def sync(self) -> None:
         self._segments.sync()
 
     def close(self) -> None:
         self._segments.close()
 
+    def _begin_interval(self) -> None:
+        if not self._is_mid_interval:
+            self._is_mid_interval = True
+            self._segments.notice_removal()
 
-class ClassSink:
+
+class ClassSink(Sink):
     def __init__(self, spec: ProcessorSpec) -> None:
         found = pkgutil.resolve_name(spec.target)
         if not (isinstance(found, type) and issubclass(found, PayloadProcessor)):

@@ -1,5 +1,6 @@
 """Capture files and the spool, as stored data."""
 
+import contextlib
 import json
 import resource
 import shutil
@@ -80,22 +81,33 @@ class Reports(list):
     tell = list.append
 
 
-def store(sink, numbers):
-    for number in numbers:
-        sink.take(call_with(pair_id=str(number)))
+def store(sink, numbers, at_once=1):
+    """Returns how many were taken together with others."""
+    calls, together = [call_with(pair_id=str(number)) for number in numbers], 0
+    for start in range(0, len(calls), at_once):
+        delivery = calls[start : start + at_once]
+        if sink.take_together(delivery):
+            together += len(delivery)
+        else:
+            for call in delivery:
+                sink.take(call)
     sink.flush()
+    return together
 
 
-def test_a_capture_keeps_the_newest_calls_under_its_cap_across_restarts(tmp_path):
+@pytest.mark.parametrize("at_once", [1, 2, 100])
+def test_a_capture_keeps_the_newest_calls_under_its_cap_across_restarts(tmp_path, at_once):
     (tmp_path / "mine.jsonl").write_bytes(bytes(50_000))
     (spec,) = read_uris([f"file://{tmp_path}?max_bytes=8000"], "")
     for start in (0, 100):
         sink = FileSink(spec, reports := Reports())
-        store(sink, range(start, start + 100))
+        assert bool(store(sink, range(start, start + 100), at_once)) == (at_once < 100)
         sink.take(call_with(Tensor("x", "UINT8", (9000,), bytes(9000))))
         sink.close()
         assert reports == [Tally(dropped=1)]
-        assert 6500 < sum(path.stat().st_size for path in tmp_path.glob("payloads-*")) <= 8000
+        sizes = [path.stat().st_size for path in tmp_path.glob("payloads-*")]
+        assert 6500 < sum(sizes) <= 8000
+        assert max(sizes) < 1000 + len(to_line(call_with(pair_id="100")))
     kept = [int(call["id"]) for call in captured(tmp_path)]
     assert kept == list(range(200 - len(kept), 200))
     assert (tmp_path / "mine.jsonl").stat().st_size == 50_000
@@ -112,17 +124,30 @@ def test_a_capture_goes_on_after_its_folder_is_taken_away(tmp_path):
     sink.close()
 
 
-def test_a_write_that_fails_halfway_leaves_no_torn_line(tmp_path):
-    segments = Segments(str(tmp_path), 80_000)
-    segments.append(b'"one"\n')
+@contextlib.contextmanager
+def files_limited_to(size_bytes):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limits[1]))
     try:
-        with pytest.raises(OSError, match="too large"):
-            segments.append(b'"a longer line"\n')
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_calls_that_do_not_all_fit_the_disk_are_stored_once_as_far_as_they_do(tmp_path):
+    sink = FileSink(read_uris([f"file://{tmp_path}"], "")[0], Reports())
+    with files_limited_to(len(to_line(call_with())) * 5 // 2), pytest.raises(OSError, match="too large"):
+        store(sink, range(4), at_once=4)
+    sink.close()
+    assert [call["id"] for call in captured(tmp_path)] == ["0", "1"]
+
+
+def test_a_write_that_fails_halfway_leaves_no_torn_line(tmp_path):
+    segments = Segments(str(tmp_path), 80_000)
+    segments.append(b'"one"\n')
+    with files_limited_to(10), pytest.raises(OSError, match="too large"):
+        segments.append(b'"a longer line"\n')
     segments.append(b'"two"\n')
     segments.close()
     assert captured(tmp_path) == ["one", "two"]
