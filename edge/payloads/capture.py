@@ -3,13 +3,15 @@
 import asyncio
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from edge.errors import StartupError
+from edge.logs import log
 from edge.payloads.feed import Feed
 from edge.payloads.headers import header_filter
 from edge.payloads.segments import make_private_folder
 from edge.payloads.statistics import ProcessorStatistics
-from edge.payloads.uri import ProcessorSpec, read_uris
+from edge.payloads.uri import SPOOLS_FOLDER, ProcessorSpec, read_uris
 from edge.serving.engine import Engine
 from edge.settings import Settings
 
@@ -20,6 +22,7 @@ class Capture:
         for spec in specs:
             if spec.folder:
                 _prepare_folder(spec)
+        _warn_of_stranded_spools(specs, settings.state_dir)
         id_prefix, allowed_headers = os.urandom(8).hex(), header_filter(settings)
         self._feeds = [Feed(engine.machine.supervisor, spec, settings, id_prefix, allowed_headers) for spec in specs]
         engine.outcomes.observers.extend(feed.observe for feed in self._feeds)
@@ -30,6 +33,16 @@ class Capture:
     async def close(self, deadline: float) -> None:
         """Delivers what is buffered and closes each processor, or gives up on it at the deadline."""
         await asyncio.gather(*(feed.close(deadline) for feed in self._feeds))
+
+
+def _warn_of_stranded_spools(specs: Sequence[ProcessorSpec], state_dir: str) -> None:
+    """They are not sent, because only the operator knows whether a new URL is the same receiver."""
+    in_use = {Path(spec.folder): spec.label for spec in specs if spec.kind == "http"}
+    holding = {file.parent for file in Path(state_dir, SPOOLS_FOLDER).glob("*/payloads-*.jsonl")}
+    choices = " or ".join(f"{folder.name} (for {label})" for folder, label in in_use.items() if folder not in holding)
+    remedy = f"; to send them, stop the server and put it in the place of {choices}" if choices else ""
+    for folder in sorted(holding - in_use.keys()):
+        log.warning("the spool %s holds calls for a receiver that this server does not post to%s", folder, remedy)
 
 
 def _prepare_folder(spec: ProcessorSpec) -> None:

@@ -147,6 +147,7 @@ def _payload(call: Call, kind: Literal["request", "response"], time: float, tens
     return Payload(
         id=call.id,
         kind=kind,
+        request_id=call.request_id,
         model=call.model,
         version=call.version,
         content_hash=call.content_hash,

@@ -16,10 +16,13 @@ from edge.inference import GRPC_INFER, GRPC_STREAM_INFER, HTTP_INFER, HTTP_PREDI
 from edge.settings import BOOLEANS
 
 ENTRY_POINT_GROUP = "edge.payload_processors"
+SPOOLS_FOLDER = "spool"
 _METHODS = (HTTP_INFER, HTTP_PREDICTIONS, GRPC_INFER, GRPC_STREAM_INFER)
 # ModelMesh's manual writes `#predict` for inference.
 _ALL_METHODS = ("", "*", "predict")
 _OWN_OPTIONS = ("sample", "errors_only", "timeout_secs")
+# Other names belong to plug-ins and receivers, so any further option of Edge's must begin with this.
+_RESERVED_PREFIX = "edge_"
 _DEFAULT_DISK_BYTES = 1024**3
 _LEAST_DISK_BYTES = 4096
 
@@ -98,6 +101,8 @@ def _read(uri: str, state_dir: str) -> ProcessorSpec:
     if scheme in ("logger", "file") and options:
         valid = ", ".join(_OWN_OPTIONS + ("max_bytes",) * (scheme == "file"))
         raise ValueError(f"unknown option {quoted(next(iter(options)))}; the options are {valid}")
+    if reserved := [name for name in options if name.startswith(_RESERVED_PREFIX)]:
+        raise ValueError(f"unknown option {quoted(reserved[0])}; names that begin with {_RESERVED_PREFIX} are reserved")
     if scheme == "logger":
         return structs.replace(spec, kind="logger")
     if scheme == "file":
@@ -151,7 +156,7 @@ def _receiver(spec: ProcessorSpec, query: str, state_dir: str) -> ProcessorSpec:
     path = quote((url.path or "/") + (f"?{query}" if query else ""), safe="%/?&=:@!$'()*+,;")
     # What is spooled for a receiver must still be found when its password, sample rate or cap has changed.
     identity = hashlib.sha256(f"{origin}{path} {spec.method} {spec.errors_only:d}".encode()).hexdigest()[:16]
-    folder = os.path.join(state_dir, "spool", identity)
+    folder = os.path.join(state_dir, SPOOLS_FOLDER, identity)
     return structs.replace(spec, kind="http", label=origin, target=f"{url.scheme}://{url.netloc}{path}", folder=folder)
 
 

@@ -121,11 +121,11 @@ def pair_of(watched, home, request):
 
 def test_every_protocol_gives_the_same_pair(watched, pair_of, home):
     x, key = row(5), {"authorization": f"Bearer {KEY}"}
-    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [5, 5]}]}
+    body = {"id": "mine", "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [5, 5]}]}
 
     def stream(headers):
         client.start_stream(lambda result, error: None, headers=headers | key)
-        client.async_stream_infer("echo", grpc_inputs(x))
+        client.async_stream_infer("echo", grpc_inputs(x), request_id="mine")
         client.stop_stream()
 
     with grpcclient.InferenceServerClient(watched.grpc_address) as client:
@@ -134,13 +134,16 @@ def test_every_protocol_gives_the_same_pair(watched, pair_of, home):
             "predictions": pair_of(
                 lambda headers: watched.client.post("/predictions/echo", json=[[5, 5]], headers=headers)
             ),
-            GRPC_INFER: pair_of(lambda headers: client.infer("echo", grpc_inputs(x), headers=headers | key)),
+            GRPC_INFER: pair_of(
+                lambda headers: client.infer("echo", grpc_inputs(x), request_id="mine", headers=headers | key)
+            ),
             GRPC_STREAM_INFER: pair_of(stream),
         }
     assert len({request["id"] for request, _ in pairs.values()}) == 4
     for method, (request, response) in pairs.items():
         assert (request["method"], request["model"], request["version"]) == (method, "echo", "1")
         assert (response["status"], response["error"]) == ("OK", "")
+        assert request["request_id"] == response["request_id"] == ("" if method == "predictions" else "mine")
         assert request["content_hash"] == digest((home / "models" / "echo" / "model.onnx").read_bytes())
         assert request["tensors"] == {"x": ["float32", [1, 2], False, digest(x)]}
         assert response["tensors"] == {"y": request["tensors"]["x"]}

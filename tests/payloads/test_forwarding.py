@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 import signal
 import ssl
@@ -205,6 +206,21 @@ def test_a_full_spool_drops_new_calls_and_what_it_holds_survives_a_kill(models, 
         with Server(*flags) as server:
             wait_for_metric(server, "delivered_calls_total", label_of(receiver), count)
     assert receiver.caller_ids() == [str(number) for number in range(count)]
+
+
+def test_the_spool_of_a_former_url_is_named_and_can_be_sent_to_the_new_one(models, tmp_path):
+    former = shutil.copytree(FIXTURES / "spool-1", tmp_path / "spool" / "former")
+    with Receiver() as receiver:
+        flags = (models, "--state-dir", tmp_path, "--payload-processor", receiver.url)
+        with Server(*flags) as server:
+            name = server.wait_for_log(rf"the spool {re.escape(str(former))} holds calls .* in the place of (\w+)")[1]
+            assert server.stop() == 0
+        assert not receiver.accepted
+        shutil.rmtree(former.with_name(name))
+        former.rename(former.with_name(name))
+        with Server(*flags) as server:
+            wait_for_metric(server, "delivered_calls_total", label_of(receiver), 2)
+            assert "holds calls" not in server.log
 
 
 def test_a_spool_of_format_1_is_sent_from_its_cursor(models, tmp_path):

@@ -39,6 +39,8 @@ def test_modelmesh_forms_select_by_model_and_method(uri, model, method):
         ("file://captures", "absolute path"),
         ("file:captures", "absolute path"),
         ("logger://*?sampel=1", "unknown option 'sampel'"),
+        ("python:json:Class?edge_rate=1", "unknown option 'edge_rate'; names that begin with edge_ are reserved"),
+        ("http://user:hunter2@host/?edge_rate=1", "are reserved"),
         ("logger://*?sample=5", "sample is '5'; expected a number from 0 to 1"),
         ("logger://*?sample=nan", "sample is 'nan'"),
         ("logger://*?errors_only=maybe", "expected true/false"),
