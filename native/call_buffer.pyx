@@ -58,20 +58,21 @@ cdef class CallBuffer:
         return len(self.calls)
 
     def observe(self, outcomes, /):
-        cdef Py_ssize_t count = len(outcomes), kept_before = len(self.calls)
+        cdef Py_ssize_t count = len(outcomes)
         cdef long long first = self.observed + 1
         cdef double position = self.to_skip
+        cdef bint was_offered_room = False
         cdef Job job
         self.observed += count
         while position < count:
             job = <Job?>outcomes[<Py_ssize_t>position]
             if self.wants(job):
+                was_offered_room |= not self.is_full
                 self.keep(job, first + <long long>position)
             position += 1 + self.gap()
         self.to_skip = position - count
-        if len(self.calls) > kept_before:
-            if 2 * len(self.calls) >= self.most_calls or 2 * self.size_bytes >= self.most_bytes:
-                self.on_half_full()
+        if was_offered_room and (2 * len(self.calls) >= self.most_calls or 2 * self.size_bytes >= self.most_bytes):
+            self.on_half_full()
 
     def oldest(self, Py_ssize_t most_calls, Py_ssize_t most_bytes, /):
         """The oldest calls, which stay in the buffer, and their size. The first may be over `most_bytes` by itself."""

@@ -10,6 +10,7 @@ from edge.logs import log
 from edge.payloads.feed import Feed
 from edge.payloads.headers import header_filter
 from edge.payloads.segments import make_private_folder
+from edge.payloads.spool import is_left_unsent
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import SPOOLS_FOLDER, ProcessorSpec, read_uris
 from edge.serving.engine import Engine
@@ -38,11 +39,11 @@ class Capture:
 def _warn_of_stranded_spools(specs: Sequence[ProcessorSpec], state_dir: str) -> None:
     """They are not sent, because only the operator knows whether a new URL is the same receiver."""
     in_use = {Path(spec.folder): spec.label for spec in specs if spec.kind == "http"}
-    holding = {file.parent for file in Path(state_dir, SPOOLS_FOLDER).glob("*/payloads-*.jsonl")}
-    choices = " or ".join(f"{folder.name} (for {label})" for folder, label in in_use.items() if folder not in holding)
-    remedy = f"; to send them, stop the server and put it in the place of {choices}" if choices else ""
-    for folder in sorted(holding - in_use.keys()):
-        log.warning("the spool %s holds calls for a receiver that this server does not post to%s", folder, remedy)
+    names = ", ".join(f"{label} has the spool {folder.name}" for folder, label in in_use.items())
+    remedy = f"; if its URL has changed, this folder can replace the new spool once that is empty ({names})"
+    for folder in sorted(Path(state_dir, SPOOLS_FOLDER).glob("*")):
+        if folder not in in_use and is_left_unsent(folder):
+            log.warning("the spool %s holds calls for a receiver that is not in use%s", folder, remedy if names else "")
 
 
 def _prepare_folder(spec: ProcessorSpec) -> None:

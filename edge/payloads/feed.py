@@ -52,7 +52,7 @@ class Feed(Seat):
         self._begun_before = self._begun_seen = 0
         self._delivered = self._dropped_by_process = self._failed = self._restarts = self._spooled_bytes = 0
         self._dropped_when_warned, self._warn_at = 0, 0.0
-        self._cannot_start = False
+        self._cannot_start = self._was_excused = False
         self._log_fds: list[int] = []
         self._notices = FloodGuard(burst=10, per_second=0.2)
         self._loop = asyncio.get_running_loop()
@@ -133,7 +133,12 @@ class Feed(Seat):
         self._cannot_start = death.cause == "load_failed"
         if self._in_flight:
             # The call in hand is given up, or it could end every process to come. A flush counts as one call more.
-            reached = max(1, self.row.runs_begun - self._begun_before)
+            reached = self.row.runs_begun - self._begun_before
+            if not (reached or self._was_excused):
+                # It may have been syncing, or dead already. Only a second time is the first call to blame.
+                self._was_excused, self._in_flight = True, 0
+                return
+            reached = max(1, reached)
             self._failed += reached <= self._in_flight
             self._count_delivered(min(reached - 1, self._in_flight))
             self._release(min(reached, self._in_flight))
@@ -181,7 +186,7 @@ class Feed(Seat):
     def _release(self, count: int) -> None:
         self._buffer.release(count)
         self._due -= count
-        self._in_flight, self._unsent = 0, iter(())
+        self._in_flight, self._was_excused, self._unsent = 0, False, iter(())
 
 
 def _in_pieces(delivery: Delivery) -> Iterator[Piece | Delivery]:

@@ -78,7 +78,8 @@ def to_line(call: Call) -> bytes:
 
 
 def to_lines(calls: Iterable[Call]) -> bytes:
-    return _encode_lines(map(_record, calls))
+    # A list, because msgspec 0.20 leaks the items of any other iterable.
+    return _encode_lines([*map(_record, calls)])
 
 
 def from_line(line: bytes) -> Call:

@@ -25,6 +25,28 @@ def make_private_folder(path: str | Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
+def list_files(folder: Path) -> list[tuple[int, str, int]]:
+    """The number, name and size of each, oldest first."""
+    found = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if match := _NAME.fullmatch(entry.name):
+                with contextlib.suppress(FileNotFoundError):
+                    found.append((int(match[1]), entry.name, entry.stat().st_size))
+    return sorted(found)
+
+
+def lock_folder(fd: int) -> bool:
+    """False if it has a writer already. The lock ends when the descriptor is closed."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # NFS cannot lock a folder.
+    return True
+
+
 class Segments:
     """Appends whole lines. A file is never reopened, so a line torn by a crash stays the last of its file."""
 
@@ -44,13 +66,8 @@ class Segments:
 
     def rescan(self) -> None:
         """Takes note of files that someone has moved away."""
-        found = []
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.folder) as entries:
-            for entry in entries:
-                if match := _NAME.fullmatch(entry.name):
-                    with contextlib.suppress(FileNotFoundError):
-                        found.append((int(match[1]), entry.name, entry.stat().st_size))
-        self.sizes = {name: size for _, name, size in sorted(found)}
+        found = list_files(self.folder)
+        self.sizes = {name: size for _, name, size in found}
         self.total_bytes = sum(self.sizes.values())
         self._number = max([self._number, *(number for number, _, _ in found)])
         if self.open_name not in self.sizes:
@@ -122,13 +139,9 @@ class Segments:
         if self._folder_fd >= 0 and os.path.sameopenfile(fd, self._folder_fd):
             os.close(fd)
             return
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not lock_folder(fd):
             os.close(fd)
-            raise FolderInUse(f"another server is writing to {self.folder}") from None
-        except OSError:
-            pass  # NFS cannot lock a folder.
+            raise FolderInUse(f"another server is writing to {self.folder}")
         if self._folder_fd >= 0:
             os.close(self._folder_fd)
         self._folder_fd = fd

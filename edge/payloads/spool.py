@@ -3,11 +3,12 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
 from edge.payloads.records import FORMAT, NewerFormat, Versioned
-from edge.payloads.segments import Segments
+from edge.payloads.segments import Segments, list_files, lock_folder
 
 _CURSOR_NAME = "cursor.json"
 # Always this long and within one sector, so that one write replaces it whole.
@@ -23,6 +24,22 @@ class _Cursor(Versioned, frozen=True):
     file: str = ""
     offset: int = 0
     request_sent: bool = False
+
+
+def is_left_unsent(folder: Path) -> bool:
+    """Whether it is a spool that has calls to send and no server to send them. Changes nothing."""
+    try:
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            sizes = {name: size for _, name, size in list_files(folder)} if lock_folder(fd) else {}
+        finally:
+            os.close(fd)
+    except OSError:
+        return False
+    cursor = _Cursor(FORMAT)
+    with contextlib.suppress(OSError, ValueError):
+        cursor = msgspec.json.decode((folder / _CURSOR_NAME).read_bytes(), type=_Cursor)
+    return sum(sizes.values()) > (cursor.offset if cursor.file in sizes else 0)
 
 
 class Spool:

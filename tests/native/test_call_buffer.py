@@ -108,7 +108,8 @@ def test_it_is_a_bounded_queue_that_counts_what_it_drops(steps):
             buffer.observe([job(size_bytes=size_bytes) for size_bytes in step])
             shown += len(step)
             assert calls_in(buffer)[: len(before)] == before
-            assert len(alarms) == (len(buffer) > len(before) and (len(buffer) >= 5 or buffer.size_bytes >= 50_000))
+            is_half_full = len(buffer) >= 5 or buffer.size_bytes >= 50_000
+            assert (is_half_full and len(buffer) > len(before)) <= len(alarms) <= (is_half_full and len(before) < 10)
         assert shown == released + len(buffer) + buffer.dropped
         assert len(buffer) <= 10
         assert sum(len(call.inputs[0].data) for call in calls_in(buffer)) <= buffer.size_bytes <= 100_000

@@ -58,6 +58,13 @@ class Gated(Moody):
         super().process(payload)
 
 
+class Unreading(Note):
+    def __init__(self, context):
+        from edge.payloads import messages
+
+        messages.decode_order = lambda message: os._exit(1)
+
+
 class Awaiting(Note):
     async def process(self, payload):
         pass
@@ -242,6 +249,24 @@ def test_a_call_that_raises_crashes_or_hangs_costs_only_itself(home, tmp_path):
         assert server.stop() == 0
     expected = [[kind, value] for value in (1, 2, 3, 4) for kind in ("request", "response")]
     assert whole_lines(tmp_path / "notes")[:-1] == expected
+
+
+def test_a_call_is_not_blamed_for_a_process_that_stalled_before_it_came(home, tmp_path):
+    with serve(home, [f"file://{tmp_path}?timeout_secs=2"]) as server:
+        for value in (1, 2):
+            pids = server.wait_until(lambda: re.findall(r"file is ready \(pid (\d+)", server.log)[value - 1 :])  # noqa: B023
+            psutil.Process(int(pids[0])).suspend()
+            server.infer("echo", x=row(value))
+            wait_for_metric(server, "delivered_calls_total", "file", value)
+        assert (metric(server, "restarts_total", "file"), metric(server, "failed_calls_total", "file")) == (2, 0)
+    assert [call["request"]["inputs"][0]["data"][0] for call in captured(tmp_path)] == [1, 2]
+
+
+def test_a_call_that_no_process_lives_to_begin_is_given_up(home):
+    with serve(home, [label := "python:processors:Unreading"]) as server:
+        server.infer("echo", x=row(1))
+        wait_for_metric(server, "failed_calls_total", label, 1)
+        assert (metric(server, "restarts_total", label), metric(server, "buffered_calls", label)) == (2, 0)
 
 
 def test_an_async_processor_is_refused_and_not_counted_as_delivered(home):

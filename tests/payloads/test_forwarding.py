@@ -213,7 +213,7 @@ def test_the_spool_of_a_former_url_is_named_and_can_be_sent_to_the_new_one(model
     with Receiver() as receiver:
         flags = (models, "--state-dir", tmp_path, "--payload-processor", receiver.url)
         with Server(*flags) as server:
-            name = server.wait_for_log(rf"the spool {re.escape(str(former))} holds calls .* in the place of (\w+)")[1]
+            name = server.wait_for_log(rf"the spool {re.escape(str(former))} holds calls .* has the spool (\w+)")[1]
             assert server.stop() == 0
         assert not receiver.accepted
         shutil.rmtree(former.with_name(name))

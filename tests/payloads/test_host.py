@@ -4,6 +4,7 @@ import os
 import queue
 import socket
 import threading
+import time
 
 import pytest
 
@@ -67,6 +68,14 @@ def test_one_sync_follows_several_flushes_although_nothing_more_comes(hosted, mo
     monkeypatch.setattr(host, "monotonic", lambda: 0.0)
     deliver("a", "b")
     assert sink.next_steps(5) == ["take a", "flush", "take b", "flush", "sync"]
+
+
+def test_the_sync_waits_for_its_time(hosted):
+    sink, deliver, _ = hosted
+    began = time.monotonic()
+    deliver("")
+    assert sink.next_steps(2) == ["flush", "sync"]
+    assert time.monotonic() - began >= 1
 
 
 def test_steady_deliveries_do_not_put_off_the_sync(hosted, monkeypatch):

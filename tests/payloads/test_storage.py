@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import resource
 import shutil
 import signal
@@ -15,7 +16,7 @@ from edge.payloads.messages import Call, Tally
 from edge.payloads.records import NewerFormat, from_line, to_line
 from edge.payloads.segments import FolderInUse, Segments
 from edge.payloads.sinks import FileSink
-from edge.payloads.spool import Spool
+from edge.payloads.spool import Spool, is_left_unsent
 from edge.payloads.uri import read_uris
 from edge.tensors import ITEM_BYTES, Tensor, pack_strings, to_array
 from tests.payloads.watching import FIXTURES, captured
@@ -113,6 +114,16 @@ def test_a_capture_keeps_the_newest_calls_under_its_cap_across_restarts(tmp_path
     assert (tmp_path / "mine.jsonl").stat().st_size == 50_000
 
 
+def test_a_capture_waits_for_the_disk_at_a_sync_and_not_at_a_flush(tmp_path, monkeypatch):
+    synced, sink = [], FileSink(read_uris([f"file://{tmp_path}"], "")[0], Reports())
+    monkeypatch.setattr(os, "fdatasync", lambda fd: synced.append(os.fstat(fd).st_size))
+    store(sink, [100])
+    assert not synced
+    sink.sync()
+    assert synced == [len(to_line(call_with()))]
+    sink.close()
+
+
 def test_a_capture_goes_on_after_its_folder_is_taken_away(tmp_path):
     sink = FileSink(read_uris([f"file://{tmp_path}/in"], "")[0], Reports())
     store(sink, [1])
@@ -173,6 +184,17 @@ def test_a_spool_is_a_bounded_queue(tmp_path_factory, steps):
             assert waiting
         assert spool.waiting_bytes == sum(map(len, waiting))
         assert sum(path.stat().st_size for path in folder.glob("*.jsonl")) <= 4096
+    spool.close()
+
+
+def test_a_spool_is_left_unsent_only_with_calls_to_send_and_nobody_to_send_them(tmp_path):
+    spool = Spool(str(tmp_path / "live"), 4096)
+    spool.add(b"1\n")
+    assert not is_left_unsent(tmp_path / "live")
+    assert is_left_unsent(shutil.copytree(tmp_path / "live", tmp_path / "killed before sending"))
+    spool.mark_done(spool.oldest()[1])
+    assert not is_left_unsent(shutil.copytree(tmp_path / "live", tmp_path / "killed after sending"))
+    assert not is_left_unsent(tmp_path / "live" / "cursor.json")
     spool.close()
 
 
