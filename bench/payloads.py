@@ -1,6 +1,7 @@
 """Measures what payload processors cost: a stuck one, one that samples 1%, and one that captures everything."""
 
 import math
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,12 +21,14 @@ from bench.servers.edge import Edge
 from bench.workloads import WORKLOADS, Workload
 from bench.wrk import Load
 
-BURST_S = 0.5
+#: Several of the server's delivery intervals, so that the processor does its work while it is being timed.
+BURST_S = 2
+DELIVERY_TIMEOUT_S = 30
 SOAK_RUNS = 10
 #: Memory counts as flat while it grows by less than this share, from the first run with a full buffer to the last.
 FLAT = 0.05
 
-METHOD = """Each round starts a fresh server for each case and loads them in turn, in half-second bursts. A cost is the
+METHOD = """Each round starts a fresh server for each case and loads them in turn, in two-second bursts. A cost is the
 median over rounds of the loss against that round's server with no processor. Its 95% interval needs six rounds or more,
 and a target is judged only when the whole interval is on one side of it. "No processor, again" costs nothing, and so
 shows the noise. CPU and PSS include the processor's process, which shares the cores."""
@@ -76,9 +79,11 @@ def run_round(
             load.warm_up()
         before = {case: _count_calls(running) for case, running in servers.items()}
         bursts: dict[WatchedEdge, list[Run]] = {case: [] for case in cases}
-        for index in range(round(seconds / BURST_S)):
+        for index in range(math.ceil(seconds / BURST_S)):
             for case in in_turn(cases, index):
                 bursts[case].append(loads[case].measure(BURST_S))
+                if case.uri and case is not STUCK:
+                    _await_delivery(servers[case])
                 servers[case].settle()
         return {case.name: _turn(case, bursts[case], before[case], _count_calls(servers[case])) for case in cases}
 
@@ -96,14 +101,22 @@ def _turn(case: WatchedEdge, bursts: list[Run], before: tuple[float, float], aft
     return Turn(run, delivered, dropped)
 
 
+def _await_delivery(running: Running) -> None:
+    """Or the next server would pay for what this one has left in its buffer."""
+    deadline = time.monotonic() + DELIVERY_TIMEOUT_S
+    while _metric(running, "edge_payload_buffered_calls"):
+        if time.monotonic() > deadline:
+            raise BenchError(f"the processor did not empty its buffer in {DELIVERY_TIMEOUT_S} s")
+        time.sleep(0.05)
+
+
 def _count_calls(running: Running) -> tuple[float, float]:
+    return _metric(running, "edge_payload_delivered_calls_total"), _metric(running, "edge_payload_dropped_calls_total")
+
+
+def _metric(running: Running, name: str) -> float:
     families = text_string_to_metric_families(running.request("/metrics").content.decode())
-    samples = [sample for family in families for sample in family.samples]
-    delivered, dropped = (
-        sum(sample.value for sample in samples if sample.name == name)
-        for name in ("edge_payload_delivered_calls_total", "edge_payload_dropped_calls_total")
-    )
-    return delivered, dropped
+    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
 
 def soak(deployment: Deployment, workload: Workload, seconds: int) -> list[float]:
@@ -152,7 +165,7 @@ def _dropped_share(turns: list[Turn]) -> str:
 
 
 def main() -> list[str]:
-    parser = new_parser("bench.payloads", __doc__, rounds=24, seconds=2)
+    parser = new_parser("bench.payloads", __doc__, rounds=24, seconds=4)
     add_filter(parser, "--cases", CASES)
     add_filter(parser, "--workloads", WORKLOADS)
     # The cheapest request is where a fixed cost a call shows most.

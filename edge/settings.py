@@ -93,6 +93,6 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     payload_processor: Annotated[tuple[str, ...], _flag("Where copies of requests and replies go.", "URI")] = ()
     payload_header: Annotated[tuple[str, ...], _flag("A request header that payloads carry.", "NAME")] = ()
-    payload_interval_secs: Annotated[float, _flag("How often processors get their payloads.", "SECS", gt=0)] = 0.1
+    payload_interval_secs: Annotated[float, _flag("How often processors get their payloads.", "SECS", gt=0)] = 0.5
     payload_buffer_calls: Annotated[int, _flag("Most calls that wait for one processor.", "N", ge=1)] = 4096
     payload_buffer_bytes: Annotated[int, _flag("Most bytes that wait for one processor.", "BYTES", ge=1)] = 64 * MIB
