@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -104,19 +105,24 @@ def _turn(case: WatchedEdge, bursts: list[Run], before: tuple[float, float], aft
 def _await_delivery(running: Running) -> None:
     """Or the next server would pay for what this one has left in its buffer."""
     deadline = time.monotonic() + DELIVERY_TIMEOUT_S
-    while _metric(running, "edge_payload_buffered_calls"):
+    while _metrics(running)["edge_payload_buffered_calls"]:
         if time.monotonic() > deadline:
             raise BenchError(f"the processor did not empty its buffer in {DELIVERY_TIMEOUT_S} s")
         time.sleep(0.05)
 
 
 def _count_calls(running: Running) -> tuple[float, float]:
-    return _metric(running, "edge_payload_delivered_calls_total"), _metric(running, "edge_payload_dropped_calls_total")
+    totals = _metrics(running)
+    return totals["edge_payload_delivered_calls_total"], totals["edge_payload_dropped_calls_total"]
 
 
-def _metric(running: Running, name: str) -> float:
-    families = text_string_to_metric_families(running.request("/metrics").content.decode())
-    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+def _metrics(running: Running) -> dict[str, float]:
+    """Each summed over its labels. One that the server lacks reads as 0."""
+    totals: dict[str, float] = defaultdict(float)
+    for family in text_string_to_metric_families(running.request("/metrics").content.decode()):
+        for sample in family.samples:
+            totals[sample.name] += sample.value
+    return totals
 
 
 def soak(deployment: Deployment, workload: Workload, seconds: int) -> list[float]:
