@@ -52,6 +52,17 @@ class Batching(Struct, frozen=True):
     pads: bool = False
 
 
+class GraphTraits(Struct, frozen=True):
+    """What a graph's operators say about how it may be run."""
+
+    #: The least and greatest value of each input that is looked up in a constant table.
+    index_ranges: dict[str, tuple[int, int]] = {}
+    #: A kind of node through which the values of an input decide a shape, if there is one.
+    shaping_node: str = ""
+    #: "fp16" or "bf16" where it has such weights, whatever its inputs and outputs are.
+    precision: str = "fp32"
+
+
 class ModelFacts(Struct, frozen=True):
     """What a deployment's first worker finds out about its model."""
 
@@ -61,6 +72,9 @@ class ModelFacts(Struct, frozen=True):
     batching: Batching
     #: The files that the hash covers, relative to the model file's folder.
     files: tuple[str, ...] = ()
+    #: Covers the other files that a worker reads, such as a handler and its labels. Empty if there are none.
+    sidecar_hash: str = ""
+    traits: GraphTraits = GraphTraits()
 
 
 class Outcome(Protocol):

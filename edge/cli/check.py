@@ -127,7 +127,10 @@ def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
     facts, reports = deployment.facts, [worker.report for worker in deployment.pool.workers if worker.report]
     assert facts is not None
     batching = facts.batching
-    devices = (each.device + (f" ({each.fallback_reason})" if each.fallback_reason else "") for each in reports)
+    devices = (
+        each.device + (f" ({note})" if (note := each.fallback_reason or each.placement) else "") for each in reports
+    )
+    paths = (f"{name} is {f'off: {why}' if why else 'on'}" for each in reports for name, why in each.fast_paths.items())
     warnings = (*spec.warnings, *(warning for each in reports for warning in each.warnings))
     held = all(each.known_answers_held for each in reports)
     return [
@@ -135,6 +138,7 @@ def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
         *(("output", _tensor(tensor)) for tensor in facts.signature.outputs),
         *(("device", device) for device in dict.fromkeys(devices)),
         ("batching", f"up to {batching.size} rows: {batching.reason}" if batching.size else f"off: {batching.reason}"),
+        *(("fast paths", path) for path in dict.fromkeys(paths)),
         ("known answers", "held" if held else "none given; `expected` in a warmup.json would check them"),
         ("load time", f"{deployment.pool.load_s:.2f} s"),
         *(("settings", line) for line in _settings(spec, batching.size, threads)),

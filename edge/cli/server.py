@@ -42,9 +42,7 @@ def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> N
 
 def create_engine(settings: Settings) -> Engine:
     cores = usable_cores()
-    machine = Machine(
-        Supervisor(max(4, cores), settings.recovery_stable_secs), cores, os.path.join(settings.state_dir, "engines")
-    )
+    machine = Machine(Supervisor(max(4, cores), settings.recovery_stable_secs), cores, settings.state_dir)
     return Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
 
 

@@ -17,9 +17,9 @@ class Start(Struct, frozen=True, tag=True):
     """The first message to a worker. It is answered with `Loaded` or `LoadFailed`."""
 
     spec: ModelSpec
-    #: From an earlier worker. While the content hash still matches, the graph is not read or probed again.
+    #: From the deployment's first worker. Later ones must load the same files, and do not probe them again.
     facts: ModelFacts | None
-    #: The GPU to use, if one is used.
+    #: The GPU to use, if one is used. With `deviceIds: all`, the worker takes it modulo the number of GPUs.
     device_id: int
     threads: int
     #: The threads have their cores to themselves, so they may spin while they wait.
@@ -28,6 +28,8 @@ class Start(Struct, frozen=True, tag=True):
     cache_dir: str
     #: Of one run. The front copies outputs, and a few bytes of input can ask some models for any amount.
     max_output_bytes: int = DEFAULT_MAX_OUTPUT_BYTES
+    #: Where the deployment's copy of its files is, or is to be made. Empty if there is no place for one.
+    snapshot_dir: str = ""
 
 
 class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):
@@ -51,6 +53,10 @@ class Loaded(Struct, frozen=True, tag=True, array_like=True):
     warnings: tuple[str, ...] = ()
     #: The inputs of a request that the model answered at load, if any: name, shape, and data unless it is large.
     sample: tuple[tuple[str, Shape, bytes | None], ...] = ()
+    #: Each fast path that applies to this model and device: empty if it is on, or else why it is off.
+    fast_paths: dict[str, str] = {}
+    #: On a GPU, which nodes compute on the CPU all the same. Empty if none do.
+    placement: str = ""
 
 
 class LoadFailed(Struct, frozen=True, tag=True, array_like=True):
@@ -73,6 +79,8 @@ class Done(Struct, frozen=True, tag=True, array_like=True, gc=False):
     outputs: list[Placement]
     run_s: float
     row_failures: tuple[RowFailure, ...] = ()
+    #: How it was run: "copied", "bound", "overlapped" or "graph".
+    path: str = "copied"
 
 
 class Failed(Struct, frozen=True, tag=True, array_like=True):

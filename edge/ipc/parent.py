@@ -8,7 +8,7 @@ import signal
 import struct
 from collections.abc import Sequence
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 
 from edge._native.state_table import Row, die_with_parent
 
@@ -54,6 +54,12 @@ class Parent:
     def stays_silent(self, until: float) -> bool:
         """Waits until this time on `monotonic`'s clock, unless there is something for `receive` first."""
         return not self._received and not self._readable.poll(max(0.0, until - monotonic()) * 1000)
+
+    def has_message(self, wait_s: float) -> bool:
+        """Whether there is something for `receive` within this time, which may be well under a millisecond."""
+        if not (self._received or self._readable.poll(0)):
+            sleep(wait_s)
+        return bool(self._received or self._readable.poll(0))
 
     def send(self, message: bytes) -> None:
         frame = FRAME_LENGTH.pack(len(message)) + message

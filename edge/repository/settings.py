@@ -16,7 +16,7 @@ from edge.repository.names import stays_inside
 from edge.repository.spec import ModelSettings, ModelSpec
 
 _BUILT_IN_HANDLERS = ("image_classifier", "text_embedder")
-_GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt")
+_GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt", "precision", "overlapCopies", "cudaGraphs")
 _BATCH_KEYS = ("preferredBatchSizes", "padding", "padBatchTo")
 _PROBED_BATCH_SIZE = 32
 # Timers and native counters overflow beyond this.
@@ -139,6 +139,11 @@ def _read(schema: inspect.Type, value: Any, path: tuple[str, ...]) -> Any:
             return None
         if len(options) == 1:
             return _read(options[0], value, path)
+        if lists := [option for option in options if isinstance(option, inspect.VarTupleType)]:
+            # A list, or a word that stands for one.
+            word = str(value).strip().lower()
+            is_word = any(isinstance(option, inspect.LiteralType) and word in option.values for option in options)
+            return word if is_word else _read(lists[0], value, path)
         if any(isinstance(option, inspect.StrType) for option in options):
             if isinstance(value, str | int | float):
                 return value
@@ -226,7 +231,7 @@ def _unknown_key(key: str, known: Iterable[str], otherwise: str) -> str:
 
 
 def _contradictions(settings: ModelSettings) -> Iterator[tuple[str, str]]:
-    values = msgspec.to_builtins(settings)
+    values, defaults = msgspec.to_builtins(settings), msgspec.to_builtins(ModelSettings())
     if settings.worker_limit < settings.min_workers:
         yield (
             "maxWorkers",
@@ -234,7 +239,7 @@ def _contradictions(settings: ModelSettings) -> Iterator[tuple[str, str]]:
             "raise maxWorkers or lower minWorkers",
         )
     for key in _GPU_KEYS:
-        if settings.device_type == "cpu" and values[key]:
+        if settings.device_type == "cpu" and values[key] != defaults[key]:
             yield key, f"{key} needs a GPU, but deviceType is cpu; remove one of them"
     for key in _BATCH_KEYS:
         if settings.batch_size == 0 and values[key]:

@@ -73,13 +73,22 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         Literal["auto", "cpu", "gpu"], Meta(description="`auto` falls back to the CPU and says so; `gpu` never does.")
     ] = "auto"
     device_ids: Annotated[
-        tuple[Annotated[int, Meta(ge=0)], ...], Meta(description="GPUs, dealt to workers in turn. Default: 0.")
+        tuple[Annotated[int, Meta(ge=0)], ...] | Literal["all"],
+        Meta(description="GPUs, dealt to workers in turn: a list, or `all`. Default: GPU 0."),
     ] = ()
     gpu_memory_limit_mb: Annotated[
         Annotated[int, Meta(ge=1)] | None, Meta(description="Cap on each worker's CUDA arena, in MiB.")
     ] = field(default=None, name="gpuMemoryLimitMB")
     cuda_options: Annotated[dict[str, OptionValue], Meta(description="CUDA provider options.")] = {}
+    precision: Annotated[
+        Literal["fp32", "fp16"], Meta(description="`fp16` converts the graph at load, on CUDA. It changes answers.")
+    ] = "fp32"
+    overlap_copies: Annotated[bool, Meta(description="On CUDA, copy one batch while another is computed.")] = False
+    cuda_graphs: Annotated[bool, Meta(description="On CUDA, replay a captured graph for each batch size.")] = False
     tensorrt: Annotated[TensorRT | None, Meta(description="Run on TensorRT: `precision` and `options`.")] = None
+    cpu_accelerator: Annotated[
+        Literal["openvino"] | None, Meta(description="On the CPU, run with `openvino`, from the extra of that name.")
+    ] = None
     intra_op_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Threads per worker. Default: the usable cores, shared out among all workers."),

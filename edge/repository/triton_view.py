@@ -89,7 +89,12 @@ def _add_tensors(target: Any, tensors: Sequence[TensorSpec], given: Sequence[Any
 
 def _add_instances(config: Any, settings: ModelSettings) -> None:
     workers = max(settings.min_workers, 1)
-    devices = settings.device_ids or ((0,) if settings.device_type == "gpu" else (None,))
+    # A group that lists no GPUs has them all.
+    devices = (
+        (None,)
+        if settings.device_ids == "all"
+        else settings.device_ids or ((0,) if settings.device_type == "gpu" else (None,))
+    )
     counts = Counter(devices[worker % len(devices)] for worker in range(workers))
     for index, (device, count) in enumerate(counts.items()):
         config.instance_group.add(

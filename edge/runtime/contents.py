@@ -21,12 +21,12 @@ def content_hash(folder: Path, files: Sequence[str]) -> str:
     return digest.hexdigest()
 
 
-def stamp(path: Path) -> tuple[int, int, int]:
-    """Changes when the file is written or replaced."""
+def stamp(path: Path) -> tuple[int, int, int, int]:
+    """The inode, the size and the times of modification and change, which differ once the file is written."""
     if not path.is_file():
         raise LoadError(f"the file {quoted(path.name)} is missing")
     status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def may_hold_zipmap(path: Path) -> bool:

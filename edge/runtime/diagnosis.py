@@ -43,7 +43,7 @@ def examine(root: Path = Path("/")) -> Iterator[Finding]:
     """`root` is where /sys and /etc are."""
     installed = [name for name in _PACKAGES if any(distributions(name=name))]
     is_jetson = (root / "etc/nv_tegra_release").exists()
-    wanted = "onnxruntime-gpu" if os.uname().machine == "x86_64" else "onnxruntime"
+    wanted = "onnxruntime-gpu" if os.uname().machine in ("x86_64", "aarch64") else "onnxruntime"
     install = "install a build of ONNX Runtime that is made for this Jetson" if is_jetson else f"pip install {wanted}"
     reinstall = f"pip uninstall -y {' '.join(installed)}, then {install}" if installed else install
     if getattr(sys, "frozen", False):
@@ -107,27 +107,34 @@ def _driver(has_card: bool, cuda_version: str) -> tuple[Finding, int]:
 
 
 def _gpus(count: int) -> Iterator[Finding]:
-    from edge.runtime import gpu
+    from edge.runtime.cuda.architectures import why_unsupported
+    from edge.runtime.cuda.libraries import missing_libraries, open_gpu
 
     # This also loads the libraries that pip installs, as a worker does.
-    names = [gpu.open_gpu("cuda", device_id).partition(", CUDA driver")[0] for device_id in range(count)]
-    if missing := gpu.missing_libraries():
+    gpus = [open_gpu("cuda", device_id) for device_id in range(count)]
+    unsupported = [why_unsupported(gpu) for gpu in gpus]
+    for gpu, problem in zip(gpus, unsupported, strict=True):
+        if problem:
+            yield Finding("fault", f"GPU {gpu.device_id}", *problem)
+    if missing := missing_libraries(with_cudnn=True):
         fix = "pip install 'edge-infer[cuda]', or put the libraries on LD_LIBRARY_PATH"
         yield Finding("fault", "CUDA", missing.partition(";")[0], fix)
         return
     yield Finding("ok", "CUDA", "the CUDA, cuBLAS, cuRAND and cuDNN libraries load")
-    for device_id, name in enumerate(names):
+    for device_id, name in enumerate(gpus):
+        if unsupported[device_id]:
+            continue
         try:
             _convolve("cuda", device_id)
         except Exception as error:
-            fix = "check its free memory with nvidia-smi, and that this ONNX Runtime is built for this GPU"
+            fix = "check its free memory with nvidia-smi"
             yield Finding("fault", f"GPU {device_id}", f"{name}: a convolution failed: {error}", fix)
         else:
             yield Finding("ok", f"GPU {device_id}", f"{name}: a convolution ran")
     try:
-        yield Finding("ok", "TensorRT", gpu.open_gpu("tensorrt", 0).rpartition(", ")[2])
+        yield Finding("ok", "TensorRT", open_gpu("tensorrt", 0).platform.rpartition(", ")[2])
     except LoadError as error:
-        yield Finding("ok", "TensorRT", f"{error}; only models with `tensorrt` settings need it")
+        yield Finding("ok", "TensorRT", f"only models with `tensorrt` settings need it: {error}")
 
 
 def _convolve(backend: Backend, device_id: int) -> None:

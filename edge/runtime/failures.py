@@ -21,6 +21,8 @@ _OUT_OF_MEMORY = re.compile(
 _DEVICE = re.compile(r"\b(?:CUDA|CUBLAS|CUDNN|CUDNN_FE|CUFFT|CURAND) (?:failure|error)|TensorRT EP")
 #: ONNX Runtime's exceptions share no base class, and a kernel may refuse values with any of these.
 _REFUSALS = ("InvalidArgument", "Fail", "RuntimeException")
+#: A run with bound buffers raises a plain RuntimeError that starts like this, whatever went wrong.
+_BOUND_RUN_FAILED = "Error in execution: "
 
 _SOURCE_POSITION = r"(?<!\S)\S+\.(?:cc|cpp|cu|cuh|h|hpp):\d+ "
 _CPP_SIGNATURE = r"[^()]{0,200}::[^()]{0,100}\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])? "
@@ -28,7 +30,7 @@ _NODE_FAILED = r"Non-zero status code returned while running (\S+) node\. Name:"
 #: Patterns and their replacements, in order.
 _REWORDINGS = (
     (r"\s+", " "),
-    (r"Stacktrace:.*|\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", ""),
+    (rf"^{_BOUND_RUN_FAILED}|Stacktrace:.*|\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", ""),
     (r" ?; (?:GPU|hostname|file|line|expr)=[^;]*", ""),
     (f"{_SOURCE_POSITION}(?:{_CPP_SIGNATURE})?", ""),
     (f"{_NODE_FAILED}'' Status Message:", r"\1 node:"),
@@ -72,4 +74,6 @@ def describe(error: BaseException) -> str:
 
 
 def _is_refusal(error: BaseException) -> bool:
+    if type(error) is RuntimeError:
+        return str(error).startswith(_BOUND_RUN_FAILED)
     return type(error).__module__.startswith("onnxruntime") and type(error).__name__ in _REFUSALS

@@ -20,14 +20,19 @@ class FilledModel:
         self._sizes = sorted(sizes)
         self._required_count = len(required_inputs(session.signature))
 
-    def run(self, inputs: Arrays) -> Arrays:
+    def filled_size(self, inputs: Arrays) -> int:
+        """The rows that this batch is filled up to; 0 if it runs as it is."""
         # An optional input was never probed, and need not have rows.
         if not self._sizes or len(inputs) != self._required_count:
-            return self._session.run(inputs)
+            return 0
         rows, *others = {len(array) for array in inputs.values()}
         size = next((size for size in self._sizes if size >= rows), rows)
-        if others or rows in (0, size):
+        return 0 if others or rows in (0, size) else size
+
+    def run(self, inputs: Arrays) -> Arrays:
+        if not (size := self.filled_size(inputs)):
             return self._session.run(inputs)
+        rows = len(next(iter(inputs.values())))
         outputs = self._session.run(repeat_rows(inputs, size))
         if all(array.shape[:1] == (size,) for array in outputs.values()):
             return {name: array[:rows] for name, array in outputs.items()}

@@ -10,6 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from edge.errors import LoadError, quoted
+from edge.inference import GraphTraits
+from edge.runtime.traits import OVERRIDABLE_IR_VERSION, read_traits
 from edge.tensors import Datatype, Signature, TensorSpec
 
 #: By `TensorProto.DataType`.
@@ -17,8 +19,6 @@ _DATATYPES: dict[int, Datatype] = {
     1: "FP32", 2: "UINT8", 3: "INT8", 4: "UINT16", 5: "INT16", 6: "INT32", 7: "INT64", 8: "BYTES", 9: "BOOL",
     10: "FP16", 11: "FP64", 12: "UINT32", 13: "UINT64", 16: "BF16",
 }  # fmt: skip
-#: Before this IR version every weight is listed as an input, and none can be overridden.
-_OVERRIDABLE_IR_VERSION = 4
 
 
 class Graph(Struct, frozen=True):
@@ -31,6 +31,7 @@ class Graph(Struct, frozen=True):
     row_mixing_node: str
     #: The model to run in place of the file, where a ZipMap was undone.
     rewritten: bytes | None
+    traits: GraphTraits
 
 
 def read_graph(path: Path) -> Graph:
@@ -49,7 +50,7 @@ def read_graph(path: Path) -> Graph:
     weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     inputs, first_axes = [], set()
     for value in graph.input:
-        if value.name in weights and model.ir_version < _OVERRIDABLE_IR_VERSION:
+        if value.name in weights and model.ir_version < OVERRIDABLE_IR_VERSION:
             continue
         optional = value.name in weights or value.type.HasField("optional_type")
         value_type = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
@@ -74,6 +75,7 @@ def read_graph(path: Path) -> Graph:
         weight_files=_weight_files(graph, nodes),
         row_mixing_node=next((node.op_type for node in nodes if node.op_type.startswith("DynamicQuantize")), ""),
         rewritten=model.SerializeToString() if classes else None,
+        traits=read_traits(model),
     )
 
 

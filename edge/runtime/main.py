@@ -11,6 +11,7 @@ from typing import NoReturn
 from edge.errors import LoadError
 from edge.ipc.messages import LoadFailed, decode_start, encode
 from edge.ipc.parent import Parent
+from edge.ipc.slot import Slot
 
 
 def run(parent: Parent) -> NoReturn:
@@ -34,16 +35,18 @@ def _work(parent: Parent) -> bool:
         return True
     try:
         from edge.runtime.batches import serve
+        from edge.runtime.lanes import Lane
         from edge.runtime.loading import load
 
-        start = decode_start(message)
-        ready = load(start)
+        start, slots = decode_start(message), list(map(Slot, parent.fds))
+        lanes = [Lane(*pair, start.max_output_bytes) for pair in zip(slots[::2], slots[1::2], strict=True)]
+        ready = load(start, lanes)
     except Exception as error:
         parent.send(encode(LoadFailed(_explain(error))))
         return False
     _settle_memory()
     parent.send(encode(ready.report))
-    return serve(parent, ready, start.max_output_bytes, start.may_spin)
+    return serve(parent, ready.runner, lanes, start.may_spin)
 
 
 def _explain(error: Exception) -> str:

@@ -6,8 +6,9 @@ from edge.errors import LoadError, quoted
 from edge.padding import element_bytes, pad, trim
 from edge.repository.spec import Padding
 from edge.runtime.arrays import to_arrays, to_tensors
+from edge.runtime.comparison import difference, error_scale
 from edge.runtime.model import Arrays, RunFailure
-from edge.runtime.probe import difference, error_scale, stack
+from edge.runtime.probe import stack
 from edge.runtime.session import Session
 from edge.tensors import Signature, TensorSpec
 
@@ -37,6 +38,12 @@ def answers_hold(session: Session, padding: Padding, rows: list[Arrays]) -> bool
     return all([_holds_at(session, replace(padding, buckets=(size,)), some) for size, some in trials.items()])  # noqa: C419
 
 
+def in_bucket(inputs: Arrays, signature: Signature, padding: Padding, bucket: int) -> Arrays:
+    """The inputs, cut or padded to this length."""
+    tensors = to_tensors(signature.inputs, _shortened(inputs, padding, bucket, by=0))
+    return to_arrays(pad(tensors, replace(padding, buckets=(bucket,)))[0])
+
+
 def _holds_at(session: Session, padding: Padding, rows: list[Arrays]) -> bool:
     signature, (bucket,) = session.signature, padding.buckets
     cases: dict[object, list[tuple[Arrays, int, Arrays]]] = {}
@@ -52,7 +59,7 @@ def _holds_at(session: Session, padding: Padding, rows: list[Arrays]) -> bool:
         for index, (_, length, alone) in enumerate(batch):
             own = {name: array[index : index + 1] if array.ndim else array for name, array in together.items()}
             for name, array in to_arrays(trim(to_tensors(signature.outputs, own), padding, length)).items():
-                if change := difference(alone[name], array, on_gpu=session.on_gpu, scale=error_scale([alone[name]])):
+                if change := difference(alone[name], array, session.tolerance, error_scale([alone[name]])):
                     untrimmed = array.shape != alone[name].shape and name not in padding.outputs
                     advice = "name it under padding.outputs" if untrimmed else "check the axes and pad values"
                     raise LoadError(

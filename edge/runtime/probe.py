@@ -8,19 +8,17 @@ from numpy.typing import NDArray
 
 from edge.errors import LoadError, quoted
 from edge.inference import Batching
+from edge.runtime.comparison import difference, error_scale, is_float
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.samples import Recipe, find_recipe, required_inputs, widen
 from edge.runtime.session import Session
 from edge.tensors import Signature
 
 DEFAULT_BATCH_SIZE = 32
-_FEWEST_ROWS, _MOST_ROWS = 4, 8
+_FEWEST_ROWS, MOST_ROWS = 4, 8
 #: Larger rows get the fewest runs.
 _SMALL_ROW_ELEMENTS = 1024
 _SHORTEST_AXIS = 8
-#: Relative. Kernels sum in an order that depends on the batch size, and GPUs multiply FP32 as TF32.
-_CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 5e-3
-_HALF_TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2}
 
 
 class Verdict(Struct, frozen=True):
@@ -90,30 +88,6 @@ def probe(session: Session, recipe: Recipe | RunFailure | None, real: Arrays | N
     return Verdict(verdict.agrees, verdict.reason, [row for each in verdicts for row in each.rows])
 
 
-def difference(alone: NDArray[Any], other: NDArray[Any], *, on_gpu: bool, scale: float = 1.0) -> str:
-    """How two answers differ beyond rounding; empty if they do not. Errors count as small against `scale`."""
-    if alone.shape != other.shape:
-        return f"changes shape from {list(alone.shape)} to {list(other.shape)}"
-    if np.array_equal(alone, other):
-        return ""
-    if not _is_float(alone):
-        return "changes"
-    tolerance = _HALF_TOLERANCES.get(alone.dtype.name, _GPU_TOLERANCE if on_gpu else _CPU_TOLERANCE)
-    first, second = alone.astype(np.float64).ravel(), other.astype(np.float64).ravel()
-    # An element near zero is the difference of larger terms, so it carries the error of a typical element.
-    sizes = np.abs(first[np.isfinite(first)])
-    typical = np.partition(sizes, sizes.size // 2)[sizes.size // 2] if sizes.size else 0.0
-    close = np.isclose(second, first, rtol=tolerance, atol=tolerance * max(typical, scale), equal_nan=True)
-    return "" if close.all() else f"moves by {np.abs(first[~close] - second[~close]).max():.2g}"
-
-
-def error_scale(answers: list[NDArray[Any]]) -> float:
-    """1, or less for an output whose every value is smaller."""
-    if not _is_float(answers[0]):
-        return 1.0
-    return min(1.0, max(float(np.nan_to_num(np.abs(each.astype(np.float64))).max(initial=0)) for each in answers))
-
-
 def stack(rows: list[Arrays]) -> Arrays:
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
@@ -138,7 +112,7 @@ def _compare(session: Session, candidates: list[Arrays]) -> Verdict:
     constant = [name for name in answers[0] if not _varies([answer[name] for answer in answers])]
     # Noise often gets one label throughout, but then the scores beside it vary.
     telling = (
-        constant if len(constant) == len(answers[0]) else [name for name in constant if _is_float(answers[0][name])]
+        constant if len(constant) == len(answers[0]) else [name for name in constant if is_float(answers[0][name])]
     )
     if telling:
         reason = f"output {quoted(telling[0])} is the same for all of the probe's rows; give real ones in warmup.json"
@@ -155,11 +129,9 @@ def _disagreement(session: Session, rows: list[Arrays], answers: list[Arrays]) -
             return f"output {quoted(name)} has shape {list(batch.shape)} for {len(rows)} rows"
         scale = error_scale([answer[name] for answer in answers])
         for index, answer in enumerate(answers):
-            if change := difference(answer[name], batch[index : index + 1], on_gpu=session.on_gpu, scale=scale):
+            if change := difference(answer[name], batch[index : index + 1], session.tolerance, scale):
                 again = session.attempt(rows[index])
-                if isinstance(again, RunFailure) or difference(
-                    answer[name], again[name], on_gpu=session.on_gpu, scale=scale
-                ):
+                if isinstance(again, RunFailure) or difference(answer[name], again[name], session.tolerance, scale):
                     return f"output {quoted(name)} is random: it differs between runs of the same input"
                 return f"output {quoted(name)} {change} when rows run together"
     return ""
@@ -170,14 +142,14 @@ def _split(signature: Signature, real: Arrays | None) -> list[Arrays]:
         return []
     arrays = {spec.name: real[spec.name] for spec in required_inputs(signature)}
     counts = {len(array) for array in arrays.values()}
-    count = min(counts.pop(), _MOST_ROWS) if len(counts) == 1 else 0
+    count = min(counts.pop(), MOST_ROWS) if len(counts) == 1 else 0
     return [{name: array[index : index + 1] for name, array in arrays.items()} for index in range(count)]
 
 
 def _made_up_rows(session: Session, recipe: Recipe) -> list[Arrays]:
     recipe = widen(session, recipe)
     small = sum(array.size for array in recipe.row(0).values()) <= _SMALL_ROW_ELEMENTS
-    return [recipe.row(index) for index in range(_MOST_ROWS if small else _FEWEST_ROWS)]
+    return [recipe.row(index) for index in range(MOST_ROWS if small else _FEWEST_ROWS)]
 
 
 def _has_long_axes(recipe: Recipe) -> bool:
@@ -190,14 +162,10 @@ def _has_long_axes(recipe: Recipe) -> bool:
 
 
 def _varies(answers: list[NDArray[Any]]) -> bool:
-    if _is_float(answers[0]):
+    if is_float(answers[0]):
         answers = [np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in answers]
     return any(not np.array_equal(answers[0], each) for each in answers[1:])
 
 
 def _fingerprint(array: NDArray[Any]) -> object:
     return tuple(array.flat) if array.dtype == object else array.tobytes()
-
-
-def _is_float(array: NDArray[Any]) -> bool:
-    return "float" in array.dtype.name

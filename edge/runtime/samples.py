@@ -19,6 +19,7 @@ _LENGTHS = (16, 64, 224, 4096, 1)
 _MOST_ELEMENTS = 1 << 22
 #: One for each row. Quantisation and normalisation across rows show only when the rows differ in scale.
 _SCALES = (1.0, 100.0, 0.1, 10.0, 30.0, 3.0, 100.0, 0.3)
+_EVERYDAY_ROWS = (2, 7)
 #: Integers are often indices. These are tried for all inputs at once, and then each input is widened by itself.
 _NARROW_RANGES = (range(2), range(1), range(1, 2))
 _WIDE_RANGES = (range(100), range(10), range(4))
@@ -73,6 +74,16 @@ def widen(session: Session, recipe: Recipe) -> Recipe:
                 recipe = wider
                 break
     return recipe
+
+
+def varied_inputs(session: Session) -> list[Arrays]:
+    """The canary, and up to two other inputs of its shapes that the model accepts, all of everyday magnitude."""
+    if session.canary is None:
+        return []
+    first = {spec.name: session.canary[spec.name] for spec in required_inputs(session.signature)}
+    recipe = find_recipe(session, {name: array.shape for name, array in first.items()})
+    others = list(map(widen(session, recipe).row, _EVERYDAY_ROWS)) if isinstance(recipe, Recipe) else []
+    return [inputs for inputs in (first, *others) if not isinstance(session.attempt(inputs), RunFailure)]
 
 
 def random_array(datatype: Datatype, shape: Shape) -> NDArray[Any]:

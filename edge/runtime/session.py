@@ -1,7 +1,6 @@
-"""An ONNX Runtime session that takes and gives tensors as clients see them, on exactly the device asked for."""
+"""An ONNX Runtime session that takes and gives tensors as clients see them."""
 
 import ctypes
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,26 +8,31 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from edge.errors import LoadError
-from edge.ipc.messages import Start
+from edge.repository.spec import ModelSpec
+from edge.runtime.building import LOG_FATAL
 from edge.runtime.declared import reshape
-from edge.runtime.failures import classify, classify_on_cpu, describe
+from edge.runtime.failures import classify, classify_on_cpu
+from edge.runtime.limits import Limits
 from edge.runtime.model import Arrays, RunFailure
-from edge.runtime.providers import CPU, Provider
-from edge.tensors import Signature, numpy_dtype
+from edge.runtime.providers import CUDA, TENSORRT
+from edge.tensors import Shape, Signature, numpy_dtype
 
-_GRAPH_LEVELS = {
-    "all": "ORT_ENABLE_ALL", "extended": "ORT_ENABLE_EXTENDED", "basic": "ORT_ENABLE_BASIC",
-    "disabled": "ORT_DISABLE_ALL",
-}  # fmt: skip
-_LOG_ERRORS, _LOG_FATAL = 3, 4
 _ONNX_BFLOAT16 = 16
+#: The id of a run that is no CUDA graph. A run that names none would be captured as graph 0.
+NO_GRAPH = -1
 
 
 class Session:
-    def __init__(self, start: Start, signature: Signature, providers: list[Provider], rewritten: bytes | None) -> None:
-        spec = start.spec
+    """Only one thread may ever use it. `tolerance` is the relative error that its rounding can explain."""
+
+    def __init__(self, inner: Any, spec: ModelSpec, signature: Signature, limits: Limits, tolerance: float) -> None:
         self.signature = signature
-        self.on_gpu = providers[0][0] != CPU
+        self.limits = limits
+        self.tolerance = tolerance
+        self.on_gpu = inner.get_providers()[0] in (CUDA, TENSORRT)
+        #: The Python wrapper repeats the front's checks at twice the cost of a small model, and keeps a rewritten
+        #: model's bytes alive.
+        self.native = inner._sess
         #: Input that is known to work. After an unknown GPU error it shows whether the device still does.
         self.canary: Arrays | None = None
         self._output_names = [tensor.name for tensor in signature.outputs]
@@ -39,30 +43,39 @@ class Session:
             each.name: (each.reshape, each.shape) for each in spec.outputs if each.reshape is not None
         }
         self._bf16_inputs = {tensor.name for tensor in signature.inputs if tensor.datatype == "BF16"}
-        self._converts_inputs = bool(self._input_reshapes or self._bf16_inputs)
         gives_bf16 = any(tensor.datatype == "BF16" for tensor in signature.outputs)
         if gives_bf16 and any(tensor.datatype == "BYTES" for tensor in signature.inputs):
             raise LoadError("ONNX Runtime's Python API cannot run a model that has both BYTES inputs and BF16 outputs")
 
-        self._options = onnxruntime.RunOptions()
-        # A failed run is reported to its caller. Logged here too, bad requests would flood the log.
-        self._options.log_severity_level = _LOG_FATAL
-        for key, value in spec.session.run_entries.items():
-            self._options.add_run_config_entry(key, value)
-        session = _create(start, providers, rewritten)
+        self._run_entries = spec.session.run_entries
+        self.options = self.run_options()
         if gives_bf16:
-            self._session = session
-            self._run = self._run_with_bf16_outputs
-        else:
-            # The wrapper's `run` has the same arguments, but repeats the front's checks at twice the cost of a small
-            # model, and keeps a rewritten model's bytes alive.
-            self._run = getattr(session, "_sess", session).run
+            self._session = inner
+        self._run = self._run_with_bf16_outputs if gives_bf16 else self.native.run
+
+    def run_options(self, graph_id: int = NO_GRAPH, *, waits: bool = True) -> Any:
+        """Unless it `waits`, a run returns once its work is queued on the device."""
+        options = onnxruntime.RunOptions()
+        # A failed run is reported to its caller. Logged here too, bad requests would flood the log.
+        options.log_severity_level = LOG_FATAL
+        entries = self._run_entries | ({"gpu_graph_id": str(graph_id)} if self.on_gpu else {})
+        for key, value in (entries if waits else entries | {"disable_synchronize_execution_providers": "1"}).items():
+            options.add_run_config_entry(key, value)
+        return options
+
+    def graph_shape(self, name: str, array: NDArray[Any], *, is_input: bool) -> Shape:
+        """The shape in which the graph takes or gives a tensor that clients see as `array`. Raises ValueError."""
+        if is_input and name in self._input_reshapes:
+            return reshape(array, *self._input_reshapes[name]).shape
+        if not is_input and name in self._output_reshapes:
+            return reshape(array, *self._output_reshapes[name][::-1]).shape
+        return array.shape
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
             return self._infer(inputs)
         except Exception as error:
-            raise self._diagnose(error) from None
+            raise self.diagnose(error) from None
 
     def attempt(self, inputs: Arrays) -> Arrays | RunFailure:
         """For input that may well fail. Only a fatal failure is raised."""
@@ -74,23 +87,22 @@ class Session:
             return failure
 
     def _infer(self, inputs: Arrays) -> Arrays:
-        if self._converts_inputs:
-            inputs = {name: self._convert(name, array) for name, array in inputs.items()}
-        outputs = dict(zip(self._output_names, self._run(self._output_names, inputs, self._options)))  # noqa: B905
+        if self._input_reshapes:
+            inputs = {name: self._reshaped(name, array) for name, array in inputs.items()}
+        self.limits.check_values(inputs)
+        self.limits.check_shapes(inputs)
+        if self._bf16_inputs:
+            inputs = inputs | {name: _as_bf16_value(inputs[name]) for name in self._bf16_inputs & inputs.keys()}
+        outputs = dict(zip(self._output_names, self._run(self._output_names, inputs, self.options)))  # noqa: B905
         for name, shapes in self._output_reshapes.items():
             outputs[name] = reshape(outputs[name], *shapes)
         return outputs
 
-    def _convert(self, name: str, array: NDArray[Any]) -> Any:
-        if name in self._input_reshapes:
-            try:
-                array = reshape(array, *self._input_reshapes[name])
-            except ValueError as error:
-                raise RunFailure("rejected", f"input {name!r}: {error}") from None
-        if name in self._bf16_inputs:
-            bits = np.asarray(array, order="C").view(np.uint16)
-            return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
-        return array
+    def _reshaped(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        try:
+            return array.reshape(self.graph_shape(name, array, is_input=True))
+        except ValueError as error:
+            raise RunFailure("rejected", f"input {name!r}: {error}") from None
 
     def _run_with_bf16_outputs(self, names: list[str], inputs: dict[str, Any], options: Any) -> list[NDArray[Any]]:
         """numpy has no BF16 of its own, so these cross as raw values."""
@@ -110,7 +122,8 @@ class Session:
             arrays.append(array)
         return arrays
 
-    def _diagnose(self, error: Exception) -> RunFailure:
+    def diagnose(self, error: Exception) -> RunFailure:
+        """What an exception from a run, or from waiting for one, means."""
         if not self.on_gpu:
             return classify_on_cpu(error)
         failure = classify(error)
@@ -123,39 +136,6 @@ class Session:
         return failure
 
 
-def _create(start: Start, providers: list[Provider], rewritten: bytes | None) -> Any:
-    path = Path(start.spec.path)
-    onnxruntime.set_default_logger_severity(_LOG_ERRORS)
-    try:
-        options = _session_options(start, from_bytes=rewritten is not None)
-        session = onnxruntime.InferenceSession(rewritten or str(path), options, providers, enable_fallback=0)
-    except Exception as error:
-        raise LoadError(f"ONNX Runtime cannot load {path.name}: {describe(error)}") from None
-    session.disable_fallback()
-    # A provider whose library does not load is skipped without an exception, whatever the fallback setting.
-    if session.get_providers()[0] != providers[0][0]:
-        raise LoadError(f"ONNX Runtime could not start its {providers[0][0]}")
-    return session
-
-
-def _session_options(start: Start, *, from_bytes: bool) -> Any:
-    wanted = start.spec.session
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _LOG_ERRORS
-    # Left to itself, ONNX Runtime pins a thread to every core of the host, whatever the affinity mask and quota.
-    options.intra_op_num_threads = start.threads
-    options.inter_op_num_threads = wanted.inter_op_threads or (start.threads if wanted.parallel else 1)
-    if wanted.parallel:
-        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
-    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, _GRAPH_LEVELS[wanted.graph_level])
-    options.enable_cpu_mem_arena = wanted.memory_arena
-    options.enable_mem_pattern = wanted.memory_pattern
-    spin = str(int(start.may_spin))
-    entries = {"session.intra_op.allow_spinning": spin, "session.inter_op.allow_spinning": spin}
-    # Spinning on after a run would take a core from the front, just when it has replies to write.
-    entries["session.force_spinning_stop"] = "1"
-    if from_bytes:
-        entries["session.model_external_initializers_file_folder_path"] = str(Path(start.spec.path).parent)
-    for key, value in (entries | wanted.session_entries).items():
-        options.add_session_config_entry(key, value)
-    return options
+def _as_bf16_value(array: NDArray[Any]) -> Any:
+    bits = np.asarray(array, order="C").view(np.uint16)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)

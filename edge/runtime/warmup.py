@@ -12,6 +12,7 @@ from edge.errors import EdgeError, LoadError, quoted
 from edge.inference import InferRequest
 from edge.repository.spec import ModelSpec, Warmup, WarmupInput
 from edge.runtime.arrays import to_arrays
+from edge.runtime.comparison import CPU_TOLERANCE, typical_size
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.samples import random_array
 from edge.runtime.session import Session
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
     from edge.wire.warmup import WarmupFile
 
 _FILE_NAME = "warmup.json"
+
+
+class WrongAnswer(LoadError):
+    """A known answer was missed. That is no reason to try another device, where it would go unnoticed."""
 
 
 def read_warmup_file(spec: ModelSpec) -> "WarmupFile | None":
@@ -36,7 +41,11 @@ def read_warmup_file(spec: ModelSpec) -> "WarmupFile | None":
 
 
 def pass_warmup_file(
-    warmup: "WarmupFile", model_name: str, signature: Signature, answer: Callable[[list[Tensor]], list[Tensor]]
+    warmup: "WarmupFile",
+    model_name: str,
+    signature: Signature,
+    answer: Callable[[list[Tensor]], list[Tensor]],
+    device_tolerance: float,
 ) -> None:
     """Raises LoadError unless the request is answered, and as expected."""
     try:
@@ -47,8 +56,8 @@ def pass_warmup_file(
         subject = f"{_FILE_NAME}: output {quoted(expected.name)}"
         if expected.name not in outputs:
             raise LoadError(f"{subject} is not in the model, whose outputs are {', '.join(map(quoted, outputs))}")
-        if mismatch := _mismatch(outputs[expected.name], expected, warmup.tolerance):
-            raise LoadError(f"{subject} {mismatch}")
+        if mismatch := _mismatch(outputs[expected.name], expected, warmup.tolerance, device_tolerance):
+            raise WrongAnswer(f"{subject} {mismatch}")
 
 
 def pass_declared_warmup(warmup: Warmup, model_name: str, session: Session) -> Arrays:
@@ -68,13 +77,16 @@ def _checked(inputs: list[Tensor], model_name: str, signature: Signature) -> lis
     return check_request(InferRequest(model_name, "", inputs), signature)
 
 
-def _mismatch(actual: Tensor, expected: Tensor, tolerance: float) -> str:
+def _mismatch(actual: Tensor, expected: Tensor, given_tolerance: float | None, device_tolerance: float) -> str:
     if (actual.datatype, actual.shape) != (expected.datatype, expected.shape):
         return f"is {actual.datatype} {list(actual.shape)}, but {expected.datatype} {list(expected.shape)} is expected"
     got, wanted = to_array(actual).ravel(), to_array(expected).ravel()
     if "float" in got.dtype.name:
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-        same, within = np.isclose(got, wanted, tolerance, tolerance, equal_nan=True), f" within {tolerance:g}"
+        tolerance = device_tolerance if given_tolerance is None else given_tolerance
+        rounds_coarsely = given_tolerance is None and tolerance > CPU_TOLERANCE
+        floor = tolerance * max(1.0, typical_size(wanted) if rounds_coarsely else 1.0)
+        same, within = np.isclose(got, wanted, tolerance, floor, equal_nan=True), f" within {tolerance:g}"
     else:
         same, within = got == wanted, ""
     if same.all():

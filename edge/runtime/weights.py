@@ -1,24 +1,48 @@
-"""Cuts a session loose from its external weight files.
-
-ONNX Runtime keeps those mapped, so a copy over one would change a running worker's answers, or kill it with SIGBUS. Its
-option to take them from memory leaves out subgraphs, so the mappings themselves are replaced.
-"""
+"""Where a session's weights live on the host: in one file that all workers map, or in private memory."""
 
 import ctypes
+import fcntl
 import mmap
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable
 from ctypes import c_int, c_long, c_size_t, c_void_p
 from pathlib import Path
 
 from edge.errors import LoadError
+from edge.runtime.snapshot import Snapshot
 
 _MREMAP_MAYMOVE_FIXED = 3
 _MAP_FAILED = c_void_p(-1).value
 
 
+def shared_model(snapshot: Snapshot, size_bytes: int, save_optimized: Callable[[Path], object]) -> Path:
+    """The path of a form of the model whose weights are used where they lie. Raises OSError or LoadError.
+
+    Kernels rearrange their weights as a session starts, which gives each process a copy. This form holds them
+    rearranged already, beside the originals, so it is twice the size. It suits only this CPU and this ONNX Runtime,
+    which is safe because a snapshot does not outlive its server. The first worker to ask makes it.
+    """
+    folder, unfinished = snapshot.folder / "shared", snapshot.folder / "sharing"
+    with (snapshot.folder / "sharing.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            try:
+                snapshot.check_room(2 * size_bytes)
+                unfinished.mkdir(exist_ok=True)
+                save_optimized(unfinished / "model.onnx")
+                unfinished.rename(folder)
+            finally:
+                shutil.rmtree(unfinished, ignore_errors=True)
+    return folder / "model.onnx"
+
+
 def detach(files: Iterable[Path]) -> None:
-    """Turns each mapping of these files into private memory with the same address and content, between runs."""
+    """Turns each mapping of these files into private memory with the same address and content, between runs.
+
+    This is for weight files that have no snapshot. ONNX Runtime keeps those mapped, so a copy over one would change a
+    running worker's answers, or kill it with SIGBUS. Its option to take them from memory leaves out subgraphs.
+    """
     wanted = {os.fsencode(os.path.realpath(file)) for file in files}
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]

@@ -36,8 +36,11 @@ def after_failure(batch: list[Job], report: Failed) -> Verdict:
     return Verdict(error=ModelCrashed(f"the model failed on this request: {report.message}"))
 
 
-def after_death(batch: list[Job], had_begun: bool, death: Death | None, now: float) -> Verdict:
-    """Each further fault costs a restart, so every request runs alone straight away."""
+def after_death(batch: list[Job], had_begun: bool, death: Death | None, now: float, *, shared: bool = False) -> Verdict:
+    """Each further fault costs a restart, so every request runs alone straight away.
+
+    A batch that `shared` the device with another, under overlapped copies, may be innocent even if it is one request.
+    """
     if not (had_begun and death):
         return Verdict([batch])
     # A frozen process says no more about its work than a killed one does.
@@ -45,7 +48,7 @@ def after_death(batch: list[Job], had_begun: bool, death: Death | None, now: flo
     for job in batch:
         job.hangs += hung
         job.crashes += not hung
-    if len(batch) == 1:
+    if len(batch) == 1 and not shared:
         (job,) = batch
         if job.crashes >= CRASHES_TO_CONVICT:
             message = f"this request crashes the model: {job.crashes} workers ended on it, and the last {death.detail}"

@@ -22,7 +22,7 @@ from edge.tensors import Tensor
 from edge.wire.validate import check_request
 from edge.workers.policy import Death
 from edge.workers.pool import Machine, Pool
-from edge.workers.worker import Worker
+from edge.workers.worker import Worker, is_suspect
 
 # Padding is done on the loop, a piece at a time, and it only saves runs. A request past these gains nothing from it.
 _MAX_PADDED_PIECES = 4096
@@ -31,6 +31,8 @@ _MAX_PADDED_BYTES = 16 << 20
 # would cost a tenth of its time. If the run in hand then drags on, that batch goes back to the queue.
 _SHORT_RUN_S = 0.02
 _RECALL_AFTER_S = 0.05
+# A GPU is always handed its next batch early, and a run drags on when it takes this many times as long as the last.
+_GPU_PATIENCE = 3
 # A run this short costs less than the trip to the worker and back.
 _QUICK_RUN_S = 0.00025
 # What holding one output of one part of a split request costs, besides its data.
@@ -119,7 +121,7 @@ class Deployment:
             job.deadline = job.arrived + request.timeout_s
         if not batcher.add(job, tensors, alone):
             raise Unavailable(f"Exceeds maximum queue size: {batcher.waiting} requests wait for '{request.model}'")
-        if pool.free or job.deadline < self._timer_at or (pool.hungry and batcher.waiting >= batcher.size):
+        if pool.free or job.deadline < self._timer_at or (pool.hungry and self._has_next_batch(pool.hungry[-1])):
             self._advance()
 
     def fail(self, job: Job, error: EdgeError) -> None:
@@ -189,7 +191,7 @@ class Deployment:
         rows, gather_s, self._last_run_s = worker.rows, worker.gather_s, report.run_s
         # The worker gets its next batch before any reply is written.
         self._advance()
-        if worker.working_since and report.run_s < _SHORT_RUN_S and not worker.retiring:
+        if (report.run_s < _SHORT_RUN_S or worker.on_gpu) and worker.can_prefetch and worker not in self.pool.hungry:
             self.pool.hungry.append(worker)
             if self.batcher.waiting:
                 self._advance()
@@ -223,9 +225,10 @@ class Deployment:
             self.last_death = death
             restarts = self.counters.restarts_by_cause
             restarts[death.cause] = restarts.get(death.cause, 0) + 1
+        shared = sum(bool(batch) and had_begun for batch, had_begun in held) > 1
         for batch, had_begun in reversed(held):
             if batch:
-                self._carry_out(after_death(batch, had_begun, death, monotonic()), batch)
+                self._carry_out(after_death(batch, had_begun, death, monotonic(), shared=shared), batch)
 
     def _carry_out(self, verdict: Verdict, batch: list[Job]) -> None:
         self.batcher.retry(verdict.retries)
@@ -267,17 +270,33 @@ class Deployment:
                 job.queue_s = now - job.arrived
                 self.fail(job, Unavailable(f"Request timeout expired after {job.queue_s * 1000:.0f} ms in the queue"))
         while free and (batch := batcher.take(now)):
-            free.pop().run(batch, now)
+            worker = free.pop()
+            worker.run(batch, now)
+            if worker.on_gpu and worker.can_prefetch:
+                self.pool.hungry.append(worker)
         while not free and (hungry := self.pool.hungry):
-            if now - hungry[-1].working_since > _SHORT_RUN_S:
+            worker = hungry[-1]
+            if now - worker.working_since > (self._patience_s(worker) if worker.on_gpu else _SHORT_RUN_S):
                 hungry.pop()
-            elif batch := batcher.take(now, True):
-                hungry.pop().run(batch, now)
-                self._wake_by(now + _RECALL_AFTER_S)
-            else:
+            elif not (batch := batcher.take(now, not (worker.on_gpu and self._has_next_batch(worker)))):
                 break
+            elif is_suspect(batch):
+                batcher.retry([batch])
+                break
+            else:
+                hungry.pop().run(batch, now)
+                self._wake_by(now + self._patience_s(worker))
         if batcher.waiting:
             self._wake_by(min(batcher.next_deadline, batcher.next_due) if free else batcher.next_deadline)
+
+    def _has_next_batch(self, worker: Worker) -> bool:
+        """Whether enough requests wait to be handed over early. Fewer than of late would make every batch smaller."""
+        return self.batcher.waiting >= (max(worker.recent_requests) if worker.on_gpu else self.batcher.size)
+
+    def _patience_s(self, worker: Worker) -> float:
+        """How long a run may take before the batch behind it goes back to the queue."""
+        is_known = worker.on_gpu and self._last_run_s < math.inf
+        return max(_RECALL_AFTER_S, _GPU_PATIENCE * self._last_run_s if is_known else 0)
 
     def _wake_by(self, when: float) -> None:
         if when < self._timer_at:
@@ -293,7 +312,7 @@ class Deployment:
         # The loop's timers count whole milliseconds. One that fires early is just set again.
         self._timer, self._timer_at = None, math.inf
         for worker in self.pool.workers + self.pool.leaving:
-            if monotonic() < (recall_at := worker.working_since + _RECALL_AFTER_S):
+            if monotonic() < (recall_at := worker.working_since + self._patience_s(worker)):
                 if worker.holds_two:
                     self._wake_by(recall_at)
             else:

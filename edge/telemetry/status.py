@@ -27,6 +27,12 @@ class WorkerStatus(Struct, frozen=True):
     pid: Annotated[int, Meta(description="0 while it has no process.")]
     device: Annotated[str, Meta(description="`cpu`, `cuda:N` or `tensorrt:N`; empty before its first load.")]
     memory_bytes: Annotated[int, Meta(description="Resident host memory.")]
+    fast_paths: Annotated[
+        dict[str, str], Meta(description="Each that applies to this model and device: `on`, or why it is off.")
+    ] = {}
+    runs_by_path: Annotated[
+        dict[str, int], Meta(description="Batches answered, by how they ran: copied, bound, overlapped or graph.")
+    ] = {}
 
 
 class InputStatus(Struct, frozen=True):
@@ -58,6 +64,7 @@ class ModelStatus(Struct, frozen=True):
     is_default: Annotated[bool, Meta(description="It gets the requests that name no version.")] = False
     handler: str = ""
     fallback_reason: Annotated[str, Meta(description="Why `deviceType: auto` ended on the CPU.")] = ""
+    placement: Annotated[str, Meta(description="On a GPU, which nodes compute on the CPU all the same.")] = ""
     batch_size: Annotated[int, Meta(description="Most rows in one run; 0 when batching is off or undecided.")] = 0
     batching_reason: str = ""
     queued_requests: int = 0
@@ -119,6 +126,7 @@ def _model(deployment: Deployment, is_default: bool, now: float) -> ModelStatus:
         is_default=is_default,
         handler=spec.settings.handler or "",
         fallback_reason=max((each.report.fallback_reason for each in workers if each.report), default=""),
+        placement=max((each.report.placement for each in workers if each.report), default=""),
         batch_size=facts.batching.size if facts else 0,
         batching_reason=facts.batching.reason if facts else "",
         queued_requests=deployment.batcher.waiting,
@@ -145,7 +153,9 @@ def _state(deployment: Deployment, reason: str, now: float) -> ModelState:
 def _worker(worker: Worker, now: float) -> WorkerStatus:
     row = worker.row
     state = NAMES[row.state] if can_infer(row, now) else why_cannot_infer(row)
-    return WorkerStatus(worker.number, state, row.pid, row.device, row.memory_bytes if row.pid else 0)
+    paths = {name: reason or "on" for name, reason in worker.report.fast_paths.items()} if worker.report else {}
+    memory_bytes = row.memory_bytes if row.pid else 0
+    return WorkerStatus(worker.number, state, row.pid, row.device, memory_bytes, paths, dict(worker.runs_by_path))
 
 
 def _sample_inputs(deployment: Deployment) -> tuple[InputStatus, ...] | None:

@@ -8,14 +8,13 @@ from edge.tensors import Tensor
 from edge.wire.framing import read_envelope, read_tensors
 from edge.wire.schemas import InferenceRequest, InferenceTensor
 
-DEFAULT_TOLERANCE = 1e-4
-
 
 class WarmupFile(msgspec.Struct, frozen=True):
     inputs: list[Tensor]
     #: Any of the model's outputs, or none.
     expected: list[Tensor]
-    tolerance: float
+    #: None leaves it to the device and the precision.
+    tolerance: float | None
 
 
 class _WarmupRequest(InferenceRequest, frozen=True):
@@ -29,5 +28,5 @@ def load_warmup(data: bytes) -> WarmupFile:
     return WarmupFile(
         read_tensors(envelope.inputs, data, b"", "input", ""),
         read_tensors(envelope.expected or [], data, b"", "expected output", ""),
-        DEFAULT_TOLERANCE if envelope.tolerance is None else envelope.tolerance,
+        envelope.tolerance,
     )

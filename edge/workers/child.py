@@ -5,6 +5,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -18,6 +19,8 @@ from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
 PROGRAM = (sys.executable,) if getattr(sys, "frozen", False) else (sys.executable, "-P", "-m", "edge")
 _READ_BYTES = 64 * 1024
 _MAX_LINE_BYTES = 4096
+#: ONNX Runtime colours its log even in a pipe.
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 # numpy would otherwise start a spinning thread for each core of the host, in each child.
 _ENVIRONMENT_DEFAULTS = {"OPENBLAS_NUM_THREADS": "1"}
@@ -164,8 +167,8 @@ class Child:
             lines.append(self._line)
             self._line = b""
         for line in lines:
-            if line.strip():
-                self._on_output(line[:_MAX_LINE_BYTES].decode(errors="replace").rstrip())
+            if text := _COLOUR.sub(b"", line[:_MAX_LINE_BYTES]).decode(errors="replace").rstrip():
+                self._on_output(text)
 
     def _await_exit(self) -> None:
         # A blocked thread, because pidfd needs Linux 5.3 and uvloop keeps SIGCHLD to itself.

@@ -1,6 +1,8 @@
 """The workers of one deployment: how many there are, which are free, and whether the model loads."""
 
 import asyncio
+import os
+import shutil
 from typing import Protocol
 
 from edge._native.batcher import Job
@@ -9,6 +11,7 @@ from edge.ipc.messages import Done, Failed, Loaded, Start
 from edge.logs import log
 from edge.repository.spec import ModelSpec
 from edge.workers.policy import Death
+from edge.workers.snapshots import SnapshotFolders
 from edge.workers.states import BUSY, FAILED, READY
 from edge.workers.supervisor import Supervisor
 from edge.workers.worker import Worker
@@ -20,10 +23,12 @@ _DEATHS_THAT_MEAN_CANNOT_LOAD = 3
 class Machine:
     """What all pools share."""
 
-    def __init__(self, supervisor: Supervisor, cores: int, cache_dir: str) -> None:
+    def __init__(self, supervisor: Supervisor, cores: int, state_dir: str) -> None:
         self.supervisor = supervisor
         self.cores = cores
-        self.cache_dir = cache_dir
+        self.cache_dir = os.path.join(state_dir, "engines")
+        # Hidden, so that a state folder inside a model's does not look like a change to the model.
+        self.snapshots = SnapshotFolders(os.path.join(os.path.abspath(state_dir), ".snapshots"))
         self.pools: set[Pool] = set()
 
     def share_cores(self, spec: ModelSpec) -> tuple[int, bool]:
@@ -39,7 +44,7 @@ class Consumer(Protocol):
     max_output_bytes: int
 
     def facts_changed(self) -> None:
-        """The model has loaded for the first time, or its files now hold another model."""
+        """The model has loaded for the first time."""
 
     def workers_changed(self) -> None: ...
 
@@ -66,6 +71,7 @@ class Pool:
         self._machine = machine
         self._consumer = consumer
         self._deaths_while_loading = 0
+        self._snapshot_dir = ""
         machine.pools.add(self)
 
     @property
@@ -98,25 +104,29 @@ class Pool:
             worker.kill(None)
         await asyncio.gather(*(worker.gone.wait() for worker in self.leaving))
         self._machine.pools.discard(self)
+        if self._snapshot_dir:
+            await asyncio.to_thread(shutil.rmtree, self._snapshot_dir, ignore_errors=True)
 
     def may_start(self, worker: Worker) -> bool:
-        # One worker reads and probes the graph; the others are told what it found.
-        return self.facts is not None or worker is self.workers[0]
+        # One worker copies the files and probes the graph; the others are told what it found.
+        return self.facts is not None or (worker is self.workers[0] and not self.leaving)
 
     def start_message(self, worker: Worker) -> Start:
         device_ids = self.spec.settings.device_ids or (0,)
         threads, may_spin = self._machine.share_cores(self.spec)
-        device_id = device_ids[worker.number % len(device_ids)]
+        device_id = worker.number if device_ids == "all" else device_ids[worker.number % len(device_ids)]
+        self._snapshot_dir = self._snapshot_dir or self._machine.snapshots.new_folder()
         cache_dir, max_output_bytes = self._machine.cache_dir, self._consumer.max_output_bytes
-        return Start(self.spec, self.facts, device_id, threads, may_spin, cache_dir, max_output_bytes)
+        return Start(
+            self.spec, self.facts, device_id, threads, may_spin, cache_dir, max_output_bytes, self._snapshot_dir
+        )
 
     def loaded(self, worker: Worker, report: Loaded) -> None:
         self.load_error, self._deaths_while_loading = "", 0
         self.load_s = worker.idle_since - worker.started
         log.info("%s is ready on %s (pid %d, %.2f s)", worker.label, report.device, worker.row.pid, self.load_s)
-        known, found = self.facts, report.facts
-        if not known or (known.content_hash, known.signature) != (found.content_hash, found.signature):
-            self._adopt(worker, report)
+        if self.facts is None:
+            self._adopt(report)
         self.free.append(worker)
         self._consumer.workers_changed()
 
@@ -154,23 +164,17 @@ class Pool:
         if not (worker.retiring or worker.working_since):
             self.free.append(worker)
 
-    def _adopt(self, source: Worker, report: Loaded) -> None:
+    def _adopt(self, report: Loaded) -> None:
         name = f"{self.spec.name}/{self.spec.version}"
-        if self.facts:
-            log.warning("%s: its files have changed since it was loaded, and the new ones are now served", name)
         for warning in (*self.spec.warnings, *report.warnings):
             log.warning("%s: %s", name, warning)
         if report.fallback_reason:
             log.warning("%s runs on the CPU: %s", name, report.fallback_reason)
+        if report.placement:
+            log.warning("%s runs partly on the CPU: %s", name, report.placement)
         batching = report.facts.batching
         log.info(
             "%s: batching is %s: %s", name, f"on ({batching.size} rows)" if batching.size else "off", batching.reason
         )
-        # No two workers of one deployment may answer with different weights.
-        self.free.clear()
-        self.hungry.clear()
-        for worker in (*self.workers, *self.leaving):
-            if worker is not source and self.facts:
-                worker.kill(None)
         self.facts = report.facts
         self._consumer.facts_changed()

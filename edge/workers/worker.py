@@ -1,6 +1,7 @@
 """The front's side of one model worker: it is loaded, given batches through its slots, and heard back from."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
 from typing import Protocol
@@ -67,6 +68,11 @@ class Worker(Seat):
         #: Of the latest batch that it answered: its rows, how long gathering it took, and its wait behind another.
         self.rows = 0
         self.gather_s = self.held_s = 0.0
+        self.on_gpu = False
+        #: The batches that it has answered, by `Done.path`.
+        self.runs_by_path: Counter[str] = Counter()
+        #: The requests in its latest batch, and in the one before.
+        self.recent_requests = (0, 0)
         self._owner = owner
         self._slots: list[Slot] = []
         self._sent: list[_Sent] = []
@@ -76,6 +82,11 @@ class Worker(Seat):
     @property
     def holds_two(self) -> bool:
         return len(self._sent) == 2 and bool(self._sent[1].batch)
+
+    @property
+    def can_prefetch(self) -> bool:
+        """It holds one batch. None is put beside a request that is suspected of ending workers, to share its blame."""
+        return len(self._sent) == 1 and not self.retiring and not is_suspect(self._sent[0].batch)
 
     def run(self, batch: list[Job], now: float) -> None:
         assert self.child and len(self._sent) < 2
@@ -91,6 +102,7 @@ class Worker(Seat):
             asyncio.get_running_loop().call_soon(self._fail_unsent, sent, report)
             return
         self._runs_sent += 1
+        self.recent_requests = (len(batch), self.recent_requests[0])
         sent.gather_s = monotonic() - now
         # Lone requests in a row mean a caller that waits for each answer. Under more load the cores have better
         # uses, and gRPC's own threads always need them.
@@ -133,6 +145,7 @@ class Worker(Seat):
                 if not scatter(sent.batch, self._slots[2 * sent.slots + 1], report.outputs, outputs):
                     report = _UNSPLITTABLE
                 self.rows, self.gather_s, self.idle_since = sent.rows, sent.gather_s, received
+                self.runs_by_path[report.path] += 1
                 self.held_s = self.working_since - sent.since
             del self._sent[0]
             self.end_work(received if self._sent else 0.0)
@@ -142,6 +155,7 @@ class Worker(Seat):
                 self._owner.failed(self, sent.batch, report)
         elif isinstance(report, Loaded) and self.row.state == STARTING:
             self.report, self.row.device, self.idle_since = report, report.device, received
+            self.on_gpu = report.device != "cpu"
             self.became_ready()
             self._owner.loaded(self, report)
         elif isinstance(report, messages.LoadFailed) and self.row.state == STARTING:
@@ -161,3 +175,8 @@ class Worker(Seat):
             if not self._sent:
                 self.end_work()
             self._owner.failed(self, sent.batch, report)
+
+
+def is_suspect(batch: list[Job]) -> bool:
+    """Suspects run alone, so the first job tells."""
+    return bool(batch) and bool(batch[0].crashes or batch[0].hangs)

@@ -10,10 +10,9 @@ from onnx import TensorProto, helper
 from edge.errors import LoadError
 from edge.repository.spec import DeclaredTensor
 from edge.runtime.graph import read_graph
-from edge.runtime.loading import load
 from edge.tensors import TensorSpec
 from tests.support import graphs
-from tests.support.worker import load_here, start_message
+from tests.support.worker import load_file, load_here
 
 ROW = np.array([[1, 2, 3, 4]], np.float32)
 
@@ -81,7 +80,7 @@ def test_a_zipmap_is_undone_beside_external_weights(tmp_path):
     for tensor in model.graph.initializer:
         if tensor.name == "coef":
             tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor), tensor.name))
-    ready = load(start_message(graphs.save(model, tmp_path / "model.onnx", external=True)))
+    ready = load_file(graphs.save(model, tmp_path / "model.onnx", external=True))
     assert ready.report.facts.files == ("model.onnx", "weights.bin")
     rows = ROW.astype(np.float64)
     np.testing.assert_allclose(ready.model.run({"X": rows})["output_probability"], estimator.predict_proba(rows))
@@ -94,17 +93,17 @@ def test_external_weights_load_from_a_cache_of_symbolic_links_and_count_in_the_h
     for name, blob in (("model.onnx", "a1"), ("weights.bin", "b2")):
         (blobs / name).rename(blobs / blob)
         (snapshot / name).symlink_to(f"../../blobs/{blob}")
-    facts = load(start_message(snapshot / "model.onnx")).report.facts
+    facts = load_file(snapshot / "model.onnx").report.facts
     assert facts.content_hash == hashlib.sha256((blobs / "a1").read_bytes() + (blobs / "b2").read_bytes()).hexdigest()
 
     (blobs / "b2").write_bytes(bytes((blobs / "b2").stat().st_size))
-    changed = load(start_message(snapshot / "model.onnx", facts=facts)).report.facts
+    changed = load_file(snapshot / "model.onnx").report.facts
     assert changed.content_hash != facts.content_hash
     assert (facts.batching.size, changed.batching.size) == (32, 0)
 
     (blobs / "b2").unlink()
     with pytest.raises(LoadError, match=r"'weights\.bin' is missing"):
-        load(start_message(snapshot / "model.onnx", facts=facts))
+        load_file(snapshot / "model.onnx")
 
 
 def test_weights_outside_the_folder_are_refused(tmp_path):
@@ -112,7 +111,7 @@ def test_weights_outside_the_folder_are_refused(tmp_path):
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner" / "model.onnx").write_bytes(path.read_bytes().replace(b"weights.bin", b"../ghts.bin"))
     with pytest.raises(LoadError, match="outside the model's folder"):
-        load(start_message(tmp_path / "inner" / "model.onnx"))
+        load_file(tmp_path / "inner" / "model.onnx")
 
 
 def test_a_load_error_holds_no_server_path(tmp_path):

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from edge.errors import LoadError
 from edge.repository.spec import PaddedInput, PaddedOutput, Padding
-from edge.runtime import loading
+from edge.runtime import source
 from edge.runtime.graph import read_graph
-from edge.runtime.loading import load
 from tests.support import graphs
 from tests.support.graphs import build, node, value
-from tests.support.worker import load_here, start_message, write_warmup
+from tests.support.worker import load_file, load_here, write_warmup
 
 
 def batching_of(model, folder, **settings):
@@ -133,15 +132,15 @@ def minilm(name):
 def test_a_real_text_encoder_is_batched_and_padded():
     inputs = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], PaddedInput())
     padding = Padding((16, 64), inputs, {"last_hidden_state": PaddedOutput()})
-    batching = load(start_message(minilm("model"), settings={"padding": padding})).report.facts.batching
+    batching = load_file(minilm("model"), settings={"padding": padding}, snapshot=False).report.facts.batching
     assert (batching.size, batching.pads) == (32, True)
 
 
 @pytest.mark.hub
 def test_its_quantised_form_is_caught_by_its_nodes_and_by_its_answers_alone(monkeypatch):
-    start = start_message(minilm("model_quantized"))
-    assert "DynamicQuantizeLinear" in load(start).report.facts.batching.reason
-    monkeypatch.setattr(loading, "read_graph", lambda path: replace(read_graph(path), row_mixing_node=""))
-    batching = load(start).report.facts.batching
+    path = minilm("model_quantized")
+    assert "DynamicQuantizeLinear" in load_file(path, snapshot=False).report.facts.batching.reason
+    monkeypatch.setattr(source, "read_graph", lambda path: replace(read_graph(path), row_mixing_node=""))
+    batching = load_file(path, snapshot=False).report.facts.batching
     assert batching.size == 0
     assert "moves by" in batching.reason

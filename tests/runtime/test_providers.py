@@ -6,16 +6,19 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 
 from edge.errors import LoadError
 from edge.ipc.messages import LoadFailed
-from edge.repository.spec import ModelSettings, TensorRT
-from edge.runtime.gpu import engine_folder, locate_calibration_table
+from edge.repository.spec import ModelSettings, PaddedInput, Padding, TensorRT
+from edge.runtime.building import Build, create
+from edge.runtime.cuda.tensorrt import derive_profile, engine_folder, engine_key, locate_calibration_table
 from edge.runtime.graph import read_graph
-from edge.runtime.providers import CPU, CUDA, TENSORRT, backends_to_try, check_options, choose_providers, engine_key
-from edge.runtime.session import Session
+from edge.runtime.limits import Limits
+from edge.runtime.provider_options import PROFILE_OPTIONS, check_options, read_profiles
+from edge.runtime.providers import CPU, CUDA, TENSORRT, backends_to_try, choose_providers
 from tests.support import graphs
 from tests.support.worker import Worker, load_here, start_message
 
@@ -23,6 +26,10 @@ gpu_wheel_alone = pytest.mark.skipif(
     CUDA not in onnxruntime.get_available_providers() or bool(ctypes.util.find_library("cuda")),
     reason="needs the GPU build of ONNX Runtime on a machine without a driver",
 )
+
+
+def profile(*shapes):
+    return TensorRT(options=dict(zip(PROFILE_OPTIONS, shapes, strict=True)))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +65,15 @@ def test_both_gpu_providers_get_the_device_and_their_options():
     ("settings", "message"),
     [
         ({"cuda_options": {"use_tf23": 0}}, "did you mean 'use_tf32'"),
-        ({"cuda_options": {"enable_cuda_graph": 1}}, "'enable_cuda_graph' cannot be set"),
+        ({"cuda_options": {"user_compute_stream": 1}}, "'user_compute_stream' cannot be set"),
+        ({"cuda_options": {"cudnn_conv_algo_search": "fastest"}}, "expected one of EXHAUSTIVE, HEURISTIC, DEFAULT"),
+        ({"cuda_options": {"use_tf32": "flase"}}, "use_tf32: expected true or false, got 'flase'"),
+        ({"tensorrt": TensorRT(options={"trt_dla_enable": "ture"})}, "expected true or false"),
+        ({"tensorrt": TensorRT(options={"trt_max_workspace_size": "1GB"})}, "expected a whole number"),
+        ({"tensorrt": TensorRT(options={"trt_builder_optimization_level": 6})}, "from 0 to 5"),
+        ({"tensorrt": profile("x:1x4", "x:8x4", "x:32,4")}, "expected shapes such as"),
+        ({"tensorrt": profile("x:1x4", "x:8x4", "y:32x4")}, "must name the same inputs"),
+        ({"tensorrt": profile("x:1x4", "x:64x4", "x:32x4")}, "must rise"),
         ({"tensorrt": TensorRT(options={"trt_extra_plugin_lib_paths": "a.so"})}, "cannot be set"),
         ({"tensorrt": TensorRT(options={"trt_profile_min_shapes": "x:1x4"})}, "give all of"),
     ],
@@ -66,6 +81,50 @@ def test_both_gpu_providers_get_the_device_and_their_options():
 def test_wrong_options_fail_the_load_on_any_device(tmp_path, settings, message):
     with pytest.raises(LoadError, match=message):
         load_here(graphs.affine(), tmp_path, settings=settings)
+
+
+@pytest.mark.parametrize(("given", "meant"), [("1", True), ("on", True), (1, True), ("False", False), ("0", False)])
+def test_each_provider_gets_a_switch_in_the_spelling_that_it_takes(given, meant):
+    switches = dict.fromkeys(["trt_layer_norm_fp32_fallback", "trt_engine_hw_compatible", "trt_sparsity_enable"], given)
+    settings = ModelSettings(cuda_options={"prefer_nhwc": given}, tensorrt=TensorRT(options=switches))
+    (_, tensorrt), (_, cuda), _ = choose_providers("tensorrt", settings, 0)
+    assert {str(tensorrt[name]) for name in switches} == {str(meant)}
+    assert str(cuda["prefer_nhwc"]) == str(int(meant))
+
+
+def test_tuning_that_cannot_change_an_answer_is_only_warned_of():
+    settings = ModelSettings(
+        cuda_options={"enable_cuda_graph": 1}, tensorrt=TensorRT(options={"trt_cuda_graph_enable": "0"})
+    )
+    (warning,) = check_options(settings)
+    assert warning.endswith("cudaGraphs, and ignores enable_cuda_graph, trt_cuda_graph_enable")
+    assert not any("cuda_graph" in name for _, options in choose_providers("tensorrt", settings, 0) for name in options)
+
+
+def derived(model, folder, **settings):
+    path = graphs.save(model, folder / "model.onnx")
+    return derive_profile(start_message(path, settings=settings).spec, read_graph(path).signature)
+
+
+def test_a_profile_is_derived_from_the_signature_the_batch_size_and_the_buckets(tmp_path):
+    assert list(derived(graphs.affine(), tmp_path).values()) == ["x:1x4", "x:32x4", "x:32x4"]
+    assert derived(graphs.fixed_batch(), tmp_path) == {}
+    padding = Padding((8, 16, 64), {"ids": PaddedInput(), "mask": PaddedInput()})
+    options = derived(graphs.text_encoder(), tmp_path, batch_size=16, padding=padding)
+    assert list(options.values()) == ["ids:1x1,mask:1x1", "ids:16x16,mask:16x16", "ids:16x64,mask:16x64"]
+    with pytest.raises(ValueError, match="nothing bounds axis 1 of input 'ids'"):
+        derived(graphs.text_encoder(), tmp_path)
+
+
+def test_a_shape_outside_every_profile_is_the_callers_fault(tmp_path):
+    session = load_here(graphs.identity(), tmp_path).session
+    session.limits = Limits(profiles=read_profiles(profile("x:1x4,x:1x64", "x:2x4,x:1x64", "x:8x8,x:2x64").options))
+    for shape in [(8, 8), (2, 64)]:
+        assert session.run({"x": np.ones(shape, np.float32)})["y"].shape == shape
+    for shape in [(9, 4), (3, 64), (1, 3)]:
+        failure = session.attempt({"x": np.ones(shape, np.float32)})
+        assert failure.kind == "rejected"
+        assert f"has shape {list(shape)}, but the TensorRT engine is built for [1, 4] to [8, 8]" in failure.message
 
 
 def test_engines_are_keyed_on_weights_options_and_platform():
@@ -119,7 +178,7 @@ def test_onnx_runtimes_own_fallback_is_caught(tmp_path, backend):
     path = graphs.save(graphs.affine(), tmp_path / "model.onnx")
     providers = choose_providers(backend, ModelSettings(tensorrt=TensorRT()), 0)
     with pytest.raises(LoadError, match=r"CUDAExecutionProvider|TensorRT"):
-        Session(start_message(path), read_graph(path).signature, providers, None)
+        create(start_message(path), Build(providers))
 
 
 DRIVER = """

@@ -11,15 +11,16 @@ from tests.support.worker import load_here, write_warmup
 ROW = np.array([[1, 2, 3, 4]], np.float32)
 
 
-def test_known_answers_gate_a_restart_too(tmp_path):
+def test_known_answers_gate_every_start(tmp_path):
     write_warmup(tmp_path, {"x": ROW})
     assert not load_here(graphs.affine(), tmp_path).report.known_answers_held
     write_warmup(tmp_path, {"x": ROW}, {"y": 2 * ROW + 1.01}, tolerance=0.02)
     report = load_here(graphs.affine(), tmp_path).report
     assert report.known_answers_held
+    assert load_here(graphs.affine(), tmp_path, facts=report.facts).report.known_answers_held
     write_warmup(tmp_path, {"x": ROW}, {"y": 2 * ROW + 1.01})
     with pytest.raises(LoadError, match=r"output 'y' has 3 at element 0, but 3\.01 is expected within 0\.0001"):
-        load_here(graphs.affine(), tmp_path, facts=report.facts)
+        load_here(graphs.affine(), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -109,3 +109,10 @@ def test_only_the_latest_culprits_are_kept():
     for index in range(100):
         culprits.add(request(bytes([index])), ModelCrashed("it crashes"), now=index / 10)
     assert [index for index in range(100) if culprits.find(request(bytes([index])))] == list(range(36, 100))
+
+
+def test_a_lone_request_that_shared_the_device_is_tried_again_whatever_its_deadline():
+    assert isinstance(after_death([job(deadline=0)], True, HANG, 1).error, RunTimeout)
+    batch = [job(deadline=0)]
+    verdict = after_death(batch, True, HANG, 1, shared=True)
+    assert (verdict.error, verdict.retries) == (None, [batch])

@@ -1,9 +1,6 @@
-import os
-import signal
-
 import pytest
 
-from tests.support.control import EXPLICIT, ask, control, index, pids, put_archive, put_model, scale_of
+from tests.support.control import EXPLICIT, ask, control, index, put_archive, put_model, scale_of
 from tests.support.server import Server
 
 
@@ -39,16 +36,3 @@ def test_an_unknown_load_model_stops_the_start(tmp_path):
     with Server(tmp_path, *EXPLICIT, "--load-model", "reel", wait=None) as server:
         assert server.process.wait(60) != 0
         assert "--load-model reel: there is no such model (found: real)" in server.log
-
-
-def test_a_worker_that_dies_after_its_file_was_spoiled_waits_for_a_good_one(tmp_path):
-    file = put_model(tmp_path / "m", 2)
-    with Server(tmp_path, "--no-allow-grpc") as server:
-        file.write_bytes(file.read_bytes()[:40])
-        assert scale_of(server, "m") == 2
-        os.kill(*pids(server, "m"), signal.SIGKILL)
-        server.wait_until(lambda: "worker" not in index(server, "m")[0].get("reason", "worker"))
-        assert (ask(server, "m").status_code, server.is_ready()) == (503, False)
-        put_model(tmp_path / "m", 3)
-        server.wait_until(server.is_ready)
-        assert scale_of(server, "m") == 3

@@ -5,9 +5,8 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support import graphs
-from tests.support.puppets import Call, Puppet, add_model, worker_of
-from tests.support.server import Server, outputs_of, tensor, wait_until
+from tests.support.puppets import Puppet, add_model, worker_of
+from tests.support.server import Server
 
 ONES = np.ones((1, 4), np.float32)
 
@@ -21,7 +20,6 @@ def repository(tmp_path_factory):
 def puppet(repository):
     puppet = Puppet(repository)
     add_model(repository, "plain")
-    add_model(repository, "pair", minWorkers=2)
     with Server(repository) as puppet.server:
         yield puppet
 
@@ -118,40 +116,3 @@ def test_requests_wait_for_a_replacement_that_is_starting(puppet, server):
     puppet.clear("hold-load")
     assert hurried.status == 503 and not puppet.runs_of("cannot wait")
     assert patient.reply().status == 200
-
-
-@pytest.mark.parametrize("harm", [os.unlink, lambda path: path.write_bytes(b"no model")], ids=["gone", "corrupt"])
-def test_a_model_whose_file_is_bad_at_restart_fails_at_once_and_recovers_alone(repository, server, harm):
-    path, worker = repository / "plain" / "model.onnx", worker_of(server, "plain")
-    harm(path)
-    os.kill(worker, signal.SIGSTOP)
-    in_flight = Call(server, "plain", [tensor("x", ONES)])
-    os.kill(worker, signal.SIGKILL)
-    assert in_flight.reply().status == 503
-    for reply in (server.infer("plain", x=ONES), server.client.get("/v2/models/plain/ready")):
-        assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
-        assert "cannot load" in reply.text and "model.onnx" in reply.text and str(repository) not in reply.text
-    graphs.save(graphs.affine(), path)
-    worker_of(server, "plain")
-    assert outputs_of(server.infer("plain", x=ONES))["y"].tolist() == [[3] * 4]
-
-
-def test_a_worker_that_finds_other_weights_at_restart_takes_its_siblings_with_it(repository, server):
-    first, second = wait_until(lambda: len(pids := server.worker_pids("pair")) == 2 and pids)
-    graphs.save(graphs.affine(scale=10), repository / "pair" / "model.onnx")
-    os.kill(first, signal.SIGKILL)
-    server.wait_for_log("pair/1: its files have changed")
-    wait_until(lambda: not psutil.pid_exists(second), "the worker with the old weights to go")
-    wait_until(lambda: len(server.worker_pids("pair")) == 2)
-    calls = [Call(server, "pair", [tensor("x", ONES)]) for _ in range(8)]
-    assert [call.reply().content for call in calls] == [[11] * 4] * 8
-
-
-def test_requests_that_waited_are_checked_again_when_the_restart_finds_another_signature(repository, server):
-    worker = worker_of(server, "plain")
-    graphs.save(graphs.affine(shape=("n", 2)), repository / "plain" / "model.onnx")
-    os.kill(worker, signal.SIGSTOP)
-    in_flight = Call(server, "plain", [tensor("x", ONES)])
-    os.kill(worker, signal.SIGKILL)
-    assert in_flight.reply().status == 400
-    assert outputs_of(server.infer("plain", x=ONES[:, :2]))["y"].tolist() == [[3] * 2]

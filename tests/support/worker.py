@@ -15,7 +15,7 @@ from edge.tensors import Tensor, from_array, to_array
 from tests.support import graphs
 
 
-def start_message(path, *, facts=None, settings=None, **spec_fields):
+def start_message(path, *, facts=None, settings=None, snapshot=True, **spec_fields):
     spec = ModelSpec(
         name="model",
         version="1",
@@ -24,14 +24,21 @@ def start_message(path, *, facts=None, settings=None, **spec_fields):
         settings=ModelSettings(**(settings or {})),
         **spec_fields,
     )
-    return Start(spec, facts, device_id=0, threads=1, may_spin=False, cache_dir=str(path.parent / "cache"))
+    folders = {"cache_dir": str(path.parent / "cache"), "snapshot_dir": str(path.parent / ".snapshot") * snapshot}
+    return Start(spec, facts, device_id=0, threads=1, may_spin=False, **folders)
 
 
 def load_here(model, folder, **options):
     """Loads a model as a worker does, but in this process."""
+    return load_file(graphs.save(model, folder / "model.onnx"), **options)
+
+
+def load_file(path, **options):
+    from edge.runtime.lanes import Lane
     from edge.runtime.loading import load
 
-    return load(start_message(graphs.save(model, folder / "model.onnx"), **options))
+    start = start_message(path, **options)
+    return load(start, [Lane(Slot(), Slot(), start.max_output_bytes) for _ in range(2)])
 
 
 def write_warmup(folder, inputs, expected=None, **more):
@@ -52,15 +59,19 @@ class Worker:
         self._reader = self._socket.makefile("rb")
         table = create_memory("table", ROW_BYTES)
         self.row = Row(table, 0)
-        self._inputs, self._outputs = Slot(), Slot()
-        fds = [theirs.fileno(), table, self._inputs.fd, self._outputs.fd]
+        self._slots = [Slot() for _ in range(4)]
+        self._lanes_in_use = []
+        #: How each batch that was answered ran.
+        self.paths = []
+        fds = [theirs.fileno(), table, *(slot.fd for slot in self._slots)]
         arguments = map(str, [os.getpid(), *fds[:2], 0, *fds[2:]])
         self.process = subprocess.Popen(
             [sys.executable, "-m", "edge", CHILD_ARGUMENT, "worker", *arguments], pass_fds=fds, env=env
         )
         theirs.close()
         os.close(table)
-        self.report = self._ask(start)
+        self._send(start)
+        self.report = self._receive()
 
     def __enter__(self):
         return self
@@ -68,7 +79,7 @@ class Worker:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        for each in (self._reader, self._socket, self._inputs, self._outputs):
+        for each in (self._reader, self._socket, *self._slots):
             each.close()
 
     def hang_up(self):
@@ -76,26 +87,38 @@ class Worker:
 
     def run(self, **arrays):
         """Arrays by name, or the `Failed` message. Text comes back as `bytes`."""
-        signature = self.report.facts.signature
+        self.submit(**arrays)
+        return self.collect()
+
+    def submit(self, **arrays):
+        """A second batch may be submitted before the first is collected."""
+        lane = 1 - self._lanes_in_use[0] if self._lanes_in_use else 0
+        self._lanes_in_use.append(lane)
         placements, offset = [], 0
-        for spec in signature.inputs:
+        for spec in self.report.facts.signature.inputs:
             if spec.name in arrays:
                 tensor = from_array(spec.name, spec.datatype, arrays[spec.name])
                 size = len(tensor.data)
-                self._inputs.writable(offset + size)[offset : offset + size] = tensor.data
+                self._slots[2 * lane].writable(offset + size)[offset : offset + size] = tensor.data
                 placements.append((spec.name, tensor.shape, offset, size))
                 offset += size + -size % ALIGNMENT_BYTES
-        report = self._ask(Run(placements))
+        self._send(Run(placements, lane))
+
+    def collect(self):
+        report, slot = self._receive(), self._slots[2 * self._lanes_in_use.pop(0) + 1]
         if not isinstance(report, Done):
             return report
+        self.paths.append(report.path)
         outputs = {}
-        for spec, (name, shape, offset, size) in zip(signature.outputs, report.outputs, strict=True):
-            data = bytes(self._outputs.readable(offset + size)[offset : offset + size])
+        for spec, (name, shape, offset, size) in zip(self.report.facts.signature.outputs, report.outputs, strict=True):
+            data = bytes(slot.readable(offset + size)[offset : offset + size])
             outputs[name] = to_array(Tensor(name, spec.datatype, shape, data))
         return outputs
 
-    def _ask(self, message):
+    def _send(self, message):
         data = encode(message)
         self._socket.sendall(FRAME_LENGTH.pack(len(data)) + data)
+
+    def _receive(self):
         (size,) = FRAME_LENGTH.unpack(self._reader.read(FRAME_LENGTH.size))
         return decode_report(self._reader.read(size))

@@ -180,7 +180,7 @@ def describe(entry: Entry) -> ModelDescription:
         max_retry_timeout_in_sec=_whole(settings.max_retry_timeout_s),
         client_timeout_in_mills=_whole(settings.client_timeout_ms),
         device_type="gpu" if on_gpu else "cpu",
-        device_ids=settings.device_ids or msgspec.UNSET,
+        device_ids=msgspec.UNSET if settings.device_ids in ("all", ()) else tuple(map(int, settings.device_ids)),
         loaded_at_startup=entry.at_start,
         workers=workers,
         job_queue_status=QueueStatus(max(0, settings.job_queue_size - waiting), waiting),

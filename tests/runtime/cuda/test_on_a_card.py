@@ -9,7 +9,7 @@ import pytest
 from edge.errors import LoadError
 from edge.ipc.messages import Failed, Loaded, LoadFailed
 from edge.repository.spec import TensorRT
-from edge.runtime.gpu import open_gpu
+from edge.runtime.cuda.libraries import open_gpu
 from tests.support import graphs
 from tests.support.graphs import build, node, value
 from tests.support.worker import Worker, load_here, start_message

@@ -1,0 +1,1 @@
+"""Private: what only NVIDIA GPUs need."""

@@ -1,0 +1,133 @@
+"""A private copy of a version's files, so that every worker loads the same ones whatever happens to the originals.
+
+The deployment's first worker makes it, and the front removes it with the deployment. Each file lies under its whole
+original path, so that paths relative to one another hold.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from edge.errors import LoadError
+from edge.repository.folders import entries, is_graph, is_version
+from edge.repository.spec import ModelSpec
+from edge.runtime import contents
+
+#: Of the files in a handler's folders, the smallest are copied first, up to these. The rest are linked.
+_OWN_HANDLER_BYTES, _BUILT_IN_HANDLER_BYTES, _MOST_FILES = 1 << 30, 128 << 20, 10_000
+#: A copy leaves this much of its disk free, or a tenth of a smaller one.
+_RESERVE_BYTES = 2 << 30
+CALIBRATION_TABLE = "trt_int8_calibration_table_name"
+
+
+class Snapshot:
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        self._files, self._earlier, self._complete = (self.folder / name for name in ("files", "earlier", "complete"))
+
+    @property
+    def is_complete(self) -> bool:
+        return self._complete.exists()
+
+    def place(self, original: str | Path) -> Path:
+        return self._files / os.path.abspath(original).lstrip("/")
+
+    def view(self, spec: ModelSpec) -> ModelSpec:
+        """The spec, with every path leading into the copy."""
+        warmups = []
+        for warmup in spec.warmups:
+            inputs = [
+                replace(x, source=str(self.place(x.source))) if os.path.isabs(x.source) else x for x in warmup.inputs
+            ]
+            warmups.append(replace(warmup, inputs=tuple(inputs)))
+        folders = tuple(str(self.place(folder)) for folder in spec.folders)
+        return replace(spec, path=str(self.place(spec.path)), folders=folders, warmups=tuple(warmups))
+
+    def begin(self) -> None:
+        """What an attempt that failed has copied is set aside, so that a broken model is not copied at every try."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._complete.unlink(missing_ok=True)
+        for entry in self.folder.iterdir():
+            if entry != self._files:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        with contextlib.suppress(FileNotFoundError):
+            self._files.rename(self._earlier)
+
+    def add(self, originals: Iterable[Path]) -> None:
+        """Raises OSError if there is no room, and LoadError for a file that is missing or being written."""
+        for original in originals:
+            stamp, target = contents.stamp(original), self.place(original)
+            if target.exists():
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # A copy's modification time is the change time of its original.
+            earlier = self._earlier / target.relative_to(self._files)
+            if not earlier.is_symlink() and earlier.is_file() and contents.stamp(earlier)[1:3] == (stamp[1], stamp[3]):
+                earlier.rename(target)
+                continue
+            self.check_room(stamp[1])
+            shutil.copy(original, target)
+            if contents.stamp(original) != stamp:
+                raise LoadError(f"{original.name} changed while it was being loaded")
+            os.utime(target, ns=(stamp[3], stamp[3]))
+
+    def finish(self, spec: ModelSpec) -> None:
+        """A handler may read anything near it, `../` too, so what was not copied is linked."""
+        for folder in spec.folders:
+            self.place(folder).mkdir(parents=True, exist_ok=True)
+        for copy, _, _ in list(os.walk(self._files)) if spec.settings.handler else ():
+            original = Path("/", os.path.relpath(copy, self._files))
+            with contextlib.suppress(PermissionError), os.scandir(original) as listing:
+                for entry in islice(listing, _MOST_FILES):
+                    with contextlib.suppress(FileExistsError):
+                        Path(copy, entry.name).symlink_to(entry.path)
+        shutil.rmtree(self._earlier, ignore_errors=True)
+        self._complete.touch()
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def check_room(self, size_bytes: int) -> None:
+        disk = shutil.disk_usage(self.folder)
+        if disk.free - size_bytes < min(_RESERVE_BYTES, disk.total // 10):
+            raise OSError(errno.ENOSPC, "its disk is nearly full")
+
+
+def sidecar_files(spec: ModelSpec) -> list[Path]:
+    """What a worker may read besides the graph and its weights."""
+    names = ["warmup.json"]
+    if spec.settings.tensorrt and (table := spec.settings.tensorrt.options.get(CALIBRATION_TABLE)):
+        names.append(Path(str(table)).name)
+    files = {Path(folder, name) for folder in spec.folders for name in names}
+    files |= {Path(each.source) for warmup in spec.warmups for each in warmup.inputs if os.path.isabs(each.source)}
+    if handler := spec.settings.handler:
+        is_own = handler.endswith(".py")
+        room_bytes = _OWN_HANDLER_BYTES if is_own else _BUILT_IN_HANDLER_BYTES
+        for size_bytes, path in sorted(islice(_walk(spec), _MOST_FILES)):
+            if (is_own or not is_graph(path)) and (room_bytes := room_bytes - size_bytes) >= 0:
+                files.add(path)
+    return sorted(path for path in files - {Path(spec.path)} if path.is_file())
+
+
+def _walk(spec: ModelSpec) -> Iterator[tuple[int, Path]]:
+    """The readable files in a version's folders, with their sizes, nearest first. Other versions are passed over."""
+    own = [Path(folder) for folder in spec.folders]
+    waiting, seen = deque(own), set[Path]()
+    while waiting and len(seen) < _MOST_FILES:
+        folder = waiting.popleft()
+        with contextlib.suppress(OSError):
+            if (real := folder.resolve()) in seen:
+                continue
+            seen.add(real)
+            for entry in entries(folder):
+                if entry.is_dir():
+                    waiting += [] if folder == own[-1] and is_version(entry) else [entry]
+                elif entry.is_file() and os.access(entry, os.R_OK):
+                    yield entry.stat().st_size, entry
