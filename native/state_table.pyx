@@ -19,6 +19,10 @@ cdef extern from "<sys/prctl.h>":
     int prctl(int option, unsigned long value)
 
 
+cdef extern from "sealed_memory.h":
+    int open_sealed_memory(const char *name, int64_t size_bytes)
+
+
 cdef extern from "state_table.h":
     enum Field:
         PID, STATE, DEVICE, HAS_LOADED, RECOVERING_SINCE, RECALLED_RUN, HEARTBEAT, BUSY_SINCE, RUNS_BEGUN, MEMORY_BYTES
@@ -41,6 +45,14 @@ def die_with_parent():
     """Has the kernel kill this process when the thread that started it ends, however that happens."""
     if prctl(PR_SET_PDEATHSIG, SIGKILL):
         PyErr_SetFromErrno(OSError)
+
+
+def create_sealed_memory(str name not None, int64_t size_bytes):
+    """The descriptor of an anonymous file that can grow but never shrink. It is closed on exec."""
+    cdef int fd = open_sealed_memory(name.encode(), size_bytes)
+    if fd < 0:
+        PyErr_SetFromErrno(OSError)
+    return fd
 
 
 cdef class Row:

@@ -5,6 +5,7 @@ from typing_extensions import disjoint_base
 ROW_BYTES: int
 
 def die_with_parent() -> None: ...
+def create_sealed_memory(name: str, size_bytes: int) -> int: ...
 
 @disjoint_base
 class Row:

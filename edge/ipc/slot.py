@@ -1,8 +1,9 @@
 """A growable block of shared memory that carries tensors one way between the front and a worker."""
 
-import fcntl
 import mmap
 import os
+
+from edge._native.state_table import create_sealed_memory
 
 #: Every tensor in a slot starts at a multiple of this.
 ALIGNMENT_BYTES = 64
@@ -14,10 +15,7 @@ def create_memory(name: str, size_bytes: int) -> int:
 
     It is sealed against shrinking, so that a faulty child cannot make the front's mapping raise SIGBUS.
     """
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(fd, size_bytes)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-    return fd
+    return create_sealed_memory(name, size_bytes)
 
 
 class Slot:
