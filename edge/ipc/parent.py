@@ -77,7 +77,7 @@ def join_parent(arguments: Sequence[str]) -> Parent:
         raise SystemExit(1)
     # A service manager signals every process at once, but only the front knows when the work is done.
     # SIG_IGN would be inherited, and a handler could then not end a program that it has started.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
         os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
