@@ -57,6 +57,8 @@ class Signature(Struct, frozen=True):
     shares_rows: bool = False
     #: BYTES inputs are ONNX strings and must be UTF-8. False for a handler, which takes files.
     text_only: bool = True
+    #: `config.pbtxt` has `max_batch_size: 0`, which says that no first axis is a batch axis.
+    denies_batch_axis: bool = False
 
 
 def pack_strings(elements: Iterable[bytes]) -> bytes:
