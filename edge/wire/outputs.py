@@ -19,16 +19,19 @@ def select_outputs(request: InferRequest, outputs: list[Tensor], signature: Sign
         position = output_position(wanted, request.model, signature)
         tensor = outputs[position]
         if wanted.classification:
-            tensor = classify(tensor, signature.outputs[position], wanted.classification)
+            tensor = classify(tensor, signature.outputs[position], wanted.classification, signature.denies_batch_axis)
         selected.append(tensor)
     return selected
 
 
-def classify(tensor: Tensor, spec: TensorSpec, count: int) -> Tensor:
-    """The largest values as `value:index[:label]`: of each row if the first axis is variable, else of the whole."""
+def classify(tensor: Tensor, spec: TensorSpec, count: int, is_one_list: bool = False) -> Tensor:
+    """The largest values as `value:index[:label]`: of each row if the first axis is variable, else of the whole.
+
+    With `is_one_list` the whole is ranked in any case, and each label belongs to one index, as in Triton.
+    """
     import numpy as np
 
-    by_row = len(tensor.shape) > 1 and (not spec.shape or spec.shape[0] == -1)
+    by_row = not is_one_list and len(tensor.shape) > 1 and (not spec.shape or spec.shape[0] == -1)
     rows = tensor.shape[0] if by_row else 1
     columns = math.prod(tensor.shape[1:] if by_row else tensor.shape)
     count = min(count, columns)
@@ -46,7 +49,7 @@ def classify(tensor: Tensor, spec: TensorSpec, count: int) -> Tensor:
     values = np.take_along_axis(scores, order, axis=1)
 
     labels = spec.classes or ()
-    labels_repeat = tensor.shape[-1:] == (len(labels),)
+    labels_repeat = not is_one_list and tensor.shape[-1:] == (len(labels),)
     elements = []
     for index, value in zip(order.ravel().tolist(), values.ravel().tolist(), strict=True):
         text = f"{value:f}:{index}" if is_float else f"{value}:{index}"

@@ -4,9 +4,14 @@ import numpy as np
 import pytest
 
 from tests.support import graphs
-from tests.support.server import Server, outputs_of
+from tests.support.server import Server, outputs_of, tensor
 
 ROWS = np.ones((3, 4), np.float32)
+UNBATCHED = """
+max_batch_size: 0
+input { name: "x" data_type: TYPE_FP32 dims: [-1, -1] }
+output { name: "y" data_type: TYPE_FP32 dims: [-1, -1] label_filename: "labels.txt" }
+"""
 
 
 @pytest.fixture(scope="module")
@@ -14,6 +19,9 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for path in ("affine/1", "affine/2", "stats/1"):
         graphs.save(graphs.affine(), root / path / "model.onnx")
+    graphs.save(graphs.identity(), root / "unbatched/1/model.onnx")
+    (root / "unbatched/config.pbtxt").write_text(UNBATCHED)
+    (root / "unbatched/labels.txt").write_text("a\nb\n")
     with Server(root) as running:
         yield running
 
@@ -38,8 +46,16 @@ def test_the_config_has_numbers_and_leaves_out_what_is_unset(server):
 def test_statistics_cover_a_version_a_model_or_the_server(server):
     assert versions_in(server.client.get("/v2/models/affine/versions/1/stats")) == [("affine", "1")]
     assert versions_in(server.client.get("/v2/models/affine/stats")) == [("affine", "1"), ("affine", "2")]
-    assert versions_in(server.client.get("/v2/models/stats")) == [("affine", "1"), ("affine", "2"), ("stats", "1")]
+    everything = [("affine", "1"), ("affine", "2"), ("stats", "1"), ("unbatched", "1")]
+    assert versions_in(server.client.get("/v2/models/stats")) == everything
     assert server.client.get("/v2/models/affine/versions/9/stats").status_code == 404
+
+
+def test_with_max_batch_size_0_classification_ranks_the_whole_tensor(server):
+    wanted = [{"name": "y", "parameters": {"classification": 2}}]
+    body = {"inputs": [tensor("x", np.float32([[1, 5], [9, 2]]))], "outputs": wanted}
+    top = outputs_of(server.client.post("/v2/models/unbatched/infer", json=body))["y"]
+    assert top.tolist() == ["9.000000:2", "5.000000:1:b"]
 
 
 def test_a_model_named_stats_is_served(server):
