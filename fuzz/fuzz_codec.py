@@ -27,6 +27,15 @@ def flatten(value, shape):
     return [leaf for item in value for leaf in flatten(item, shape[1:])]
 
 
+def nesting_of(value, shape):
+    """The shape, or the value's own if the two differ only in axes of size 1."""
+    found = []
+    while isinstance(value, list) and value:
+        found.append(len(value))
+        value = value[0]
+    return found if [size for size in found if size != 1] == [size for size in shape if size != 1] else shape
+
+
 def pack_float(value, datatype):
     if type(value) not in (Number, float) or (type(value) is Number and math.isinf(float(value))):
         raise ValueError
@@ -64,7 +73,8 @@ def reference(text, datatype, shape):
         value = json.loads(text.decode(), parse_int=Number, parse_float=Number)
         values = value if isinstance(value, list) else [value]
         is_nested = values and isinstance(values[0], list)
-        return b"".join(pack(leaf, datatype) for leaf in flatten(values, shape if is_nested else (math.prod(shape),)))
+        nesting = nesting_of(values, shape) if is_nested else (math.prod(shape),)
+        return b"".join(pack(leaf, datatype) for leaf in flatten(values, nesting))
     except (ValueError, ArithmeticError, RecursionError):
         return None
 

@@ -56,7 +56,7 @@ class Reader {
 
     void begin(std::string_view body) {
         cursor = {body.data(), body.data(), body.data() + body.size()};
-        cursor.take("\xEF\xBB\xBF");
+        cursor.begin_text();
     }
 
     void finish() {

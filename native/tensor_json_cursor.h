@@ -66,6 +66,15 @@ struct Cursor {
         return true;
     }
 
+    // At the start of a body: drops UTF-8's byte order mark, and refuses UTF-16 by name. That has a mark of its own,
+    // or else a zero in every other byte.
+    void begin_text() {
+        if (take("\xEF\xBB\xBF") || end - at < 4) return;
+        std::string_view mark(at, 2);
+        bool alternates = !at[0] == !at[2] && !at[1] == !at[3] && !at[0] != !at[1];
+        if (mark == "\xFF\xFE" || mark == "\xFE\xFF" || alternates) fail("expected UTF-8 text, found UTF-16", at);
+    }
+
     [[noreturn]] __attribute__((cold)) void fail(const std::string &problem, const char *where) const {
         const char *line = where;
         while (line > body && line[-1] != '\n') --line;
@@ -75,7 +84,11 @@ struct Cursor {
     }
 
     [[noreturn]] __attribute__((cold)) void expected(std::string_view what, const char *where) const {
-        fail("expected " + std::string(what) + ", found " + excerpt(where), where);
+        const char *before = where;
+        while (before > body && is_space(before[-1])) --before;
+        bool is_trailing = where < end && (*where == ']' || *where == '}') && before > body && before[-1] == ',';
+        std::string found = excerpt(where) + (is_trailing ? " after a trailing comma" : "");
+        fail("expected " + std::string(what) + ", found " + found, where);
     }
 
     // The token at `where` in printable ASCII, so that it cannot forge a log line.

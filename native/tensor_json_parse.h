@@ -32,6 +32,8 @@ class Parser {
     }
 
   private:
+    static constexpr int64_t UNSEEN = -1;
+
     Cursor cursor;
     Datatype datatype;
     const Shape &shape;
@@ -53,15 +55,17 @@ class Parser {
 
     // Reads the arrays after the outermost '['.
     void nested() {
-        if (shape.rank < 2) misnested("it is nested", cursor.at);
+        const char *start = cursor.at - 1;
+        Shape nesting = expected_nesting();
+        if (nesting.rank < 2) misnested("it is nested", cursor.at);
         size_t lengths[MAX_RANK] = {};
         int axis = 0;
         for (;;) {
-            while (axis < shape.rank - 1 && cursor.next() != ']') {
+            while (axis < nesting.rank - 1 && cursor.next() != ']') {
                 open_array();
                 lengths[++axis] = 0;
             }
-            if (axis == shape.rank - 1) {
+            if (axis == nesting.rank - 1) {
                 if (cursor.next() == '[') misnested("it is nested more deeply", cursor.at);
                 lengths[axis] = row();
             } else {
@@ -69,10 +73,14 @@ class Parser {
             }
             // An array of `axis` has just closed.
             for (;;) {
-                if (lengths[axis] != size_t(shape.dims[axis]))
+                if (nesting.dims[axis] == UNSEEN) nesting.dims[axis] = lengths[axis];
+                if (lengths[axis] != size_t(nesting.dims[axis]))
                     misnested("axis " + std::to_string(axis) + " has length " + std::to_string(lengths[axis]),
                               cursor.at - 1);
-                if (axis == 0) return;
+                if (axis == 0) {
+                    if (!differ_only_in_ones(nesting, shape)) misnested("it is nested as " + nesting.text(), start);
+                    return;
+                }
                 ++lengths[--axis];
                 cursor.next();
                 if (cursor.take(',')) break;
@@ -80,6 +88,21 @@ class Parser {
             }
             if (cursor.next() == ']') cursor.expected("'['", cursor.at);
         }
+    }
+
+    // Axes of size 1 do not change the order of the values, so the data may have more or fewer of them than the shape.
+    // Where it might, each axis takes its length from its first array. The cursor is at the second '['.
+    Shape expected_nesting() const {
+        Shape found;
+        found.add(UNSEEN);
+        for (Cursor ahead = cursor; found.rank < MAX_RANK && ahead.next() == '['; ++ahead.at) found.add(UNSEEN);
+        auto has = [&](int64_t size) { return std::count(shape.dims, shape.dims + shape.rank, size) > 0; };
+        return has(0) || (found.rank == shape.rank && !has(1)) ? shape : found;
+    }
+
+    static bool differ_only_in_ones(Shape one, Shape other) {
+        return std::equal(one.dims, std::remove(one.dims, one.dims + one.rank, 1), other.dims,
+                          std::remove(other.dims, other.dims + other.rank, 1));
     }
 
     void open_array() {

@@ -16,7 +16,7 @@ class Scanner {
         : cursor{body, body, body + size}, envelope(envelope) {}
 
     void run() {
-        cursor.take("\xEF\xBB\xBF");
+        cursor.begin_text();
         copied = cursor.at;
         if (cursor.next() != '{') cursor.expected("a JSON object", cursor.at);
         envelope.reserve(256);
@@ -97,10 +97,21 @@ class Scanner {
         } else if (c == '{' || c == '[') {
             open();
             return true;
+        } else if (Number number; number.read(cursor)) {
+            respell_if_whole(number);
         } else {
             skip_scalar();
         }
         return false;
+    }
+
+    // Some languages write every number as a float, so `2.0` becomes `2`, which the schema takes as a size.
+    void respell_if_whole(const Number &number) {
+        int64_t whole;
+        if (std::all_of(number.digits, number.end, is_digit) || !number.to_integer(whole)) return;
+        if (std::abs(double(whole)) >= 0x1p53) return;  // Its writer may have rounded it.
+        envelope.append(copied, number.start - copied).append(std::to_string(whole));
+        copied = number.end;
     }
 
     void skip_scalar() {

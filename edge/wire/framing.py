@@ -25,8 +25,8 @@ _encode = msgspec.json.Encoder().encode
 
 def split_body(body: bytes, header_length: bytes) -> tuple[memoryview, memoryview]:
     """The JSON and the binary part, given the raw value of Inference-Header-Content-Length."""
-    digits = header_length.strip()
-    if not (digits.isdigit() and len(digits) < 20 and 0 < (length := int(digits)) <= len(body)):
+    digits = header_length.strip().lstrip(b"0")
+    if not (digits.isdigit() and len(digits) < 20 and (length := int(digits)) <= len(body)):
         raise BadRequest(
             f"{HEADER_LENGTH} must be the length of the JSON, within the body's {len(body)} bytes, "
             f"but is {quoted(header_length.decode('latin-1'))}"

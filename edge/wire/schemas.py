@@ -11,9 +11,9 @@ from edge.tensors import Datatype
 TensorData = Annotated[
     list[bool | int | float | str | list[Any]] | None,
     Meta(
-        description="The values in row-major order, flat or nested as `shape` is: booleans for BOOL, strings for BYTES "
-        "and numbers otherwise, with `NaN`, `Infinity` and `-Infinity` as bare words. Replies are flat. Left out when "
-        "the tensor is binary."
+        description="The values in row-major order, flat or nested as `shape` is but for axes of size 1: booleans for "
+        "BOOL, strings for BYTES and numbers otherwise, with `NaN`, `Infinity` and `-Infinity` as bare words. Replies "
+        "are flat. Left out when the tensor is binary."
     ),
 ]
 TensorName = Annotated[str, Meta(description="The tensor's name in the model's metadata.")]
@@ -80,6 +80,8 @@ class InferenceRequest(Struct, frozen=True, gc=False, omit_defaults=True, forbid
     outputs: Annotated[list[RequestOutput] | None, Meta(description="Default: all of the model's outputs.")] = None
     parameters: RequestParameters | None = None
     model_name: Annotated[str | None, Meta(description="Ignored: the URL names the model.")] = None
+    name: Annotated[str | None, Meta(description="Ignored: the URL names the model.")] = None
+    model_version: Annotated[str | int | None, Meta(description="Ignored: the URL names the version.")] = None
 
 
 class InferenceResponse(Struct, frozen=True, gc=False, omit_defaults=True):

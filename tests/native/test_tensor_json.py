@@ -216,18 +216,26 @@ def test_text_is_utf8_exactly_when_python_says_so():
         ("[[1,2],3,4]", [2, 2]),
         ("[1,2,[3,4]]", [2, 2]),
         ("[[1,2],[3,4]]", [4]),
-        ("[[1,2],[3,4]]", [2, 2, 1]),
-        ("[[[1,2]],[[3,4]]]", [2, 2]),
+        ("[[1,2],[3,4]]", [1, 4]),
+        ("[[[1,2]],[3,4]]", [2, 2]),
+        ("[[[1,2]],[[3],[4]]]", [2, 1, 2]),
+        ("[[[1,2,3],[4,5,6]]]", [3, 2]),
         ("[[1,2],[3,4],]", [2, 2]),
         ("[[1,2] [3,4]]", [2, 2]),
         ("[[1,2],[3,4],[]]", [2, 2]),
         ("[[]]", [2, 0]),
-        ("[[1]]", []),
+        ("[[1,2]]", []),
     ],
 )
 def test_nesting_is_flat_or_the_shape(text, shape):
     with pytest.raises(ValueError, match="at byte"):
         read(text, "INT8", shape)
+
+
+@pytest.mark.parametrize("nesting", [(2, 3), (1, 2, 3), (2, 1, 3), (2, 3, 1), (1, 1, 2, 1, 3, 1)])
+@pytest.mark.parametrize("shape", [(2, 3), (1, 2, 3), (2, 3, 1), (1, 2, 1, 3)])
+def test_axes_of_size_one_may_differ_between_the_nesting_and_the_shape(nesting, shape):
+    assert read(json.dumps(np.arange(6).reshape(nesting).tolist()), "INT8", shape) == bytes(range(6))
 
 
 @pytest.mark.parametrize("datatype", ["FP64", "BYTES"])

@@ -13,6 +13,7 @@ from edge.api.responses import HttpRequest, headers_of
 from edge.errors import BadRequest, TooLarge, Unsupported, quoted
 from edge.serving.index import IndexEntry
 from edge.wire.compression import inflate
+from edge.wire.framing import read_envelope
 
 _T = TypeVar("_T")
 #: These bodies are decoded on the event loop.
@@ -34,10 +35,10 @@ def _body(schema: type) -> dict[str, Any]:
 async def _decode(request: HttpRequest, kind: type[_T]) -> _T:
     try:
         body = inflate(await request.body(), headers_of(request).get(b"content-encoding", b""), MAX_BODY_BYTES)
-        return msgspec.json.decode(body.strip() or b"{}", type=kind)
+        return read_envelope(body if body.strip() else b"{}", msgspec.json.Decoder(kind))
     except TooLarge:
         raise TooLarge(f"the body of a repository call is over {MAX_BODY_BYTES} bytes; files cannot be sent") from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except BadRequest as error:
         raise BadRequest(f"the body is not a valid repository request: {error}") from None
 
 

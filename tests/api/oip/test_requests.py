@@ -7,6 +7,7 @@ import re
 import struct
 import zlib
 
+import httpx
 import numpy as np
 import pytest
 
@@ -94,11 +95,37 @@ def test_broken_json_is_refused_with_its_position_and_logged(server, refusal, bo
         {"inputs": [CLEAN], "model_name": "FP32"},
         {"inputs": [CLEAN], "outputs": [{"name": "y", "shape": [2, 2], "datatype": "FP32"}]},
         {"inputs": [CLEAN | {"parameters": {"content_type": "np"}}], "parameters": {"trace": {"deep": [1]}}},
+        {"inputs": [CLEAN], "name": "FP32", "model_version": "1"},
+        {"inputs": [CLEAN | {"data": [[[[1], [2]], [[3], [4]]]]}]},
+        {"inputs": [CLEAN | {"shape": [2.0, 2.0]}], "parameters": {"timeout": 6e7}},
+        b"\r\n\n" + CLEAN_BODY + b"\r\n\n",
     ],
-    ids=["BOM", "CRLF", "data first", "nested", "nulls", "model_name", "described output", "parameters"],
+    ids=[
+        *("BOM", "CRLF", "data first", "nested", "nulls", "model_name", "described output", "parameters"),
+        *("name and version", "axes of size 1", "sizes as floats", "blank lines"),
+    ],
 )
 def test_other_spellings_of_a_request_get_the_same_answer(server, body):
-    assert_clean_answer(post(server, body))
+    # Often enough for the connection to get a stencil.
+    with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client:
+        for _ in range(5):
+            assert_clean_answer(client.post(INFER, content=json.dumps(body) if isinstance(body, dict) else body))
+
+
+def test_a_size_that_is_not_whole_is_refused(server, refusal):
+    assert "`$.inputs[0].shape[1]`" in refusal(post(server, {"inputs": [CLEAN | {"shape": [2, 2.5]}]}))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_utf16_body_is_refused_by_name(server, encoding):
+    for path, text in ((INFER, CLEAN_BODY.decode()), ("/predictions/FP32", "[[1]]"), ("/v2/repository/index", "{}")):
+        reply = server.client.post(path, content=text.encode(encoding))
+        assert reply.status_code == 400 and "expected UTF-8 text, found UTF-16" in reply.text
+
+
+def test_a_repository_call_may_have_a_byte_order_mark(server):
+    reply = server.client.post("/v2/repository/index", content='{"ready": true}\r\n'.encode("utf-8-sig"))
+    assert "FP32" in [entry["name"] for entry in reply.json()]
 
 
 def test_the_content_type_and_framing_do_not_matter(server):
