@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, structs
 from edge.errors import BadRequest, TooLarge, quoted
 from edge.repository.spec import ModelSettings
 from edge.serving.registry import Entry
+from edge.wire.framing import read_envelope
 from edge.workers.states import BUSY, READY
 from edge.workers.worker import Worker
 
@@ -84,8 +85,10 @@ def read_parameters(kind: type[_T], query: bytes, body: bytes) -> _T:
         raise TooLarge(f"the body is over {MAX_BODY_BYTES} bytes; it holds parameters, and `url` names the model")
     try:
         given: dict[str, Any] = dict(parse_qsl(query.decode()))
-        given |= msgspec.json.decode(body, type=dict) if body.lstrip()[:1] == b"{" else parse_qsl(body.decode())
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        # Past any byte order mark, so that the JSON reader can drop it or refuse it by name.
+        is_json = body.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
+        given |= read_envelope(body, msgspec.json.Decoder(dict)) if is_json else parse_qsl(body.decode("utf-8-sig"))
+    except (BadRequest, UnicodeError) as error:
         raise BadRequest(f"the parameters cannot be read: {error}") from None
     fields, values = {field.name: field.type for field in structs.fields(kind)}, {}
     for key, value in given.items():
