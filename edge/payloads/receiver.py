@@ -11,25 +11,20 @@ import msgspec
 from edge import __version__
 from edge.inference import InferRequest
 from edge.payloads.messages import Call
-from edge.triton_messages import service_pb2
-from edge.wire.protobuf import request_message
+from edge.wire.protobuf import request_message, response_message
 
 _MAX_REPLY_BYTES = 64 * 1024
 _SLICE_BYTES = 64 * 1024
 
 
 def body_of(call: Call, kind: str) -> bytes:
-    """The call's outputs must be those that the caller got."""
+    """The call's outputs must be those that the caller got. Contents are typed, because TrustyAI misreads raw ones."""
     data = b""
     if kind == "request":
         request = InferRequest(call.model, call.requested_version, call.inputs, call.request_id, call.requested_outputs)
         data = request_message(request).SerializeToString()
     elif call.status == "OK":
-        message = service_pb2.ModelInferResponse(model_name=call.model, model_version=call.version, id=call.request_id)
-        for tensor in call.outputs:
-            message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-            message.raw_output_contents.append(bytes(tensor.data))
-        data = message.SerializeToString()
+        data = response_message(call.model, call.version, call.request_id, call.outputs).SerializeToString()
     status = "" if kind == "request" else call.status
     return msgspec.json.encode(
         {

@@ -8,7 +8,7 @@ import msgspec
 from edge._native.tensor_json import count_elements
 from edge.errors import BadRequest, quoted
 from edge.inference import InferRequest
-from edge.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings
+from edge.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings, unpack_strings
 from edge.triton_messages import service_pb2
 from edge.wire.framing import DATATYPE_NAMES, binary_tensor
 from edge.wire.outputs import select_outputs
@@ -74,10 +74,14 @@ def _read_inputs(message: Any) -> list[Tensor]:
     for entry in entries:
         if entry.parameters:
             refuse_shared_memory(_read_parameters(entry.parameters, SharedMemoryParameters))
+        if raw and entry.HasField("contents") and entry.contents.ListFields():
+            raise BadRequest(
+                f"contents field must not be specified when using raw_input_contents for {quoted(entry.name)} "
+                f"for model {quoted(message.model_name)}"
+            )
     if raw and len(raw) != len(entries):
         raise BadRequest(
-            f"raw_input_contents needs one entry for each of the {len(entries)} inputs, but has {len(raw)}; "
-            "it cannot be mixed with contents"
+            f"raw_input_contents needs one entry for each of the {len(entries)} inputs, but has {len(raw)}"
         )
     tensors = []
     for index, entry in enumerate(entries):
@@ -89,11 +93,6 @@ def _read_inputs(message: Any) -> list[Tensor]:
             )
         if not raw:
             tensors.append(Tensor(name, datatype, shape, _pack_contents(name, datatype, shape, entry.contents)))
-        elif entry.HasField("contents") and entry.contents.ListFields():
-            raise BadRequest(
-                f"contents field must not be specified when using raw_input_contents for {quoted(name)} "
-                f"for model {quoted(message.model_name)}"
-            )
         else:
             tensors.append(binary_tensor(name, datatype, shape, raw[index], "input", message.model_name))
     return tensors
@@ -137,9 +136,9 @@ def encode_response(request: InferRequest, version: str, outputs: list[Tensor], 
 
 
 def request_message(request: InferRequest) -> Any:
-    """A ModelInferRequest with raw contents that asks for the same answer as `request`."""
+    """A ModelInferRequest, with typed contents if it can have them, that asks for the same answer as `request`."""
     message = service_pb2.ModelInferRequest(model_name=request.model, model_version=request.version, id=request.id)
-    _add_tensors(message.inputs, message.raw_input_contents, request.inputs)
+    _add_typed_tensors(message.inputs, message.raw_input_contents, request.inputs)
     for wanted in request.outputs:
         entry = message.outputs.add(name=wanted.name)
         if wanted.classification:
@@ -147,6 +146,31 @@ def request_message(request: InferRequest) -> Any:
     if request.timeout_s:
         message.parameters["timeout"].int64_param = min(round(request.timeout_s * 1e6), 2**63 - 1)
     return message
+
+
+def response_message(model: str, version: str, id: str, outputs: list[Tensor]) -> Any:
+    """A ModelInferResponse, with typed contents if it can have them."""
+    message = service_pb2.ModelInferResponse(model_name=model, model_version=version, id=id)
+    _add_typed_tensors(message.outputs, message.raw_output_contents, outputs)
+    return message
+
+
+def _add_typed_tensors(entries: Any, raw: Any, tensors: list[Tensor]) -> None:
+    """The protocol allows no mixing, so one FP16 or BF16 tensor makes all of them raw."""
+    if any(tensor.datatype not in _TYPED_CONTENTS for tensor in tensors):
+        _add_tensors(entries, raw, tensors)
+        return
+    for tensor in tensors:
+        field, code = _TYPED_CONTENTS[tensor.datatype]
+        values = getattr(entries.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape).contents, field)
+        if not code:
+            values.extend(unpack_strings(tensor.data))
+            continue
+        item_bytes = ITEM_BYTES[tensor.datatype]
+        elements = len(tensor.data) // item_bytes
+        for start in range(0, elements, _SLICE_ELEMENTS):
+            count = min(_SLICE_ELEMENTS, elements - start)
+            values.extend(struct.unpack_from(f"<{count}{code}", tensor.data, start * item_bytes))
 
 
 def _add_tensors(entries: Any, raw: Any, tensors: list[Tensor]) -> None:

@@ -38,10 +38,9 @@ def label_of(receiver):
     return receiver.url.removesuffix("/consumer/kserve/v2")
 
 
-def arrays_of(entries, contents):
-    assert all(entry.datatype == "FP32" for entry in entries)
-    pairs = zip(entries, contents, strict=True)
-    return {entry.name: np.frombuffer(data, np.float32).reshape(entry.shape) for entry, data in pairs}
+def arrays_of(entries, raw_contents):
+    assert all(entry.datatype == "FP32" for entry in entries) and not raw_contents
+    return {entry.name: np.float32(entry.contents.fp32_contents).reshape(entry.shape) for entry in entries}
 
 
 def send_mixed(server, numbers, calls):
@@ -147,7 +146,7 @@ def test_a_classification_arrives_as_it_was_returned(posting):
     server.wait_until(receiver.caller_ids)
     assert message_of(receiver.accepted[0]).outputs[0].parameters["classification"].int64_param == 1
     (returned,) = reply.json()["outputs"][0]["data"]
-    assert message_of(receiver.accepted[-1]).raw_output_contents[0][4:].decode() == returned
+    assert message_of(receiver.accepted[-1]).outputs[0].contents.bytes_contents == [returned.encode()]
 
 
 @pytest.mark.parametrize("status", [400, 500])

@@ -8,7 +8,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 from edge.errors import BadRequest, Unsupported
 from edge.inference import InferRequest, RequestedOutput
 from edge.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype
-from edge.wire.protobuf import decode_request, encode_response, request_message
+from edge.wire.protobuf import decode_request, encode_response, request_message, response_message
 
 
 def decode(datatype="INT8", shape=(1,), raw=(), request=None, **entry):
@@ -17,7 +17,7 @@ def decode(datatype="INT8", shape=(1,), raw=(), request=None, **entry):
 
 
 @pytest.mark.parametrize("datatype", ITEM_BYTES)
-def test_raw_contents_go_there_and_back(datatype):
+def test_every_datatype_goes_there_and_back(datatype):
     array = np.array([[b"", b"\xff\0a"] if datatype == "BYTES" else [0, 100]], numpy_dtype(datatype))
     tensor = from_array("x", datatype, array)
     viewed = Tensor("x", datatype, tensor.shape, memoryview(tensor.data))
@@ -92,3 +92,16 @@ def test_the_reply_holds_the_outputs_that_were_asked_for():
     result = InferResult(encode_response(request, "1", outputs, signature))
     assert result.as_numpy("a") is None
     assert result.as_numpy("b").tolist() == [b"7:1:yes"]
+
+
+@pytest.mark.parametrize("datatype", ITEM_BYTES)
+def test_payloads_have_typed_contents_unless_a_datatype_has_none(datatype):
+    array = np.array([b"\xff"] * 20_000 if datatype == "BYTES" else np.arange(20_000) % 100).astype(
+        numpy_dtype(datatype)
+    )
+    tensors = [from_array("a", "FP64", np.array([0.1])), from_array("b", datatype, array)]
+    asked, answered = request_message(InferRequest("m", "", tensors)), response_message("m", "1", "", tensors)
+    assert decode_request(asked).inputs == tensors
+    assert [each.contents for each in answered.outputs] == [each.contents for each in asked.inputs]
+    raw = [tensor.data for tensor in tensors] if datatype in ("FP16", "BF16") else []
+    assert list(asked.raw_input_contents) == list(answered.raw_output_contents) == raw
