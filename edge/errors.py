@@ -28,13 +28,17 @@ class Rejected(BadRequest):
     """The request matched the signature, but the model or its handler refused the values."""
 
 
-class Unauthorized(EdgeError):
+class AccessDenied(EdgeError):
+    """The caller may not use the server. Such a call is counted, and never shown to a payload processor."""
+
+
+class Unauthorized(AccessDenied):
     status = 401
     grpc_code = "UNAUTHENTICATED"
     torchserve_type = "InvalidKeyException"
 
 
-class Forbidden(EdgeError):
+class Forbidden(AccessDenied):
     status = 403
     grpc_code = "PERMISSION_DENIED"
     torchserve_type = "ForbiddenException"

@@ -15,6 +15,11 @@ HTTP_PREDICTIONS = "predictions"
 GRPC_INFER = "inference.GRPCInferenceService/ModelInfer"
 GRPC_STREAM_INFER = "inference.GRPCInferenceService/ModelStreamInfer"
 
+#: `edge replay` sends this header, so that its calls are not captured again.
+REPLAY_HEADER = b"edge-replay"
+#: Among the headers when `x-request-id` is the server's own. No caller can send a name with a colon.
+MADE_UP_ID = b":made-up-id"
+
 
 class RequestedOutput(Struct, frozen=True, gc=False):
     name: str
@@ -95,6 +100,6 @@ class Outcome(Protocol):
     def run_s(self) -> float: ...
 
 
-#: The finished-request hook. It is called on the event loop, after the callers' own callbacks, with outcomes that
+#: The finished-request hook. It is called on the event loop, once the replies have been made, with outcomes that
 #: ended together. Every inference call appears exactly once, those that were never decoded included.
 Observer = Callable[[Sequence[Outcome]], None]

@@ -14,9 +14,13 @@ from edge._native.batcher cimport Job
 
 from random import Random
 
+import edge.errors
+import edge.inference
 import edge.payloads.messages
 
 cdef object Call = edge.payloads.messages.Call
+cdef object AccessDenied = edge.errors.AccessDenied
+cdef bytes REPLAY_HEADER = edge.inference.REPLAY_HEADER, MADE_UP_ID = edge.inference.MADE_UP_ID
 # About what the objects around the data weigh.
 cdef Py_ssize_t CALL_BYTES = 1024
 cdef Py_ssize_t PART_BYTES = 200
@@ -101,7 +105,12 @@ cdef class CallBuffer:
             return False
         if self.model and job.request.model != self.model:
             return False
-        return not self.method or job.request.method == self.method
+        if self.method and job.request.method != self.method:
+            return False
+        # Strangers and replays would push real calls out.
+        if job.error is not None and isinstance(job.error, AccessDenied):
+            return False
+        return REPLAY_HEADER not in job.request.headers
 
     cdef int keep(self, Job job, long long number) except -1:
         if self.is_full:
@@ -140,7 +149,7 @@ cdef class CallBuffer:
             now - (seconds(CLOCK_MONOTONIC) - job.arrived),
             now,
             {} if self.allowed_headers is None else self.allowed_headers(request.headers),
-            request.id,
+            request.id or callers_id(request.headers),
             version,
             wanted,
             request.inputs if self.keeps_tensors else [],
@@ -157,6 +166,10 @@ cdef inline double seconds(clockid_t clock) noexcept:
 
 cdef str clean(str text, Py_ssize_t limit):
     return text[:limit].encode("utf-8", "replace").decode()
+
+
+cdef str callers_id(headers):
+    return "" if MADE_UP_ID in headers else (<bytes?>headers.get(b"x-request-id", b"")).decode("utf-8", "replace")
 
 
 cdef bint classifies(requested_outputs) except -1:

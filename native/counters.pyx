@@ -47,9 +47,8 @@ cdef class Counters:
         return list(self.latencies)
 
     def add_run(self, list answered, Py_ssize_t rows, double input_s, double run_s, double output_s, double now):
+        """Counts the run. Its requests count once their replies have been made, which can still fail."""
         cdef Job job
-        cdef double latency_s
-        cdef Py_ssize_t bucket
         self.runs += 1
         self.rows += rows
         key = rows if rows <= EXACT_ROWS else 1 << (<object>(rows - 1)).bit_length()
@@ -61,19 +60,37 @@ cdef class Counters:
         runs.run_s += run_s
         runs.output_s += output_s
         for job in answered:
-            latency_s = now - job.arrived
-            bucket = 0
-            while bucket < BOUNDS and latency_s > bounds_s[bucket]:
-                bucket += 1
-            self.latencies[bucket] += 1
-            self.successes += 1
-            self.request_s += latency_s
-            self.queue_s += job.queue_s
-            self.run_s += job.run_s
-            self.input_s += input_s
-            self.output_s += output_s
-            self.last_answer = now
+            job.counters, job.input_s, job.output_s, job.answered = self, input_s, output_s, now
+
+    cpdef add_success(self, Job job):
+        if job is None:
+            raise TypeError("expected a Job")
+        cdef double latency_s = job.answered - job.arrived
+        cdef Py_ssize_t bucket = 0
+        while bucket < BOUNDS and latency_s > bounds_s[bucket]:
+            bucket += 1
+        self.latencies[bucket] += 1
+        self.successes += 1
+        self.request_s += latency_s
+        self.queue_s += job.queue_s
+        self.run_s += job.run_s
+        self.input_s += job.input_s
+        self.output_s += job.output_s
+        self.last_answer = max(self.last_answer, job.answered)
 
     def add_failure(self, str reason, double latency_s):
         self.failures_by_reason[reason] += 1
         self.failure_s += latency_s
+
+
+def count_successes(jobs, /):
+    """Of jobs whose callers have been called back: counts those that were answered, and returns all but the held."""
+    cdef Job job
+    cdef list ended = []
+    for each in jobs:
+        job = <Job?>each
+        if not job.is_held:
+            if job.counters is not None:
+                (<Counters?>job.counters).add_success(job)
+            ended.append(job)
+    return ended

@@ -24,7 +24,10 @@ cdef class Job:
     cdef readonly Py_ssize_t rows
     cdef readonly list tensors
     cdef readonly Job whole
+    cdef public bint is_held  # its reply is made after `on_done` returns, and it is recorded then
+    cdef readonly object counters  # of the version that ran it, once one has
 
+    cdef double input_s, output_s, answered  # of that run
     cdef Py_ssize_t size_bytes
     cdef double turn  # when it came to wait, for ordering
     cdef object waiting_in  # a Lane, a list of jobs to retry together, or None

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, final
 
+from edge._native.counters import Counters
 from edge.errors import EdgeError
 from edge.inference import InferRequest, ModelFacts
 from edge.tensors import Tensor
@@ -29,12 +30,15 @@ class Job:
     crashes: int
     hangs: int
     true_length: int
+    is_held: bool
     def __init__(self, request: InferRequest, on_done: Callable[[Job], None] | None, arrived: float) -> None: ...
     def assign(self, owner: Any, version: str, facts: ModelFacts | None, timeout_s: float, /) -> InferRequest: ...
     @property
     def request(self) -> InferRequest: ...
     @property
     def arrived(self) -> float: ...
+    @property
+    def counters(self) -> Counters | None: ...
     @property
     def done(self) -> bool: ...
     @property

@@ -18,7 +18,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     #: The same for a request and its response, and for no other call.
     id: str
     kind: Literal["request", "response"]
-    #: The `id` that the caller gave its request, on both halves. Empty if it gave none, or could not be decoded.
+    #: The `id` that the caller gave its request, or else its `X-Request-Id`, on both halves. Empty if it gave neither.
     request_id: str = ""
     model: str
     #: The version that served the call. Empty if the call named no served model or version.

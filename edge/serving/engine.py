@@ -3,12 +3,22 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from time import monotonic
+from typing import TypeVar
 
 from msgspec import structs
 
 from edge._native.batcher import Budget, Job
 from edge._native.counters import Counters
-from edge.errors import Cancelled, EdgeError, LoadError, ModelNotFound, Unavailable, VersionNotFound, quoted
+from edge.errors import (
+    Cancelled,
+    EdgeError,
+    InternalError,
+    LoadError,
+    ModelNotFound,
+    Unavailable,
+    VersionNotFound,
+    quoted,
+)
 from edge.inference import InferRequest, ModelFacts
 from edge.repository.spec import ModelSpec
 from edge.serving.deployment import Deployment, Surroundings
@@ -16,6 +26,7 @@ from edge.serving.outcomes import Outcomes
 from edge.serving.scaling import Scaler
 from edge.workers.pool import Machine
 
+_Reply = TypeVar("_Reply")
 _REVIEW_EVERY_S = 0.25
 _SHUTTING_DOWN = "Server exiting: it is shutting down"
 
@@ -70,18 +81,36 @@ class Engine:
         """Records an inference call that failed before `submit`, so that counters and observers see it too."""
         self._end_unadmitted(Job(request, None, monotonic()), error)
 
-    async def infer(self, request: InferRequest) -> Job:
-        """`submit` for coroutines: raises the outcome's error, and cancels the job when it is cancelled itself."""
+    async def infer(self, request: InferRequest, make_reply: Callable[[Job], Awaitable[_Reply]]) -> _Reply:
+        """`submit` for coroutines: raises the outcome's error, and cancels the job when it is cancelled itself.
+
+        What `make_reply` raises is recorded as the outcome.
+        """
         ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        job = self.submit(request, lambda _: None if ended.done() else ended.set_result(None))
+
+        def on_done(job: Job) -> None:
+            if job.error is None:
+                self.outcomes.hold(job)
+            if not ended.done():
+                ended.set_result(None)
+
+        job = self.submit(request, on_done)
+        failure: EdgeError | None = None
         try:
             await ended
+            if job.error:
+                raise job.error
+            return await make_reply(job)
         except asyncio.CancelledError:
             self.cancel(job)
+            failure = Cancelled("the caller left")
             raise
-        if job.error:
-            raise job.error
-        return job
+        except Exception as error:
+            failure = error if isinstance(error, EdgeError) else InternalError()
+            raise
+        finally:
+            if job.is_held:
+                self.outcomes.release(job, failure)
 
     def find(self, name: str, version: str = "") -> Deployment:
         try:
@@ -184,7 +213,7 @@ class Engine:
     async def close(self, deadline: float) -> None:
         """Refuses new requests, answers those accepted until the deadline, and ends every worker."""
         self.stopping, self._accepting = True, False
-        while monotonic() < deadline and any(each.has_work for each in self._alive):
+        while monotonic() < deadline and (self.outcomes.held or any(each.has_work for each in self._alive)):
             await asyncio.sleep(0.01)
         await asyncio.gather(*(each.close(_SHUTTING_DOWN, kill=True) for each in self._alive))
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _BUILD = Family("edge_build_info", "gauge", "Always 1; the label is Edge's version")
 _READY = Family("edge_ready", "gauge", "1 if the server is ready")
+_DENIED = Family("edge_denied_requests_total", "counter", "Inference calls refused for their key or their Host")
+_DENIAL_REASONS = {401: "key", 403: "host"}
 #: By the field of `ProcessorStatistics` that each shows.
 _PAYLOADS = {
     "delivered_calls": Family("edge_payload_delivered_calls_total", "counter", "Calls that a processor took"),
@@ -53,6 +55,8 @@ class Metrics:
             if not engine.versions(name):
                 add_unreadable(page, name)
         page.add(_READY, "", int(not why_not_ready(engine, self._settings.strict_readiness)))
+        for status, count in engine.outcomes.denied.items():
+            page.add(_DENIED, labels(reason=_DENIAL_REASONS[status]), count)
         page.add(_BUILD, labels(version=__version__), 1)
         for processor in self._capture.statistics() if self._capture else ():
             for field, family in _PAYLOADS.items():

@@ -67,6 +67,7 @@ def replay(home):
             assert "Traceback" not in result.stderr
             return result.returncode, re.sub(" +", " ", result.stdout + result.stderr)
 
+        run.server = server
         yield run
 
 
@@ -103,8 +104,12 @@ def test_a_call_that_now_fails_fails_the_replay(replay):
     assert "now fails with 404" in text
 
 
-def test_a_folder_that_the_server_is_capturing_to_comes_to_an_end(replay, home):
-    assert replay("--from-model", "files", path=home / "live")[0] == 0
+def test_the_capturing_server_leaves_replays_out(replay, home):
+    code, text = replay("--from-model", "files", path=home / "live")
+    assert code == 0 and " calls 1\n" in text
+    replay.server.infer("last")
+    replay.server.wait_until(lambda: captured(home / "live")[-1]["model"] == "last")
+    assert len(captured(home / "live")) == 13
 
 
 def test_a_capture_of_format_1_replays_around_damage(replay, tmp_path):

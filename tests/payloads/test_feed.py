@@ -162,32 +162,31 @@ def digest(data):
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "more", "status"),
+    ("path", "body", "status"),
     [
-        ("/v2/models/echo/infer", b'{"inputs": [', {}, "INVALID_ARGUMENT"),
-        ("/v2/models/missing%ff%0a/infer", b'{"inputs": []}', {}, "NOT_FOUND"),
-        ("/v2/models/echo/infer", b"{}", {"authorization": "Bearer wrong"}, "UNAUTHENTICATED"),
-        ("/predictions/echo", b"[[1, ", {}, "INVALID_ARGUMENT"),
-        ("/predictions/echo", b"[[1]]", {"authorization": "Bearer wrong"}, "UNAUTHENTICATED"),
+        ("/v2/models/echo/infer", b'{"inputs": [', "INVALID_ARGUMENT"),
+        ("/v2/models/missing%ff%0a/infer", b'{"inputs": []}', "NOT_FOUND"),
+        ("/predictions/echo", b"[[1, ", "INVALID_ARGUMENT"),
     ],
-    ids=range(5),
+    ids=range(3),
 )
-def test_failed_http_calls_give_pairs(watched, pair_of, path, body, more, status):
-    request, response = pair_of(lambda headers: watched.client.post(path, content=body, headers=headers | more))
+def test_failed_http_calls_give_pairs(watched, pair_of, path, body, status):
+    request, response = pair_of(lambda headers: watched.client.post(path, content=body, headers=headers))
     assert (response["status"], response["tensors"], request["tensors"]) == (status, {}, {})
     assert response["method"] == ("infer" if path.startswith("/v2") else "predictions")
     assert response["error"]
 
 
-@pytest.mark.parametrize(("key", "status"), [(KEY, "INVALID_ARGUMENT"), ("wrong", "UNAUTHENTICATED")], ids=range(2))
-def test_failed_grpc_calls_give_pairs(watched, pair_of, key, status):
+def test_failed_grpc_calls_give_pairs(watched, pair_of):
+    status = "INVALID_ARGUMENT"
+
     def call(headers):
         with grpcclient.InferenceServerClient(watched.grpc_address) as client, pytest.raises(Exception, match=status):
-            client.infer("echo", grpc_inputs(row(1)[0]), headers=headers | {"authorization": f"Bearer {key}"})
+            client.infer("echo", grpc_inputs(row(1)[0]), headers=headers | {"authorization": f"Bearer {KEY}"})
 
     request, response = pair_of(call)
     assert (response["status"], response["method"]) == (status, GRPC_INFER)
-    assert list(request["tensors"]) == ["x"] * (key == KEY)
+    assert list(request["tensors"]) == ["x"]
 
 
 def test_keys_and_cookies_never_appear(watched, pair_of, home):

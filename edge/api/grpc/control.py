@@ -6,6 +6,7 @@ import msgspec
 
 from edge.api.context import Context
 from edge.api.grpc.limits import Limits
+from edge.api.grpc.rpc import check_version
 from edge.api.grpc.unary import Answer, Check, Handler, unary_handler
 from edge.api.oip.extensions import UNSUPPORTED
 from edge.api.oip.metadata import model_metadata, server_metadata
@@ -68,6 +69,7 @@ class _Control:
         return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(server_metadata(self._context)))
 
     async def model_metadata(self, request: Any) -> Any:
+        check_version(self._engine, request.name, request.version)
         metadata = await model_metadata(self._engine, request.name, request.version)
         inputs, outputs = (
             [{"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape} for tensor in tensors]
@@ -78,10 +80,12 @@ class _Control:
         )
 
     async def model_config(self, request: Any) -> Any:
+        check_version(self._engine, request.name, request.version)
         deployment, facts = await self._engine.describe(request.name, request.version)
         return await self._context.codec_threads.run(lambda: _config_response(deployment.spec, facts))
 
     async def model_statistics(self, request: Any) -> Any:
+        check_version(self._engine, request.name, request.version)
         found = statistics(self._engine, request.name, request.version)
         return service_pb2.ModelStatisticsResponse(**msgspec.to_builtins(found))
 

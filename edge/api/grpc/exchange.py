@@ -12,7 +12,7 @@ from edge.api.codec_threads import LARGE_BYTES, is_slow_to_encode, output_bytes
 from edge.api.context import Context
 from edge.api.grpc.gathering import Gathering
 from edge.api.grpc.limits import Limits
-from edge.api.grpc.rpc import presentable
+from edge.api.grpc.rpc import check_version, presentable
 from edge.errors import BadRequest, Cancelled, EdgeError
 from edge.inference import Headers, InferRequest
 from edge.triton_messages import service_pb2
@@ -23,7 +23,7 @@ class Exchange:
     """Call `start` or `refuse`, then `reply`, and always `close`. The engine sees each exchange exactly once."""
 
     __slots__ = (
-        "_context", "_ended", "_headers", "_job", "_limits", "_method", "_reply_bytes", "_request_bytes",
+        "_context", "_ended", "_headers", "_held", "_job", "_limits", "_method", "_reply_bytes", "_request_bytes",
         "error", "id", "model", "started", "version",
     )  # fmt: skip
 
@@ -37,6 +37,8 @@ class Exchange:
         self._method = method
         self._headers = headers
         self._job: Job | None = None
+        #: The job again, from the model's answer until the reply has been made or given up.
+        self._held: Job | None = None
         self._ended: asyncio.Future[None] | None = None
         self._request_bytes = self._reply_bytes = 0
 
@@ -50,6 +52,8 @@ class Exchange:
                 request = await self._decode_large(data)
             else:
                 request = decode_request(self._parse(data))
+            if request.version:
+                check_version(self._context.engine, request.model, request.version)
         except Exception as error:
             self.refuse(presentable(error))
             return
@@ -73,11 +77,13 @@ class Exchange:
             return b""
         try:
             if is_slow_to_encode(job):
-                return await self._context.codec_threads.encode(job, lambda: _encode(job, serialise))
-            return _encode(job, serialise)
+                reply = await self._context.codec_threads.encode(job, lambda: _encode(job, serialise))
+            else:
+                reply = _encode(job, serialise)
         except Exception as error:
-            self.error = presentable(error)
-            return b""
+            reply, self.error = b"", presentable(error)
+        self._release()
+        return reply
 
     def close(self) -> None:
         job = self._job
@@ -87,9 +93,17 @@ class Exchange:
         elif job.on_done is not None:
             self.error = Cancelled("the caller left")
             self._context.engine.cancel(job)
+        elif self._held is not None:
+            self.error = self.error or Cancelled("the caller left")
+            self._release()
         self._limits.request_bytes -= self._request_bytes
         self._limits.reply_bytes -= self._reply_bytes
         self._request_bytes = self._reply_bytes = 0
+
+    def _release(self) -> None:
+        job, self._held = self._held, None
+        if job is not None:
+            self._context.engine.outcomes.release(job, self.error)
 
     def _parse(self, data: bytes) -> Any:
         try:
@@ -112,6 +126,9 @@ class Exchange:
 
     def _on_done(self, job: Job) -> None:
         self.error = job.error
+        if job.error is None:
+            self._held = job
+            self._context.engine.outcomes.hold(job)
         if (size_bytes := output_bytes(job)) > LARGE_BYTES:
             self._reply_bytes = size_bytes
             self._limits.reply_bytes += size_bytes

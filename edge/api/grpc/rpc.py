@@ -1,20 +1,23 @@
 """What every gRPC handler does with its call: read the metadata, end it with an error, and log it."""
 
+import re
 from time import monotonic
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 import grpc
 
-from edge.errors import EdgeError, InternalError, quoted
+from edge.errors import BadRequest, EdgeError, InternalError, quoted
 from edge.inference import Headers
 from edge.logs import log
+from edge.serving.engine import Engine
 
 #: A `grpc.aio.ServicerContext`.
 Rpc = Any
 
 # A status travels percent-encoded in a trailer, and clients refuse trailers above 8 KiB.
 _MAX_STATUS_BYTES = 2000
+_STARTS_AS_A_NUMBER = re.compile(r"\s*\+?[0-9]")
 
 
 def headers_of(rpc: Rpc) -> Headers:
@@ -22,6 +25,17 @@ def headers_of(rpc: Rpc) -> Headers:
         name.encode(): value.encode(errors="replace") if isinstance(value, str) else value
         for name, value in rpc.invocation_metadata()
     }
+
+
+def check_version(engine: Engine, name: str, version: str) -> None:
+    """Triton's refusal of a version that is no number. Edge's versions can be words, so one that is served passes."""
+    if version and not _STARTS_AS_A_NUMBER.match(version) and name not in engine.unreadable:
+        served = engine.versions(name)
+        if version not in served:
+            raise BadRequest(
+                f"failed to get model version from specified version string {quoted(version)}: expected a number, "
+                f"or a version that model {quoted(name)} has (served: {', '.join(served) or 'none'})"
+            )
 
 
 def presentable(error: Exception) -> EdgeError:

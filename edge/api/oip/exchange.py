@@ -69,13 +69,12 @@ class Exchange:
             job.on_done = self._on_done
 
     def cancel(self) -> None:
-        if self._job is not None:
-            self._context.engine.cancel(self._job)
-        elif self._pending is not None:
-            self._record(Cancelled("the caller left"))
         if pending := self._pending:
             self._pending = None
             pending.cancel()
+            self._record(Cancelled("the caller left"))
+        elif self._job is not None:
+            self._context.engine.cancel(self._job)
 
     def _start_raw(self, body: bytes) -> None:
         # A body that is one bare tensor means nothing without the signature.
@@ -103,13 +102,21 @@ class Exchange:
         try:
             if is_slow_to_encode(job):
                 encoded = self._context.codec_threads.encode(job, partial(self._encode, job))
-                self._after(encoded, lambda reply: self._respond(*reply))
+                self._context.engine.outcomes.hold(job)
+                self._after(encoded, partial(self._send_held, job))
                 return
             status, headers, chunks = self._encode(job)
         except Exception as error:
+            self._context.engine.outcomes.hold(job)
             self._fail(error)
         else:
             self._respond(status, headers, chunks)
+
+    def _send_held(self, job: Job, reply: Reply) -> None:
+        try:
+            self._respond(*reply)
+        finally:
+            self._context.engine.outcomes.release(job, None)
 
     def _encode(self, job: Job) -> Reply:
         assert job.facts is not None
@@ -136,3 +143,5 @@ class Exchange:
     def _record(self, error: EdgeError) -> None:
         if self._job is None:
             self._context.engine.refuse(InferRequest(self._model, self._version, [], headers=self._headers), error)
+        else:
+            self._context.engine.outcomes.release(self._job, error)

@@ -40,11 +40,14 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
         except Exception as error:
             context.engine.refuse(call, error if isinstance(error, EdgeError) else InternalError())
             raise
-        job = await context.engine.infer(call)
-        encode = partial(_encode, job, form)
-        return response_from(await context.codec_threads.encode(job, encode) if is_slow_to_encode(job) else encode())
+        return await context.engine.infer(call, partial(_respond, context, form))
 
     return [predict]
+
+
+async def _respond(context: Context, form: Form, job: Job) -> Response[Any]:
+    encode = partial(_encode, job, form)
+    return response_from(await context.codec_threads.encode(job, encode) if is_slow_to_encode(job) else encode())
 
 
 async def _read(context: Context, call: InferRequest, request: HttpRequest) -> tuple[list[Tensor], Form]:

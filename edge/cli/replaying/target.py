@@ -8,6 +8,7 @@ import msgspec
 
 from edge.cli.client import Client
 from edge.errors import EdgeError, quoted
+from edge.inference import REPLAY_HEADER
 from edge.tensors import Tensor
 from edge.wire.client import decode_response, encode_request
 from edge.wire.framing import HEADER_LENGTH
@@ -23,7 +24,9 @@ def infer(client: Client, model: str, version: str, inputs: Sequence[Tensor]) ->
     path = f"/v2/models/{quote(model, safe='')}"
     path += f"/versions/{quote(version, safe='')}/infer" if version else "/infer"
     body, header_length = encode_request(inputs, binary=True)
-    headers = {} if header_length is None else {HEADER_LENGTH: str(header_length)}
+    headers = {REPLAY_HEADER.decode(): "1"}
+    if header_length is not None:
+        headers[HEADER_LENGTH] = str(header_length)
     reply, content = client.call("POST", path, body, headers)
     for delay_s in _BUSY_DELAYS_S:
         if reply.status != 503:

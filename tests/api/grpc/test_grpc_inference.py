@@ -1,3 +1,6 @@
+import json
+import zipfile
+
 import grpc
 import numpy as np
 import pytest
@@ -19,6 +22,10 @@ def server(tmp_path_factory):
     for name in ("echo", "held"):
         graphs.save(graphs.identity(), root / name / "model.onnx")
     graphs.save(graphs.gather(), root / "gather" / "model.onnx")
+    with zipfile.ZipFile(root / "worded.mar", "w") as archive:
+        manifest = {"modelName": "worded", "modelVersion": "beta", "serializedFile": "model.onnx"}
+        archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"model": manifest}))
+        archive.write(root / "echo" / "model.onnx", "model.onnx")
     # Its requests stay queued until there are four.
     write(root / "held" / "model-config.yaml", "batchSize: 4\nmaxBatchDelay: 600000\nclientTimeoutInMills: 0")
     with Server(root, "--http-max-input-size", LIMIT_BYTES) as running:
@@ -82,6 +89,29 @@ def test_an_undecodable_call_counts_as_one_failure_of_its_model(server, stub):
     short.raw_input_contents[0] = b"abc"
     assert failure(stub.ModelInfer, short)[0] == "INVALID_ARGUMENT"
     assert metric(server, "nv_inference_request_failure", model="echo") == before + 1
+
+
+def test_raw_and_typed_contents_cannot_be_mixed(stub):
+    mixed = request("echo", ROW)
+    mixed.inputs.add(name="other", datatype="FP32", shape=[1], contents={"fp32_contents": [1]})
+    code, message = failure(stub.ModelInfer, mixed)
+    assert code == "INVALID_ARGUMENT" and "contents field must not be specified" in message
+
+
+def test_a_version_that_is_no_number_is_invalid_unless_it_is_served(stub):
+    def infer(version):
+        message = request("echo", ROW)
+        message.model_version = version
+        return stub.ModelInfer(message)
+
+    refusals = [failure(infer, "abc")]
+    for method in ("ModelMetadata", "ModelConfig", "ModelStatistics"):
+        message = getattr(service_pb2, f"{method}Request")(name="echo", version="abc")
+        refusals.append(failure(getattr(stub, method), message))
+    for code, message in refusals:
+        assert code == "INVALID_ARGUMENT" and "failed to get model version" in message
+    assert failure(infer, "9")[0] == "NOT_FOUND"
+    assert stub.ModelMetadata(service_pb2.ModelMetadataRequest(name="worded", version="beta")).versions == ["beta"]
 
 
 def test_a_cancelled_call_leaves_the_queue(server, stub):
@@ -160,7 +190,7 @@ def test_with_triton_grpc_error_an_error_ends_the_stream(stub):
 
 def test_a_stream_is_read_only_so_far_ahead_of_its_replies(server, stub):
     def answered():
-        return metric(server, "nv_inference_request_success", model="echo")
+        return metric(server, "nv_inference_count", model="echo")
 
     before = answered()
     with open_stream(stub) as (send, replies):
