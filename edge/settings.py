@@ -56,6 +56,10 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     api_key: Annotated[str, _flag("Needed for inference and metadata.", "KEY")] = ""
     api_key_file: Annotated[str, _flag("A file that holds the API key.", "FILE")] = ""
+    require_api_key: Annotated[bool, _flag("Do not start without an API key. The container image sets this.")] = False
+    allowed_host: Annotated[
+        tuple[str, ...], _flag("A host name, such as a proxy's, that a keyless loopback server answers to.", "NAME")
+    ] = ()
     admin_key: Annotated[str, _flag("Needed for every change.", "KEY")] = ""
     admin_key_file: Annotated[str, _flag("A file that holds the admin key.", "FILE")] = ""
     tls_cert: Annotated[str, _flag("A PEM certificate chain. Every port then speaks TLS.", "FILE")] = ""

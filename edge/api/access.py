@@ -3,10 +3,20 @@
 import hashlib
 import hmac
 import ipaddress
+import re
+from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-from edge.errors import Forbidden, Unauthorized
+from edge.errors import Forbidden, Unauthorized, quoted
 from edge.inference import Headers
+
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?", re.ASCII | re.IGNORECASE)
+
+
+def host_name(authority: str) -> str:
+    """The name or address in `HOST[:PORT]`, in lower case; empty if the text is not of that form."""
+    found = _AUTHORITY.fullmatch(authority)
+    return (found[1] or found[2]).lower() if found else ""
 
 
 def is_loopback(host: str) -> bool:
@@ -17,10 +27,30 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    def __init__(self, api_key: str, admin_key: str) -> None:
+    def __init__(self, api_key: str, admin_key: str, allowed_hosts: Iterable[str] = ()) -> None:
         self.needs_key = bool(api_key)
         self._api_digests = [_digest(key.encode()) for key in (api_key, admin_key) if key]
         self._admin_digests = [_digest(admin_key.encode())] if admin_key else []
+        self._allowed_hosts = {each if each == "*" else host_name(each) for each in allowed_hosts}
+
+    def may_use(self, headers: Headers) -> bool:
+        return not self.needs_key or _presents(headers, self._api_digests)
+
+    def check_host(self, headers: Headers) -> bytes | None:
+        """For a loopback port with no API key, which a web page can reach by pointing its own name at 127.0.0.1.
+
+        Returns the Host if any call may name it, and None if this one passes only by its admin key.
+        """
+        host = headers.get(b"host", b"")
+        name = host_name(host.decode("latin-1"))
+        if not host or _cannot_be_rebound(name) or not self._allowed_hosts.isdisjoint((name, "*")):
+            return host
+        if _presents(headers, self._admin_digests):
+            return None
+        raise Forbidden(
+            f"this server has no API key, so it does not answer to the host name {quoted(host.decode('latin-1'))}; "
+            "if that is your proxy's, give it with --allowed-host"
+        )
 
     def check_use(self, headers: Headers) -> None:
         """For inference and metadata. The admin key opens these too."""
@@ -45,6 +75,14 @@ class Access:
             is_own = False
         if not is_own or headers.get(b"sec-fetch-site", b"none") not in (b"none", b"same-origin"):
             raise Forbidden("without --admin-key, changes must be addressed to localhost and not come from a web page")
+
+
+def _cannot_be_rebound(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name.rpartition(".")[2] == "localhost"
+    return True
 
 
 def _digest(key: bytes) -> bytes:

@@ -76,8 +76,13 @@ class _Seconds(click.FloatRange):
         return seconds if math.isfinite(seconds) else self.fail(f"{value!r} is not a number of seconds", param, ctx)
 
 
-def _click_type(kind: inspect.Type) -> Any:
-    match kind:
+def _address(text: str) -> str:
+    """An IPv6 address may come in brackets, as it is written in a URL."""
+    return text[1:-1] if text.startswith("[") and text.endswith("]") and ":" in text else text
+
+
+def _click_type(flag: Flag) -> Any:
+    match kind := flag.kind:
         case inspect.BoolType():
             return _boolean
         case inspect.IntType():
@@ -86,14 +91,14 @@ def _click_type(kind: inspect.Type) -> Any:
             return _Seconds(kind.ge or 0, min_open=kind.gt is not None)
         case inspect.LiteralType():
             return click.Choice(kind.values, case_sensitive=False)
-    return str
+    return _address if flag.metavar == "ADDRESS" else str
 
 
 def options() -> list[click.Parameter]:
     return [
         click.RichOption(
             [flag.field, *flag.names],
-            type=_click_type(flag.kind),
+            type=_click_type(flag),
             multiple=isinstance(flag.kind, inspect.VarTupleType),
             envvar=flag.variables,
             metavar="[=BOOL]" if isinstance(flag.kind, inspect.BoolType) else flag.metavar or None,

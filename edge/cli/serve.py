@@ -2,16 +2,18 @@
 
 import os
 import re
+import signal
 from typing import Any
 
 import rich_click as click
 from msgspec import structs
 
-from edge.api.access import is_loopback
+from edge.api.access import host_name, is_loopback
 from edge.cli import tuning
 from edge.cli.flags import FlagsCommand, options
 from edge.cli.keys import check_key, read_key_file
-from edge.errors import StartupError
+from edge.cli.variables import check_variables
+from edge.errors import StartupError, quoted
 from edge.repository.layout import examples_path, resolve
 from edge.repository.saved_state import default_state_dir
 from edge.settings import Settings
@@ -25,6 +27,9 @@ def command(paths: tuple[str, ...], **given: Any) -> None:
     A PATH is a repository, one model's folder, an .onnx or .mar file, or hf://owner/repo[/file]. With none, the
     examples are served. Every flag has a variable: --http-port is EDGE_HTTP_PORT. --no-FLAG turns a boolean off.
     """
+    # Not SIG_IGN, which the programs that handlers start would inherit.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    check_variables(os.environ)
     tuning.before_starting()
     from edge.cli.server import serve
 
@@ -53,6 +58,14 @@ def _settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
         admin_key=_key("admin", given),
         payload_processor=settings.payload_processor or tuple(os.environ.get("MM_PAYLOAD_PROCESSORS", "").split()),
     )
+    if settings.require_api_key and not settings.api_key:
+        raise StartupError(
+            "an API key is required: set EDGE_API_KEY or --api-key-file. To serve anyone who can reach the ports, "
+            "set EDGE_REQUIRE_API_KEY=false or give --no-require-api-key"
+        )
+    for name in settings.allowed_host:
+        if name != "*" and not host_name(name):
+            raise StartupError(f"--allowed-host {quoted(name)}: expected one host name, such as models.example, or *")
     addresses = [settings.http_address] + [settings.grpc_address] * settings.allow_grpc
     if settings.model_control_mode == "explicit" and not settings.admin_key and not all(map(is_loopback, addresses)):
         raise StartupError("anyone on the network could change the models: set --admin-key, or listen on loopback only")

@@ -52,6 +52,9 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[float]()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, lambda: signals.put_nowait(monotonic()))
+    loop.add_signal_handler(
+        signal.SIGHUP, log.warning, "SIGHUP is ignored; restart to read keys and certificates again"
+    )
     engine = create_engine(settings)
     capture = _start_capture(settings, engine)
     catalog = Catalog(settings, engine, sources)
@@ -67,7 +70,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     from edge.telemetry.metrics import Metrics
 
     threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
-    access = Access(settings.api_key, settings.admin_key)
+    access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
     context = Context(settings, engine, catalog, access, Metrics(settings, engine, capture), threads)
     http = HttpServer(context, create_app(context), tls)
     addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}

@@ -9,6 +9,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.certificates import make_certificate
 from tests.support.control import put_model, scale_of
+from tests.support.scrape import metric
 from tests.support.server import Server, tensor
 
 FLAGS = ("--enable-model-api", "--load-model", "m", "--torchserve")
@@ -70,7 +71,7 @@ def server(request, store, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def keyless(store):
-    with Server(store, *FLAGS) as server:
+    with Server(store, *FLAGS, "--allowed-host", "Proxy.test") as server:
         yield server
 
 
@@ -183,6 +184,49 @@ def test_a_web_page_cannot_change_a_server_that_has_no_admin_key(keyless, header
         assert {status(keyless, method, path, headers, port=port) for method, path, _ in CHANGES} == {403}
 
 
+@pytest.mark.parametrize("host", ["page.test", "page.test:8000", "localhost.page.test", "127.0.0.1.page.test", "[x"])
+def test_a_keyless_loopback_server_answers_to_no_other_name(keyless, host):
+    for method, path, body in [*USES, *(("GET", path, None) for path in (*OPEN, "/"))]:
+        # On a connection that has passed the check, and has a stencil.
+        assert {status(keyless, method, path, None, body) for _ in range(4)} == {200}
+        reply = keyless.client.request(method, path, json=body, headers={"host": host})
+        assert reply.status_code == 403 and "--allowed-host" in reply.text, path
+    assert status(keyless, "GET", "/metrics", {"host": host}, port="metrics") == 403
+    assert metric(keyless, "edge_denied_requests_total", reason="host") > 0
+
+
+def test_it_answers_to_allowed_names_and_those_that_no_page_can_own(keyless):
+    for host in ("proxy.test", "PROXY.test.:443", "LocalHost:1", "app.localhost", "[::1]:8000", "192.0.2.1:80"):
+        assert status(keyless, *USES[0][:2], {"host": host}, INFER) == 200, host
+    assert status(keyless, *CHANGES[0][:2], {"host": "proxy.test"}) == 403
+
+
+def test_with_an_api_key_any_name_will_do(server):
+    assert status(server, "GET", "/v2", {"host": "page.test"} | bearer("user-key")) == 200
+
+
+def test_the_admin_key_passes_the_host_check_for_its_own_call_only(store):
+    with Server(store, "--admin-key", "admin-key", "--no-express") as server:
+        sent = [{"host": "page.test"} | key for key in (bearer("admin-key"), {})]
+        assert [status(server, *USES[0][:2], headers, INFER) for headers in sent] == [200, 403]
+
+
+def test_without_the_key_the_open_routes_give_only_the_state(tmp_path):
+    put_model(tmp_path / "m", 2)
+    (tmp_path / "m" / "model-config.yaml").write_text("private: 1")
+    states = {
+        "/v2/health/ready": (503, {"ready": False}),
+        "/v2/models/m/ready": (503, {"ready": False, "name": "m"}),
+        "/ping": (500, {"status": "Unhealthy", "message": "unhealthy"}),
+    }
+    with Server(tmp_path, "--api-key", "key", wait="loaded") as server:
+        for path, state in states.items():
+            for reply in (server.client.get(path), server.client.get(path, headers=bearer("wrong"))):
+                assert (reply.status_code, reply.json()) == state
+            assert "private" in server.client.get(path, headers=bearer("key")).text
+        assert "private" not in server.client.get("/metrics").text
+
+
 def test_local_callers_and_the_servers_own_page_can(keyless):
     own_page = {"origin": keyless.url, "sec-fetch-site": "same-origin"}
     for headers in (None, own_page, {"host": "localhost:8000"}, {"host": "[::1]:8000"}):
@@ -210,10 +254,12 @@ def test_every_route_that_is_not_known_to_be_harmless_checks_for_a_change(keyles
         (["--enable-model-api", "--host", "0.0.0.0"], {}, "set --admin-key"),
         (["--enable-model-api", "--grpc-address", "0.0.0.0", "--api-key", "k"], {}, "set --admin-key"),
         ([], {"EDGE_API_KEY": ""}, "key is empty"),
+        ([], {"EDGE_APIKEY": "secret"}, "'EDGE_APIKEY' is not one of Edge's; did you mean EDGE_API_KEY?"),
+        (["--allowed-host", "https://proxy.test"], {}, "expected one host name"),
         (["--admin-key-file", "/dev/null"], {}, "key is empty"),
     ],
 )
 def test_a_server_that_would_be_open_by_mistake_does_not_start(store, flags, env, text):
     with Server(store, *flags, env=env, wait=None) as server:
         assert server.process.wait(60) != 0
-        assert text in server.log
+        assert text in server.log and "secret" not in server.log

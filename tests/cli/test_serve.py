@@ -152,3 +152,26 @@ def test_booleans_take_every_spelling_and_flags_beat_variables(tmp_path):
         assert server.client.get("/v2").json()["name"] == "box"
         assert '"status": "Healthy"' in server.client.get("/ping").text
         server.wait_for_log("GET '/v2' status=200")
+
+
+def test_an_ipv6_address_may_be_in_brackets(tmp_path):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    with Server(graphs.save(graphs.affine(), tmp_path / "m.onnx"), "--host", "[::1]", wait="listening") as server:
+        assert server.client.get(f"http://[::1]:{server.ports['http']}/v2/health/live").status_code == 200
+
+
+def test_it_serves_on_a_python_without_memfd_create_or_seals(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import fcntl, os\n"
+        "for module in (os, fcntl):\n"
+        "    for name in dir(module):\n"
+        "        if 'MFD_' in name or 'memfd' in name or 'SEAL' in name:\n"
+        "            delattr(module, name)\n"
+        "print('they are gone', flush=True)\n"
+    )
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    with Server(graphs.save(graphs.affine(), tmp_path / "m.onnx"), env={"PYTHONPATH": path}) as server:
+        assert "they are gone" in server.log and answer(server, "m") == 3

@@ -127,3 +127,14 @@ def test_kill_9_of_the_front_mid_inference_leaves_no_process_and_no_port(tmp_pat
         wait_until(lambda: all(map(is_gone, children)), "the orphans to go", timeout_s=20)
         for port in server.ports.values():
             socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_sighup_ends_no_process(tmp_path):
+    add_model(tmp_path, "model")
+    with Server(tmp_path) as server:
+        workers = family(server)
+        signal_every_process(server, signal.SIGHUP)
+        server.wait_for_log("SIGHUP is ignored")
+        assert server.infer("model", x=np.ones((1, 4), np.float32)).status_code == 200
+        assert family(server) == workers
+        assert server.stop() == 0

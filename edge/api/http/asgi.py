@@ -19,7 +19,8 @@ async def run_app(app: Any, call: Call, scheme: str, respond: Respond) -> None:
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.3"},
         "http_version": "1.1",
-        "method": call.method.decode(),
+        # The connection leaves out the body of the reply.
+        "method": "GET" if call.method == b"HEAD" else call.method.decode(),
         "scheme": scheme,
         "path": path,
         "raw_path": path.encode(),

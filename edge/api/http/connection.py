@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 from collections import deque
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -17,7 +18,7 @@ from edge.api.http.call import Call
 from edge.api.http.express import Express
 from edge.api.http.reader import MIN_BYTES_PER_S, Reader
 from edge.api.oip.exchange import Exchange
-from edge.api.paths import Area
+from edge.api.paths import Area, Target
 from edge.api.replies import error_reply
 from edge.errors import EdgeError, NotFound, Unavailable, quoted
 from edge.inference import HTTP_INFER, InferRequest
@@ -27,12 +28,20 @@ if TYPE_CHECKING:
     from edge.api.http.server import HttpServer
 
 _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
+#: How every reply begins, so it can be sent before the status is known.
+_REPLY_START = b"HTTP/1.1 "
+_STATUS_LINE_ENDS = {status: line.removeprefix(_REPLY_START) for status, line in _STATUS_LINES.items()}
+_RESET_CHECK_RANGE_S = (0.001, 0.25)
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, server: HttpServer, areas: frozenset[Area] | None) -> None:
+    def __init__(self, server: HttpServer, areas: frozenset[Area] | None, checks_host: bool) -> None:
         self._server = server
         self._areas = areas
+        self._checks_host = checks_host
+        #: The latest Host that passed, which spares the next call the check.
+        self._known_host: bytes | None = None
+        self._status_lines = _STATUS_LINES
         self._reader = Reader(server, self)
         self._transport: asyncio.Transport
         self._call: Call | None = None
@@ -78,6 +87,22 @@ class Connection(asyncio.Protocol):
 
     data_received = read
 
+    def eof_received(self) -> bool:
+        """A caller that has left and one that has only finished sending look alike, until they are sent something.
+
+        So the reply's first bytes go now, and one that has left answers with a reset. TLS has no half-close here.
+        """
+        if self._express:
+            self._express.lane.hand_over()
+        if self._call is None or not self._transport.can_write_eof():
+            return False
+        self._call.keep_alive = False
+        self._reader.stop()
+        self._status_lines = _STATUS_LINE_ENDS
+        self._transport.write(_REPLY_START)
+        self._watch_for_reset(_RESET_CHECK_RANGE_S[0])
+        return True
+
     def pause_writing(self) -> None:
         self._write_paused = True
         self._open_lane_if_at_rest()
@@ -91,16 +116,20 @@ class Connection(asyncio.Protocol):
         """Why a call will be refused, judged by its head alone."""
         target = call.target
         if self._areas is not None and target.area not in self._areas:
+            # Here it is no inference call, and so is not recorded as one.
+            call.target = Target(target.path, target.query, "other")
             return NotFound(f"{quoted(target.path)} is not served on this port")
         if self._is_surplus:
             call.keep_alive = False
-            if not target.is_open:
-                return Unavailable("the server has too many connections (--max-connections)")
-        if self._server.needs_key and not target.is_open:
-            try:
+        try:
+            if self._checks_host and call.headers.get(b"host") != self._known_host:
+                self._known_host = self._server.context.access.check_host(call.headers)
+            if self._server.needs_key and not target.is_open:
                 self._server.context.access.check_use(call.headers)
-            except EdgeError as error:
-                return error
+        except EdgeError as error:
+            return error
+        if self._is_surplus and not target.is_open:
+            return Unavailable("the server has too many connections (--max-connections)")
         return None
 
     def invite_body(self) -> None:
@@ -133,7 +162,7 @@ class Connection(asyncio.Protocol):
         size_bytes = 0
         for chunk in chunks:
             size_bytes += len(chunk)
-        head = reply_head(_STATUS_LINES[status], server.date_header, headers, call.id, size_bytes)
+        head = reply_head(self._status_lines[status], server.date_header, headers, call.id, size_bytes)
         if self._transport.is_closing():
             return
         if call.method == b"HEAD":
@@ -231,6 +260,16 @@ class Connection(asyncio.Protocol):
             self._advancing = False
         if not self._pipeline and not self._transport.is_closing():
             self._transport.resume_reading()
+
+    def _watch_for_reset(self, delay_s: float) -> None:
+        """The transport reads no more after the end of the input, so it would not notice one."""
+        if self._call is None or self._transport.is_closing():
+            return
+        if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.abort()
+        else:
+            later_s = min(2 * delay_s, _RESET_CHECK_RANGE_S[1])
+            asyncio.get_running_loop().call_later(delay_s, self._watch_for_reset, later_s)
 
     def _linger(self) -> None:
         """Closing with input unread would reset the connection, and the caller might lose the reply."""

@@ -11,7 +11,17 @@ from edge._native.http_text import add_header
 from edge.api.codec_threads import LARGE_BYTES
 from edge.api.http.call import Call
 from edge.api.paths import UNREADABLE, read_target
-from edge.errors import BadRequest, EdgeError, HeadersTooLarge, RequestTimeout, TooLarge, Unavailable
+from edge.errors import (
+    BadRequest,
+    EdgeError,
+    HeadersTooLarge,
+    RequestTimeout,
+    TooLarge,
+    Unavailable,
+    Unsupported,
+    quoted,
+)
+from edge.inference import MADE_UP_ID
 
 if TYPE_CHECKING:
     from edge.api.http.connection import Connection
@@ -48,7 +58,7 @@ class Reader:
             try:
                 parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
-                data = self._decline_upgrade(parser.get_method()) + data[upgrade.args[0] :]
+                data = self._decline_upgrade(parser.get_method(), parser.get_http_version()) + data[upgrade.args[0] :]
             except httptools.HttpParserCallbackError as error:
                 if not isinstance(error.__context__, EdgeError):
                     raise
@@ -111,16 +121,21 @@ class Reader:
             return
         request_id = headers.get(b"x-request-id")
         if request_id is None or not _REQUEST_ID.fullmatch(request_id):
-            request_id = server.next_request_id()
+            request_id, headers[MADE_UP_ID] = server.next_request_id(), b""
         call = Call(parser.get_method(), read_target(self._url), headers, request_id, parser.should_keep_alive())
         self._call = call
         call.error = self._connection.objection(call)
+        if b"transfer-encoding" in headers:
+            _check_transfer_codings(headers[b"transfer-encoding"])
         if b"expect" in headers or len(headers.get(b"content-length", b"")) > server.harmless_length_digits:
             if call.error:
                 raise call.error
+            if b"content-length" in headers:
+                # The parser has refused what overflows, but allows more leading zeros than `int` does.
+                headers[b"content-length"] = headers[b"content-length"].lstrip(b"0") or b"0"
             if int(headers.get(b"content-length", 0)) > server.max_input_bytes:
                 raise self._body_too_large()
-            if headers.get(b"expect", b"").lower() == b"100-continue":
+            if headers.get(b"expect", b"").lower() == b"100-continue" and parser.get_http_version() != "1.0":
                 self._connection.invite_body()
 
     def on_body(self, chunk: bytes) -> None:
@@ -150,14 +165,14 @@ class Reader:
     def _body_too_large(self) -> TooLarge:
         return TooLarge(f"the body is over the limit of {self._server.max_input_bytes} bytes (--http-max-input-size)")
 
-    def _decline_upgrade(self, method: bytes) -> bytes:
+    def _decline_upgrade(self, method: bytes, version: str) -> bytes:
         """Java's client offers HTTP/2 on ordinary requests, and the parser stops there. Gives the head to reread."""
         if self._headers.pop(b"upgrade", None) is None:
             self._give_up(BadRequest("this server is not a proxy"))
         elif self._parser is not None:
             self._parser = httptools.HttpRequestParser(self)
         lines = b"".join(b"%b: %b\r\n" % header for header in self._headers.items())
-        return b"%b %b HTTP/1.1\r\n%b\r\n" % (method, self._url, lines)
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._url, version.encode(), lines)
 
     def _give_up(self, error: EdgeError) -> None:
         if self._parser is None:
@@ -165,8 +180,19 @@ class Reader:
         call = self._call or Call(b"", UNREADABLE, {}, self._server.next_request_id(), False)
         self.stop()
         self.gave_up = True
-        call.error, call.keep_alive, call.chunks = error, False, []
+        # An objection to the head stands, so that a stranger's call is never recorded as anything else.
+        call.error, call.keep_alive, call.chunks = call.error or error, False, []
         self._connection.accept(call)
+
+
+def _check_transfer_codings(value: bytes) -> None:
+    """The parser refuses codings that do not end in `chunked`, but would pass on a body that is still compressed."""
+    *others, last = (coding.strip() for coding in value.lower().split(b","))
+    if last == b"chunked" and any(others):
+        raise Unsupported(
+            f"Transfer-Encoding {quoted(value.decode('latin-1'))} is not supported; "
+            "use chunked alone, and Content-Encoding to compress"
+        )
 
 
 def _head_too_large() -> HeadersTooLarge:

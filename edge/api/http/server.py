@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any
 
 from edge._native.http_text import RequestIds
+from edge.api.access import is_loopback
 from edge.api.codec_threads import LARGE_BYTES
 from edge.api.context import Context
 from edge.api.http.call import Call
@@ -52,8 +53,9 @@ class HttpServer:
     async def listen(self, bound: socket.socket, areas: frozenset[Area] | None) -> None:
         """Serves these areas of the API on a socket; None for all."""
         handshake_s = self.context.settings.http_read_timeout_secs if self._tls else None
+        checks_host = not self.needs_key and is_loopback(bound.getsockname()[0])
         listener = await self._loop.create_server(
-            lambda: Connection(self, areas),
+            lambda: Connection(self, areas, checks_host),
             sock=bound,
             backlog=BACKLOG,
             ssl=self._tls,

@@ -14,7 +14,9 @@ from edge.api.http.call import Call
 from edge.api.oip.exchange import HEADER_LENGTH, content_lines
 from edge.api.replies import COMPRESS_FROM_BYTES
 from edge.errors import EdgeError
+from edge.inference import MADE_UP_ID
 from edge.tensors import ITEM_BYTES, Tensor
+from edge.wire.framing import split_body
 from edge.wire.oip import decode_request, encode_response, locate_tensors
 
 #: Past this, reading the values is nearly all of the work anyway.
@@ -45,6 +47,9 @@ def cut_request(message: bytes, call: Call, max_input_bytes: int) -> RequestSten
     body_holes = _body_holes(body, header_length, request.inputs, request.id, is_reply=False)
     holes = [(*found.span(1), kind, 0) for kind, pattern in _HEAD_HOLES.items() for found in re.finditer(pattern, head)]
     if body_holes is None or [hole[2] for hole in holes] not in (["content-length"], list(_HEAD_HOLES)):
+        return None
+    # An id that was replaced says nothing about those that will fill its hole.
+    if len(holes) > 1 and MADE_UP_ID in call.headers:
         return None
     holes += [(start, start, "body", 0), *((start + at, start + end, kind, n) for at, end, kind, n in body_holes)]
     # The header that gives the JSON's length is fixed text, so then the body's length must be too.
@@ -87,7 +92,7 @@ def _body_holes(
         holes.append((start, end, "binary" if is_binary else "json", index))
     if id:
         # With no escapes, the one string that spells the id must be the id.
-        text, spelled = body[: int(header_length or len(body))], b'"%b"' % id.encode()
+        text, spelled = bytes(split_body(body, header_length)[0]) if header_length else body, b'"%b"' % id.encode()
         if b"\\" in text or text.find(spelled) != text.rfind(spelled):
             return None
         holes.append((text.index(spelled) + 1, text.index(spelled) + len(spelled) - 1, "id", 0))

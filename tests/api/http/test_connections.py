@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import select
 import socket
 
@@ -68,6 +69,48 @@ def test_a_request_may_arrive_a_byte_at_a_time(server):
         for byte in request(INFER, body(5)):
             connection.sendall(bytes([byte]))
         assert echoed(replies) == 5
+
+
+@pytest.mark.parametrize("earlier", [0, 5], ids=["first call", "from a stencil"])
+@pytest.mark.parametrize("values", [[1], [1, 2, 3]], ids=["alone", "pipelined"])
+def test_a_caller_that_half_closes_gets_its_replies(server, earlier, values):
+    with talk(server) as (connection, replies):
+        for _ in range(earlier):
+            connection.sendall(request(INFER, body(0)))
+            assert echoed(replies) == 0
+        connection.sendall(b"".join(request(INFER, body(value)) for value in values))
+        connection.shutdown(socket.SHUT_WR)
+        assert [echoed(replies) for _ in values] == values
+        assert replies.read() == b""
+
+
+@pytest.mark.parametrize("path", ["/v2", "/v2/models/echo", "/v2/models/echo/config", "/models", "/metrics", "/status"])
+def test_head_is_a_get_with_no_body(server, path):
+    with talk(server, request(path, method="HEAD", connection="close")) as (_, replies):
+        head, _, rest = replies.read().partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 200 ") and rest == b""
+    assert int(re.search(rb"content-length: (\d+)", head)[1]) > 0
+
+
+def test_an_http_1_0_caller_is_sent_no_100(server):
+    with talk(server, request(INFER, body(6), expect="100-continue").replace(b"HTTP/1.1", b"HTTP/1.0")) as (_, replies):
+        assert echoed(replies) == 6
+
+
+def test_lengths_may_have_any_number_of_leading_zeros(server):
+    text = b'{"id":"a",' + body(7)[1:]
+    length = "0" * 5000 + str(len(text))
+    with talk(server) as (connection, replies):
+        for _ in range(5):
+            connection.sendall(request(INFER, text, content_length=length, inference_header_content_length=length))
+            assert echoed(replies) == 7
+
+
+@pytest.mark.parametrize(("codings", "expected"), [("gzip, chunked", 501), ("Chunked", 8), ("gzip", 400)])
+def test_chunked_is_the_only_transfer_coding(server, codings, expected):
+    chunks = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body(8)), body(8))
+    with talk(server, request(INFER, chunks, content_length=None, transfer_encoding=codings)) as (_, replies):
+        assert echoed(replies) == expected
 
 
 def test_an_offer_of_http2_is_declined_and_the_body_still_read(server):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import socket
 import ssl
 import time
 
@@ -114,6 +115,23 @@ def test_a_caller_that_leaves_takes_its_request_with_it(server):
         server.wait_until(lambda: waiting(server) == 1)
     server.wait_until(lambda: metric(server, "nv_inference_request_failure", model="waits", reason="CANCELED") == 1)
     assert waiting(server) == 0
+
+
+def test_a_caller_that_half_closes_keeps_its_place_until_it_really_leaves(server):
+    def half_close(connection):
+        connection.sendall(single(10))
+        connection.shutdown(socket.SHUT_WR)
+        # The server has seen the end of the input once the reply has begun.
+        assert connection.recv(1, socket.MSG_PEEK) == b"H"
+        assert waiting(server) == 1
+
+    with server.connect() as connection, connection.makefile("rb") as replies:
+        half_close(connection)
+        server.infer("waits", x=np.float32([0]))
+        assert first_values([read_reply(replies)]) == [21]
+    with server.connect() as connection:
+        half_close(connection)
+    server.wait_until(lambda: waiting(server) == 0)
 
 
 def test_replies_that_outgrow_the_socket_arrive_whole_and_in_order(server):
