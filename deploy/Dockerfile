@@ -19,6 +19,8 @@ RUN pip install --constraint constraints.txt ".[cuda,hub,vision,text]"
 FROM python:3.13-slim-bookworm AS base
 RUN useradd --system --uid 10001 --create-home --home-dir /var/lib/edge edge
 ENV PATH=/opt/edge/bin:$PATH HOME=/var/lib/edge EDGE_STATE_DIR=/var/lib/edge/state EDGE_HOST=0.0.0.0
+# It listens on every address, so it starts only with EDGE_API_KEY, or with this set to false.
+ENV EDGE_REQUIRE_API_KEY=true
 USER 10001
 EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=10s --start-period=10m \

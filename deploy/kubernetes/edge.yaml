@@ -40,6 +40,11 @@ spec:
             # A pod that is told to stop serves on until every proxy has heard of it, and then drains.
             - --shutdown-delay-secs=10
             - --exit-timeout-secs=40
+          env:
+            # To serve the whole cluster with no key, set EDGE_REQUIRE_API_KEY to "false" instead.
+            - name: EDGE_API_KEY
+              valueFrom:
+                secretKeyRef: {name: edge, key: api-key}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}

@@ -19,6 +19,8 @@ spec:
         - --http-port=8080
         - --grpc-port=9000
         - --log-format=json
+        # As with KServe's own runtimes, the gateway decides who may call. EDGE_API_KEY adds a key all the same.
+        - --require-api-key=false
         # Within the 30 s that a pod is given by default.
         - --shutdown-delay-secs=5
         - --exit-timeout-secs=25
@@ -33,3 +35,8 @@ spec:
         runAsNonRoot: true
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
+      # For an oci:// model KServe runs this container as user 1010, who cannot write to the image's own folder.
+      volumeMounts:
+        - {name: edge-state, mountPath: /var/lib/edge}
+  volumes:
+    - {name: edge-state, emptyDir: {}}

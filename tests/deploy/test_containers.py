@@ -26,6 +26,8 @@ PODS = {
     "KServe": RESOURCES["ServingRuntime"]["spec"],
 }
 DEFAULT_GRACE_S = 30
+#: Less the two that would take a test off loopback and out of its folder.
+IMAGE_VARIABLES = dict(re.findall(r"(EDGE_(?!HOST|STATE_DIR)\w+)=(\S+)", DOCKERFILE))
 
 
 def flags_of(container):
@@ -45,12 +47,14 @@ def test_a_pod_passes_its_probes_and_serves_on_while_it_is_taken_out(pod):
     # The delay only has to outlast the test.
     given |= {"--model-repository": examples_path()}
     given |= {flag: 100 * float(given[flag]) for flag in ("--shutdown-delay-secs", "--exit-timeout-secs")}
-    with Server(*(f"{flag}={value}" for flag, value in given.items())) as server:
+    secrets = {each["name"]: "key" for each in container.get("env", ())}
+    with Server(*(f"{flag}={value}" for flag, value in given.items()), env=IMAGE_VARIABLES | secrets) as server:
         probes = probes_of(container)
         assert {server.client.get(probe["path"]).status_code for probe in probes.values()} == {200}
         server.process.send_signal(signal.SIGTERM)
         server.wait_for_log("shutting down")
         server.wait_until(lambda: server.client.get(probes["readinessProbe"]["path"]).status_code == 503)
+        server.client.headers["authorization"] = "Bearer key"
         assert server.infer("half_plus_two", x=np.ones(1, np.float32)).status_code == 200
 
 
@@ -71,6 +75,20 @@ def test_a_pod_names_the_ports_that_edge_opens_and_has_time_to_drain(pod):
 def test_the_image_sets_real_variables():
     names = set(re.findall(r"EDGE_\w+", DOCKERFILE))
     assert names and names <= {variable for flag in flags() for variable in flag.variables}
+
+
+def test_the_image_asks_for_a_key_or_for_word_that_there_is_none():
+    with Server(env=IMAGE_VARIABLES, wait=None) as server:
+        assert server.process.wait(60) == 1
+        assert "EDGE_API_KEY" in server.log and "EDGE_REQUIRE_API_KEY=false" in server.log
+
+
+@pytest.mark.parametrize("pod", PODS.values(), ids=PODS)
+def test_any_user_can_write_to_a_pods_state_folder(pod):
+    (container,) = pod["containers"]
+    state = Path(re.search(r"EDGE_STATE_DIR=(\S+)", DOCKERFILE)[1])
+    (mount,) = (each for each in container["volumeMounts"] if state.is_relative_to(each["mountPath"]))
+    assert {"name": mount["name"], "emptyDir": {}} in pod["volumes"]
 
 
 def test_the_images_health_check_follows_readiness():

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -12,6 +13,8 @@ import pytest
 
 from tests.support import graphs
 from tests.support.puppets import add_model, worker_of
+from tests.support.raw_http import request
+from tests.support.scrape import metric
 from tests.support.server import Server, outputs_of, tensor, wait_until
 
 HAPROXY = shutil.which("haproxy") or shutil.which("/usr/sbin/haproxy")
@@ -63,3 +66,15 @@ def test_traffic_leaves_a_server_whose_model_breaks_and_returns_when_it_is_mende
         graphs.save(graphs.affine(shift=1), path)
         wait_until(lambda: who_answers() == {1, 2}, "traffic to come back")
         assert "/v2/models/model/infer" in first.log and "while-it-is-down" not in first.log
+
+
+@pytest.mark.skipif(not HAPROXY, reason="HAProxy is not installed")
+def test_the_request_of_a_caller_that_leaves_is_dropped(tmp_path):
+    add_model(tmp_path / "models", "model", batchSize=2, maxBatchDelay=600_000, clientTimeoutInMills=0)
+    body = json.dumps({"inputs": [tensor("x", np.zeros((1, 4), np.float32))]}).encode()
+    with Server(tmp_path / "models") as server, balancing([server, server], tmp_path / "haproxy.log") as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as caller:
+            caller.sendall(request("/v2/models/model/infer", body))
+            server.wait_until(lambda: metric(server, "nv_inference_pending_request_count") == 1)
+        server.wait_until(lambda: metric(server, "nv_inference_request_failure", reason="CANCELED") == 1)
+        assert metric(server, "nv_inference_pending_request_count") == 0
