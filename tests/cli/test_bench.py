@@ -124,7 +124,7 @@ def test_a_handler_gets_raw_files_and_its_errors_are_reported(repository, tmp_pa
     assert run.returncode == 0, run.stderr
     assert "Some replies were errors" in run.stdout and " x 400" in run.stdout
     assert "every level had errors" in run.stdout
-    assert run.stdout.endswith("handler: handler.py\nminWorkers: 0\n")
+    assert run.stdout.endswith("the time ran out. For advice, raise --budget-secs.\n")
 
 
 def test_a_model_that_rejects_made_up_input_needs_a_request_that_it_accepts(repository, tmp_path):
@@ -149,7 +149,7 @@ def test_a_trial_really_runs_with_its_settings(repository, tmp_path):
 
 def test_other_settings_are_tried_while_time_allows(repository, tmp_path):
     class TimeForOne(Session):
-        def affords(self, trials):
+        def affords(self, trials, for_other_settings):
             return len(self._trials) == 1
 
     (spec,) = read(repository / "text")
@@ -158,6 +158,10 @@ def test_other_settings_are_tried_while_time_allows(repository, tmp_path):
     assert own.changes == {} and other.changes and other.best.meets(60_000)
     assert result.recommendation.meets_target
     assert "out_of_time" in [note.kind for note in result.notes]
+    for trials in (result.trials, [own]):
+        text = render(msgspec.structs.replace(result, trials=trials))
+        assert text.endswith("For advice, raise --budget-secs.") and "is needed" not in text and "Keep" not in text
+    assert "Keep its own settings" in render(msgspec.structs.replace(result, notes=[]))
     assert "&lt;b&gt;" in as_svg(msgspec.structs.replace(result, model="<b>"))
 
 

@@ -32,7 +32,7 @@ class Scripted:
     def __init__(self, *results, trials=100):
         self.results, self.left, self.asked = list(results), trials, []
 
-    def affords(self, trials):
+    def affords(self, trials, for_other_settings):
         return trials <= self.left
 
     def trial(self, changes):
@@ -85,10 +85,14 @@ def test_a_change_within_noise_does_not_ride_on_a_real_gain():
     assert search(laboratory, Trial({}, point(100)), steps, TARGET_MS).changes == {"maxBatchDelay": 0}
 
 
-def test_no_trial_starts_without_time_to_confirm_it():
-    laboratory = Scripted(point(100), trials=4)
-    outcome = search(laboratory, Trial({}, point(100)), [{"batchSize": size} for size in (2, 4, 8)], TARGET_MS)
-    assert (laboratory.asked, outcome.untried) == ([{"batchSize": 2}], 2)
+def test_a_short_budget_is_used_and_a_gain_that_cannot_be_confirmed_is_not_recommended():
+    laboratory, steps = (
+        Scripted(*map(point, (100, 200, 100)), trials=3),
+        [{"batchSize": size} for size in (2, 4, 8, 16)],
+    )
+    outcome = search(laboratory, Trial({}, point(100)), steps, TARGET_MS)
+    assert laboratory.asked == steps[:3]
+    assert (outcome.changes, outcome.unconfirmed, outcome.untried) == ({}, [{"batchSize": 4}], 1)
 
 
 def test_batch_settings_are_tried_only_where_batching_is_on():

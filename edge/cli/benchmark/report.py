@@ -56,8 +56,11 @@ def _advice(result: Result) -> list[str]:
     if advice.changes:
         place = printable(advice.path) if advice.path else "model-config.yaml, in a folder that holds only this model"
         sentences.append(f"Recommended{'' if advice.meets_target else ', though it misses the target'}: {place}")
+    elif any(note.kind == "out_of_time" for note in result.notes):
+        found = "Nothing that was tried proved better" if len(result.trials) > 1 else "Only its own settings were tried"
+        return ["\n".join([*sentences, f"{found}, and the time ran out. For advice, raise --budget-secs."])]
     elif len(result.trials) > 1:
         sentences.append(f"Keep its own settings: no other was reliably better by more than {NOISE - 1:.0%}.")
     else:
-        sentences.append("Keep its own settings: no others were tried.")
+        sentences.append("Keep its own settings: there are no others to try on this machine.")
     return ["\n".join(sentences), advice.model_config_yaml.rstrip() or "# No model-config.yaml is needed."]

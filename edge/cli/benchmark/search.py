@@ -44,10 +44,13 @@ class Outcome(Struct, frozen=True):
     changes: dict[str, Any]
     #: Candidates that the time did not allow for.
     untried: int
+    #: Those that did better once, with no time left to repeat it.
+    unconfirmed: list[dict[str, Any]] = []
 
 
 class Laboratory(Protocol):
-    def affords(self, trials: int) -> bool: ...
+    def affords(self, trials: int, for_other_settings: bool) -> bool:
+        """Whether there is time for these, and then to measure the winner, which takes longer if it is not the own."""
 
     def trial(self, changes: Changes) -> Trial: ...
 
@@ -138,22 +141,28 @@ def beats(one: Point | None, other: Point | None, target_ms: float) -> bool:
 
 def search(laboratory: Laboratory, own: Trial, steps: Sequence[Changes], target_ms: float) -> Outcome:
     """Lays each step over the best settings so far. Each must earn its place, so none rides on another's gain."""
-    leader, untried = [own], len(steps)
+    leader, untried, unconfirmed = [own], len(steps), []
     for step in steps:
-        if not laboratory.affords(1 + CONFIRMING_TRIALS):
+        if not laboratory.affords(1, leader[0].changes != own.changes):
             break
         untried -= 1
         replaced = _LAYOUT_KEYS if _LAYOUT_KEYS & step.keys() else set()
         changes = {key: value for key, value in leader[0].changes.items() if key not in replaced} | dict(step)
-        leader = _contest(laboratory, leader, changes, target_ms)
-    return Outcome(leader[0].changes, untried)
+        first = laboratory.trial(changes)
+        if not all(beats(first.best, other.best, target_ms) for other in leader):
+            continue
+        if laboratory.affords(CONFIRMING_TRIALS, True):
+            leader = _contest(laboratory, leader, first, target_ms)
+        else:
+            unconfirmed.append(changes)
+    return Outcome(leader[0].changes, untried, unconfirmed)
 
 
-def _contest(laboratory: Laboratory, leader: list[Trial], changes: Changes, target_ms: float) -> list[Trial]:
+def _contest(laboratory: Laboratory, leader: list[Trial], first: Trial, target_ms: float) -> list[Trial]:
     """The runs of the winner. They take turns, and every run of the challenger must beat every run of the leader."""
-    leader, challenger = list(leader), list[Trial]()
-    for runs in (challenger, challenger, leader, challenger):
-        runs.append(laboratory.trial(changes if runs is challenger else leader[0].changes))
+    leader, challenger = list(leader), [first]
+    for runs in (challenger, leader, challenger):
+        runs.append(laboratory.trial(runs[0].changes))
         if not all(beats(one.best, other.best, target_ms) for one in challenger for other in leader):
             return leader
     return challenger

@@ -49,8 +49,8 @@ class Session:
         self._trials: list[Trial] = []
         self._notes: list[Note] = []
         self._errors: Counter[str] = Counter()
-        #: What a trial is expected to take, and what is kept back for measuring the winner.
-        self._trial_s = self._reserved_s = 0.0
+        #: What a trial is expected to take, what is kept back for the fixed rates, and for a new winner's sweep.
+        self._trial_s = self._reserved_s = self._sweep_s = 0.0
 
     def run(self, given: list[Call]) -> Result:
         """Raises LoadError if the model cannot be served, and StartupError if it accepts none of the input."""
@@ -65,7 +65,8 @@ class Session:
             sweep_began = monotonic()
             curve = self._sweep(running, until=self._started + self._budget_s / 2)
             self._trial_s = load_s + (_STEPS_IN_TRIAL + _WARM_UP_STEPS) * self._step_s
-            self._reserved_s = load_s + monotonic() - sweep_began + len(_RATE_SHARES) * self._step_s
+            self._reserved_s = load_s + len(_RATE_SHARES) * self._step_s
+            self._sweep_s = monotonic() - sweep_began
             # Read after the load, which may have shown that the model's rows cannot be batched after all.
             status = running.status()
         if not status.batch_size and not own:
@@ -75,6 +76,9 @@ class Session:
         outcome = search(self, self._trials[0], steps, target_ms)
         if outcome.untried:
             text = f"{outcome.untried} of {len(steps)} other settings were not tried; raise --budget-secs."
+            self._notes.append(Note("out_of_time", text))
+        for changes in outcome.unconfirmed:
+            text = f"One run was better with {describe_changes(changes)}; raise --budget-secs to have it confirmed."
             self._notes.append(Note("out_of_time", text))
         with self._serving(outcome.changes) as running:
             if outcome.changes == own:
@@ -104,8 +108,9 @@ class Session:
             notes=[*caveats(curve, scheduled, self._trials, self._errors, target_ms), *self._notes],
         )
 
-    def affords(self, trials: int) -> bool:
-        return monotonic() + trials * self._trial_s + self._reserved_s <= self._deadline
+    def affords(self, trials: int, for_other_settings: bool) -> bool:
+        reserved_s = self._reserved_s + (self._sweep_s if for_other_settings else 0)
+        return monotonic() + trials * self._trial_s + reserved_s <= self._deadline
 
     def trial(self, changes: Changes) -> Trial:
         began = monotonic()
