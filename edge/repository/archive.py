@@ -1,6 +1,7 @@
 """TorchServe model archives: their manifest, and unpacking them safely."""
 
 import errno
+import gzip
 import hashlib
 import lzma
 import os
@@ -28,10 +29,17 @@ _SUFFIXES = (".mar", ".tar.gz", ".tgz")
 _MANIFEST_LIMIT_BYTES = 1 << 20
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 # zipfile raises RuntimeError for a password or an unknown compression method.
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+_DAMAGE = (
+    zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError,
+    ValueError,
+)  # fmt: skip
+_TAR_PADDING_LIMIT_BYTES = 16 << 20
+_ZIP_ENTRY_MARK = b"PK\x01\x02"
 
 #: A file's place in the archive, its size in bytes, and its content.
 _Member = tuple[PurePosixPath, int, IO[bytes]]
+#: An entry's name, its size in bytes, whether it is a plain file or a folder, and a file's content.
+_Entry = tuple[str, int, bool, IO[bytes] | None]
 
 
 class NoRoom(LoadError):
@@ -92,7 +100,7 @@ def unpack(archive: Path, unpack_dir: Path, limit_bytes: int) -> Path:
     try:
         with archive.open("rb") as file:
             before = os.fstat(file.fileno())
-            target = unpack_dir / hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            target = unpack_dir / hashlib.file_digest(file, "sha256").hexdigest()[:40]
             if not (target / MANIFEST_FILE).exists():
                 unpack_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(dir=unpack_dir, prefix=".unpacking-") as scratch:
@@ -162,18 +170,31 @@ def _members(file: IO[bytes], limit_bytes: int) -> Generator[_Member, None, None
             yield PurePosixPath(name.replace("\\", "/")), size_bytes, content
 
 
-def _listing(file: IO[bytes]) -> Iterator[tuple[str, int, bool, IO[bytes] | None]]:
+def _listing(file: IO[bytes]) -> Iterator[_Entry]:
+    """Every entry. A caller that reads each one's content, and all entries, has checked every checksum."""
     file.seek(0)
     is_gzip = file.read(2) == b"\x1f\x8b"
     file.seek(0)
-    if is_gzip:
-        with tarfile.open(fileobj=file, mode="r:gz") as tar:
-            for entry in tar:
-                content = tar.extractfile(entry) if entry.isfile() else None
-                yield entry.name, entry.size, entry.isfile() or entry.isdir(), content
-        return
+    return _tar_listing(file) if is_gzip else _zip_listing(file)
+
+
+def _tar_listing(file: IO[bytes]) -> Iterator[_Entry]:
+    with gzip.GzipFile(fileobj=file, mode="rb") as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+        for entry in tar:
+            content = tar.extractfile(entry) if entry.isfile() else None
+            yield entry.name, entry.size, entry.isfile() or entry.isdir(), content
+        # tarfile stops short of gzip's checksum, and takes a damaged header for the end.
+        padding = stream.read(_TAR_PADDING_LIMIT_BYTES)
+        if padding.strip(b"\0") or stream.read(1):
+            raise tarfile.ReadError("data follows its last readable entry")
+
+
+def _zip_listing(file: IO[bytes]) -> Iterator[_Entry]:
     with zipfile.ZipFile(file) as zipped:
         for item in zipped.infolist():
+            # The list of entries has no checksum, and a damaged length in it swallows those that follow.
+            if _ZIP_ENTRY_MARK in item.comment:
+                raise zipfile.BadZipFile("its list of entries is damaged")
             is_plain = stat.S_IFMT(item.external_attr >> 16) in (0, stat.S_IFREG, stat.S_IFDIR)
             with zipped.open(item) as opened:
                 yield item.filename, item.file_size, is_plain, None if item.filename.endswith(("/", "\\")) else opened

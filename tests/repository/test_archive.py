@@ -1,5 +1,7 @@
+import gzip
 import io
 import json
+import os
 import stat
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from edge.errors import LoadError
-from edge.repository.archive import MOST_ENTRIES
+from edge.repository.archive import MOST_ENTRIES, unpack
 from edge.repository.layout import discover
 from tests.support.model_folders import GRAPH, lay_out, read, write
 
@@ -125,3 +127,59 @@ def test_a_half_copied_archive_fails_only_its_own_model(tmp_path):
     assert [source.name for source in discover(str(tmp_path))] == ["good", "net"]
     with pytest.raises(LoadError, match="half copied"):
         read(path)
+
+
+FILES = {
+    "MAR-INF/MANIFEST.json": b'{"model": {"modelName": "net", "modelVersion": "1"}}',
+    "model.onnx": b"weights",
+    "warmup.json": b"{}",
+}
+
+
+def tar_of(files):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as file:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            file.addfile(entry, io.BytesIO(content))
+    return packed.getvalue()
+
+
+def zip_of(files, method):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as file:
+        for name, content in files.items():
+            file.writestr(zipfile.ZipInfo(name), content, method)
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [gzip.compress(tar_of(FILES), mtime=0), zip_of(FILES, zipfile.ZIP_DEFLATED), zip_of(FILES, zipfile.ZIP_STORED)],
+    ids=["tgz", "zip", "zip-store"],
+)
+def test_no_flipped_bit_changes_what_is_unpacked(tmp_path, monkeypatch, whole):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    refused = 0
+    for position in range(len(whole)):
+        for bit in (0x01, 0x80):
+            damaged = whole[:position] + bytes([whole[position] ^ bit]) + whole[position + 1 :]
+            try:
+                root = unpack(write(tmp_path / "net.mar", damaged), tmp_path / "unpacked", 10**6)
+            except LoadError:
+                refused += 1
+            else:
+                found = {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
+                assert found == FILES, (position, bit)
+    assert len(whole) < refused < 2 * len(whole)
+
+
+def test_a_tar_archive_is_read_to_its_checksum_and_its_last_entry(tmp_path):
+    tar = tar_of(FILES)
+    stored = gzip.compress(tar, compresslevel=0)
+    for damaged, cause in [
+        (stored.replace(b"weights", b"weighty"), "CRC check failed"),
+        (stored[:-4], "ended before"),
+        (gzip.compress(tar.replace(b"warmup.json", b"warmup.jsom")), "data follows"),
+    ]:
+        with pytest.raises(LoadError, match=f"'net.tar.gz' is damaged.*{cause}"):
+            read(write(tmp_path / "net.tar.gz", damaged))
