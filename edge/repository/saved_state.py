@@ -1,7 +1,8 @@
-"""Keeps what the APIs changed in one file, so that it outlives the process."""
+"""Keeps what the APIs changed in a file and a copy of it, so that it outlives the process."""
 
 import hashlib
 import itertools
+import json
 import os
 import tempfile
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from edge.repository.names import safe_name
 
 FORMAT = 1
 _FILE_NAME = "state.json"
+_COPY_NAME = "state.copy.json"
 
 
 class Registered(Struct, frozen=True, forbid_unknown_fields=True):
@@ -91,80 +93,130 @@ class _Untouchable(Exception):
     """The file may be sound, or could not be moved, so it must stay as it is."""
 
 
+class _Damaged(Exception):
+    """The file holds no state of any format."""
+
+
 class StateFile:
-    """Both calls block, and must not run at the same time."""
+    """`state.json`, and a copy that stands in when it cannot be used. Its calls block, and must not overlap.
+
+    A sound `state.json` always wins, so that an operator may edit it, or delete it to start afresh.
+    """
 
     def __init__(self, directory: str) -> None:
         self._path = Path(os.path.abspath(directory), _FILE_NAME)
+        self._copy = self._path.with_name(_COPY_NAME)
 
     def load(self) -> tuple[SavedState, str | None]:
         """The state, and a line for the operator's log if there is a file that could not be used. It never raises."""
+        copy = None
+        with suppress(_Damaged, _Untouchable):
+            copy = _read(self._copy)
+        outcome = "starting without saved changes" if copy is None else f"its copy, {_COPY_NAME}, is used instead"
         try:
-            state, problem = self._read()
+            try:
+                state = _read(self._path)
+            except _Damaged as error:
+                problem = f"{self._path} is damaged ({error}) and is kept as {self._set_aside(copy)}; {outcome}"
+                return copy or SavedState(), problem
         except _Untouchable as error:
-            return SavedState(), f"{self._path} {error}; it is left as it is, and changes cannot be saved"
-        return state, problem and f"{self._path} {problem}; starting without saved changes"
+            problem = f"{self._path} {error}; it is left as it is, and changes cannot be saved; {outcome}"
+            return copy or SavedState(), problem
+        with suppress(OSError):
+            if state is None:
+                self._copy.unlink(missing_ok=True)
+            elif state != copy:
+                _replace([self._copy], _encode(state))
+        return state or SavedState(), None
 
     def has_damaged_copy(self) -> bool:
         return any(self._path.parent.glob(f"{_FILE_NAME}.damaged-*"))
 
     def save(self, state: SavedState) -> None:
         """On disk when this returns. A crash at any point leaves the old state or the new one. Raises EdgeError."""
-        content = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
         try:
-            self._read()
-            self._replace(content)
+            try:
+                _read(self._path)
+            except _Damaged:
+                self._keep_damaged()
+            _replace([self._path, self._copy], _encode(state))
         except _Untouchable as error:
             raise EdgeError(f"the change cannot be saved: {_FILE_NAME} in --state-dir {error}") from None
         except OSError as error:
             raise cannot_save(error) from None
 
-    def _read(self) -> tuple[SavedState, str | None]:
+    def _set_aside(self, replacement: SavedState | None) -> str:
         try:
-            content = self._path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-        except (FileNotFoundError, NotADirectoryError):
-            return SavedState(), None
-        except OSError as error:
-            raise _Untouchable(f"cannot be read ({error.strerror})") from None
-        try:
-            written = msgspec.json.decode(content, type=_Header).format
-            if written > FORMAT:
-                raise _Untouchable(f"was written by a newer Edge (format {written}; this one reads {FORMAT})")
-            return msgspec.json.decode(content, type=SavedState), None
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            return SavedState(), f"is damaged ({error}) and is kept as {self._set_aside()}"
-
-    def _set_aside(self) -> str:
-        names = (self._path.with_name(f"{_FILE_NAME}.damaged-{number}") for number in itertools.count(1))
-        aside = next(name for name in names if not os.path.lexists(name))
-        try:
-            self._path.rename(aside)
+            if replacement is None:
+                return self._path.rename(self._next_aside()).name
+            name = self._keep_damaged()
+            _replace([self._path], _encode(replacement))
         except OSError as error:
             raise _Untouchable(f"is damaged and cannot be moved aside ({error.strerror})") from None
+        return name
+
+    def _keep_damaged(self) -> str:
+        """Copies it. Were it moved, a crash before its replacement would look like an operator's deletion."""
+        aside = self._next_aside()
+        _replace([aside], self._path.read_bytes())
         return aside.name
 
-    def _replace(self, content: bytes) -> None:
-        folder = self._path.parent
-        created = [path for path in (folder, *folder.parents) if not path.exists()]
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(dir=folder, prefix=f".{_FILE_NAME}-")
-        try:
+    def _next_aside(self) -> Path:
+        names = (self._path.with_name(f"{_FILE_NAME}.damaged-{number}") for number in itertools.count(1))
+        return next(name for name in names if not os.path.lexists(name))
+
+
+def _encode(state: SavedState) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(state)) + b"\n"
+
+
+def _read(path: Path) -> SavedState | None:
+    """None if there is no such file."""
+    try:
+        fields = json.loads(path.read_bytes())
+        written = msgspec.convert(fields, _Header).format
+        if written > FORMAT:
+            raise _Untouchable(f"was written by a newer Edge (format {written}; this one reads {FORMAT})")
+        state = msgspec.convert(fields, SavedState)
+        _encode(state)  # json lets half of a surrogate pair through, which could never be saved again.
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise _Untouchable(f"cannot be read ({error.strerror})") from None
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        raise _Damaged(error) from None
+    return state
+
+
+def _replace(paths: Sequence[Path], content: bytes) -> None:
+    """Gives files of one folder this content. All are written before any is renamed, so a full disk changes none."""
+    folder = paths[0].parent
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    partials = []
+    try:
+        for _ in paths:
+            descriptor, partial = tempfile.mkstemp(dir=folder, prefix=f".{_FILE_NAME}-")
+            partials.append(partial)
             with open(descriptor, "wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(descriptor)
-            os.replace(partial, self._path)
-        except OSError:
+        # The first file decides, so it goes last: an error on the way leaves it as it was.
+        for partial, path in zip(partials, reversed(paths), strict=True):
+            os.replace(partial, path)
+    except OSError:
+        for partial in partials:
             with suppress(OSError):
                 os.unlink(partial)
-            raise
-        # A name is on disk only once the folder that holds it is.
-        for changed in (folder, *(path.parent for path in created)):
-            descriptor = os.open(changed, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        raise
+    # A name is on disk only once the folder that holds it is.
+    for changed in (folder, *(path.parent for path in created)):
+        descriptor = os.open(changed, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def cannot_save(error: OSError) -> EdgeError:

@@ -44,6 +44,46 @@ def test_each_damaged_file_is_kept(tmp_path):
     assert [path.read_bytes() for path in sorted(tmp_path.glob("*damaged*"))] == [*contents, b"damaged while running"]
 
 
+@pytest.mark.parametrize("content", [b"", bytes(300), b'{"format": 1, "regis', b'{"format": 1, "unregistereb": []}'])
+def test_the_copy_mends_a_damaged_file(tmp_path, content):
+    file = StateFile(str(tmp_path))
+    file.save(SavedState())
+    file.save(STATE)
+    (tmp_path / "state.json").write_bytes(content)
+    state, report = file.load()
+    assert state == STATE and "state.copy.json, is used" in report
+    assert (tmp_path / "state.json.damaged-1").read_bytes() == content
+    assert file.load() == (STATE, None)
+
+
+def test_the_copy_stands_in_for_a_file_that_cannot_be_read(tmp_path):
+    file = StateFile(str(tmp_path))
+    file.save(STATE)
+    (tmp_path / "state.json").unlink()
+    (tmp_path / "state.json").mkdir()
+    state, report = file.load()
+    assert state == STATE and "cannot be read" in report
+
+
+@pytest.mark.parametrize("copy", [None, b"damaged", b'{"format": 1}'])
+def test_a_sound_file_wins_and_mends_its_copy(tmp_path, copy):
+    shutil.copy(Path(__file__).parents[1] / "fixtures/state/format-1.json", tmp_path / "state.json")
+    if copy:
+        (tmp_path / "state.copy.json").write_bytes(copy)
+    file = StateFile(str(tmp_path))
+    assert file.load() == (STATE, None)
+    (tmp_path / "state.json").write_bytes(b"")
+    assert file.load()[0] == STATE
+
+
+def test_deleting_the_file_starts_afresh(tmp_path):
+    file = StateFile(str(tmp_path))
+    file.save(STATE)
+    (tmp_path / "state.json").unlink()
+    assert file.load() == (SavedState(), None)
+    assert os.listdir(tmp_path) == []
+
+
 def test_a_newer_format_is_left_alone(tmp_path):
     (tmp_path / "state.json").write_text('{"format": 2, "more": []}')
     file = StateFile(str(tmp_path))
@@ -59,7 +99,7 @@ def test_a_write_that_runs_out_of_room_fails_clearly_and_keeps_the_old_state(tmp
     result = subprocess.run([sys.executable, "-B", "-c", script, tmp_path], capture_output=True, text=True)
     assert "EdgeError: the change cannot be saved in --state-dir: File too large" in result.stderr
     assert StateFile(str(tmp_path)).load() == (STATE, None)
-    assert os.listdir(tmp_path) == ["state.json"]
+    assert sorted(os.listdir(tmp_path)) == ["state.copy.json", "state.json"]
 
 
 def test_a_folder_that_cannot_be_made_fails_without_its_path(tmp_path):

@@ -135,6 +135,17 @@ def test_a_damaged_file_is_kept_with_the_downloads_that_it_may_name(start, tmp_p
     assert download.exists()
 
 
+def test_an_unregistered_model_stays_away_when_the_file_is_damaged(start, tmp_path):
+    put_model(tmp_path / "store/withdrawn", 1, "minWorkers: 0")
+    put_archive(tmp_path / "store/net.mar", 2)
+    with start("--load-model", "withdrawn") as server:
+        succeed(server, "DELETE /models/withdrawn", "POST /models?url=net.mar")
+    (tmp_path / "state/state.json").write_bytes(bytes(200))
+    with start("--load-model", "withdrawn") as server:
+        assert (ask(server, "withdrawn").status_code, scale_of(server, "net")) == (404, 2)
+        assert "is damaged" in server.log
+
+
 def test_one_server_saves_in_a_folder_and_others_may_share_its_archives(start, tmp_path):
     put_archive(tmp_path / "store/net.mar", 2)
     with start() as saving:
