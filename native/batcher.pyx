@@ -119,6 +119,7 @@ cdef class Batcher:
     cdef object retries
     cdef double delay_s
     cdef frozenset preferred
+    cdef Py_ssize_t largest_preferred
     cdef readonly Py_ssize_t size
     cdef bint splits
     cdef Py_ssize_t max_elements
@@ -132,6 +133,7 @@ cdef class Batcher:
         self.shared = shared
         self.delay_s = delay_s
         self.preferred = frozenset(preferred)
+        self.largest_preferred = max(self.preferred, default=0)
         self.lanes = {}
         self.retries = deque()
         self.next_deadline = self.next_due = INFINITY
@@ -308,6 +310,9 @@ cdef class Batcher:
                 rows += job.rows
                 if rows in self.preferred:
                     best = rows
+            # The largest size has been passed over, so no later arrival could complete it.
+            if best < self.largest_preferred < rows:
+                return lane.row_limit
         self.next_due = min(self.next_due, head.arrived + self.delay_s)
         return best
 

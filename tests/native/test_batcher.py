@@ -50,9 +50,9 @@ def slot():
 class Reference:
     """The rules over one plain list."""
 
-    def __init__(self, size, delay_s, max_requests, max_bytes):
+    def __init__(self, size, delay_s, max_requests, max_bytes, preferred):
         self.size, self.delay_s, self.max_requests, self.max_bytes = size, delay_s, max_requests, max_bytes
-        self.shapes, self.queue, self.retries = {}, [], []
+        self.preferred, self.shapes, self.queue, self.retries = preferred, {}, [], []
 
     def waiting(self):
         return [job for batch in self.retries for job in batch] + self.queue
@@ -80,8 +80,14 @@ class Reference:
                 return self.remove([head])
             mates = [j for j in self.queue if self.shapes[j][1] == width and 0 < self.shapes[j][0] <= self.size]
             totals = np.cumsum([self.shapes[job][0] for job in mates])
-            if totals[-1] >= self.size or now >= mates[0].arrived + self.delay_s:
-                return self.remove([job for job, total in zip(mates, totals, strict=True) if total <= self.size])
+            largest = max(self.preferred, default=math.inf)
+            overshot = totals[-1] > largest and largest not in totals
+            if totals[-1] >= self.size or now >= mates[0].arrived + self.delay_s or overshot:
+                limit = self.size
+            else:
+                limit = max(self.preferred.intersection(totals), default=0)
+            if limit:
+                return self.remove([job for job, total in zip(mates, totals, strict=True) if total <= limit])
         return None
 
 
@@ -95,12 +101,17 @@ steps = st.one_of(
 
 @seeded
 @given(
-    st.integers(0, 5), st.sampled_from([0, 4, 20]), st.integers(1, 12), st.integers(5, 60), st.lists(steps, min_size=20)
+    st.integers(0, 8),
+    st.sampled_from([0, 4, 20]),
+    st.integers(1, 12),
+    st.integers(5, 60),
+    st.sets(st.integers(1, 6), max_size=2),
+    st.lists(steps, min_size=20),
 )
-def test_every_sequence_of_events_matches_the_reference(size, delay_s, max_requests, max_bytes, script):
+def test_every_sequence_of_events_matches_the_reference(size, delay_s, max_requests, max_bytes, preferred, script):
     shared = Budget(*ROOMY)
-    real = batcher_of(size, delay_s, own=(max_requests, max_bytes), shared=shared)
-    model, running = Reference(size, delay_s, max_requests, max_bytes), []
+    real = batcher_of(size, delay_s, preferred=preferred, own=(max_requests, max_bytes), shared=shared)
+    model, running = Reference(size, delay_s, max_requests, max_bytes, preferred), []
     now = 0
     for action, *arguments in script:
         now += 1
@@ -189,6 +200,13 @@ def test_a_preferred_size_does_not_wait():
     batcher = batcher_of(8, delay_s=99, preferred=(2, 4))
     jobs = add_all(batcher, [(1,)] * 5)
     assert [batcher.take(5), batcher.take(5)] == [jobs[:4], None]
+
+
+@pytest.mark.parametrize(("rows", "is_due"), [([7], True), ([3, 4], True), ([2, 5], True), ([5], False)])
+def test_rows_past_the_largest_preferred_size_do_not_wait(rows, is_due):
+    batcher = batcher_of(8, delay_s=99, preferred=(2, 6))
+    jobs = add_all(batcher, [(count,) for count in rows])
+    assert batcher.take(5) == (jobs if is_due else None)
 
 
 def test_the_element_budget_makes_batches_of_long_rows_smaller():
