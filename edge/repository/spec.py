@@ -158,6 +158,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     outputs: tuple[DeclaredTensor, ...] = ()
     #: `max_batch_size` of `config.pbtxt`, where it is given. It decides how `/config` writes shapes.
     declared_batch_size: int | None = None
+    #: Why `batchSize` is 0, where the user wrote something else that implies it.
+    unbatched_reason: str = ""
     warmups: tuple[Warmup, ...] = ()
     session: SessionOptions = SessionOptions()
     #: The `ModelConfig` message that was read, serialised, so that `/config` can give back what clients rely on.

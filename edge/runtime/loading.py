@@ -11,7 +11,7 @@ from edge.errors import LoadError
 from edge.inference import Batching, ModelFacts
 from edge.ipc.messages import Loaded, Start
 from edge.padding import pad
-from edge.repository.spec import ModelSettings
+from edge.repository.spec import ModelSettings, ModelSpec
 from edge.runtime import contents, gpu, providers, weights
 from edge.runtime.arrays import to_arrays, to_tensors
 from edge.runtime.declared import served_signature
@@ -164,7 +164,7 @@ def _prove(session: Session, start: Start, source: _Source, warmup: "WarmupFile 
                 f"no inference has succeeded yet, so add a warmup.json; made-up input gave: {recipe.message}"
             )
 
-    batching = source.batching or _decide_batching(session, spec.settings, source, recipe, real, warnings)
+    batching = source.batching or _decide_batching(session, spec, source, recipe, real, warnings)
     sizes = spec.settings.pad_batch_to if batching.size else ()
     if spec.settings.pad_batch_to and not sizes:
         warnings.append("padBatchTo is ignored, because batching is off")
@@ -175,15 +175,16 @@ def _prove(session: Session, start: Start, source: _Source, warmup: "WarmupFile 
 
 def _decide_batching(
     session: Session,
-    settings: ModelSettings,
+    spec: ModelSpec,
     source: _Source,
     recipe: Recipe | RunFailure | None,
     real: Arrays | None,
     warnings: list[str],
 ) -> Batching:
+    settings = spec.settings
     rows: list[Arrays] = []
     if settings.batch_size == 0:
-        batching = Batching(0, "the batch size is set to 0")
+        batching = Batching(0, spec.unbatched_reason or "the batch size is set to 0")
     else:
         verdict = probe(session, recipe, real, source.row_mixing_node)
         # A handler's batch size counts files, and says nothing about the graph's rows.
