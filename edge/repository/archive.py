@@ -3,6 +3,7 @@
 import errno
 import gzip
 import hashlib
+import json
 import lzma
 import os
 import shutil
@@ -21,7 +22,7 @@ import msgspec
 from edge.errors import LoadError, quoted
 from edge.repository.folders import MANIFEST_FILE
 from edge.repository.names import name_problem, stays_inside
-from edge.repository.text_file import read_text
+from edge.repository.text_file import read_bytes
 
 UNPACKED_LIMIT_BYTES = 16 << 30
 MOST_ENTRIES = 10_000
@@ -65,7 +66,7 @@ def archive_stem(path: Path) -> str | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    manifest = _decode(read_text(folder / MANIFEST_FILE, MANIFEST_FILE))
+    manifest = _decode(read_bytes(folder / MANIFEST_FILE, MANIFEST_FILE))
     problem = name_problem(manifest.model_version, "modelVersion")
     if manifest.model_version == "all":
         problem = "modelVersion cannot be 'all', which the management API reserves"
@@ -86,7 +87,7 @@ def declared_name(path: Path) -> str | None:
             with path.open("rb") as file, closing(_members(file, UNPACKED_LIMIT_BYTES)) as members:
                 for place, _, content in members:
                     if len(place.parts) <= 3 and place.match(MANIFEST_FILE):
-                        return _decode(content.read(_MANIFEST_LIMIT_BYTES).decode("utf-8-sig")).model_name
+                        return _decode(content.read(_MANIFEST_LIMIT_BYTES)).model_name
     except (LoadError, OSError, *_DAMAGE):
         pass
     return None
@@ -118,10 +119,10 @@ def unpack(archive: Path, unpack_dir: Path, limit_bytes: int) -> Path:
     return target
 
 
-def _decode(text: str) -> Manifest:
+def _decode(raw: bytes) -> Manifest:
     try:
-        return msgspec.json.decode(text, type=_ManifestFile).model
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.convert(json.loads(raw), _ManifestFile).model
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise LoadError(f"{MANIFEST_FILE}: {error}") from None
 
 

@@ -28,7 +28,7 @@ def entries(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if not _CLUTTER.fullmatch(name)]
 
 
-def _visible(folder: Path) -> list[Path]:
+def visible_entries(folder: Path) -> list[Path]:
     """As `entries`, for a guess: what cannot be listed holds nothing."""
     try:
         return entries(folder)
@@ -41,7 +41,7 @@ def is_graph(path: Path) -> bool:
 
 
 def holds_graph(folder: Path) -> bool:
-    return any(map(is_graph, _visible(folder)))
+    return any(map(is_graph, visible_entries(folder)))
 
 
 def is_version(path: Path) -> bool:
@@ -58,8 +58,8 @@ def is_meant_as_model(folder: Path) -> bool:
         is_graph(entry)
         or entry.name in CONFIG_FILES
         or holds_graph(entry)
-        or (is_version(entry) and any(file.stem == "model" for file in _visible(entry)))
-        for entry in _visible(folder)
+        or (is_version(entry) and any(file.stem == "model" for file in visible_entries(entry)))
+        for entry in visible_entries(folder)
     )
 
 
@@ -86,7 +86,7 @@ def _is_part_of_model(entry: Path) -> bool:
     if entry.name != "onnx" and not is_version(entry):
         return False
     # A repository may have a model with such a name too, but that one has versions of its own.
-    return is_meant_as_model(entry) and not any(map(is_version, _visible(entry)))
+    return is_meant_as_model(entry) and not any(map(is_version, visible_entries(entry)))
 
 
 def version_folders(folder: Path, *, triton_rules: bool) -> dict[str, Path]:
@@ -111,7 +111,7 @@ def find_graph(folder: Path, root: Path, file_name: str = "") -> Path:
         found = folder / file_name
     else:
         graphs = [entry for entry in entries(folder) if is_graph(entry)]
-        graphs = graphs or [entry for entry in _visible(folder / "onnx") if is_graph(entry)]
+        graphs = graphs or [entry for entry in visible_entries(folder / "onnx") if is_graph(entry)]
         if not graphs:
             raise LoadError(_no_graph(folder, root))
         found = next((graph for graph in graphs if graph.name == GRAPH_FILE), graphs[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,20 +11,33 @@ from msgspec import structs
 
 from edge.errors import LoadError, quoted
 from edge.repository import archive, folders, stamps
-from edge.repository.settings import Layer, combine, yaml_layer
+from edge.repository.settings import Layer, combine, unbatched_reason, yaml_layer
 from edge.repository.spec import ModelSpec
 
 if TYPE_CHECKING:
     from edge.repository.triton_config import TritonConfig
 
-_ALMOST_CONFIG = re.compile(r"(model[-_ .]?config\.(ya?ml|json)|config\.pb(txt|text))(\.txt)?", re.IGNORECASE)
+_ALMOST_CONFIG = re.compile(
+    r"(model[-_ .]?config( ?\(\d+\))?\.(ya?ml|json)|config( ?\(\d+\))?\.pb(txt|text))(\.(txt|ya?ml|pbtxt))?",
+    re.IGNORECASE,
+)
+_ALMOST_WARMUP = re.compile(r"warm[-_ .]?up( ?\(\d+\))?\.(jsonc?|ya?ml|txt)(\.(txt|json))?", re.IGNORECASE)
+_WARMUP_FILE = "warmup.json"
+# A handler does without these, and then answers differently.
+_HANDLER_FILES = (
+    "config.json", "preprocessor_config.json", "index_to_name.json", "tokenizer_config.json", "modules.json",
+    "sentence_bert_config.json",
+)  # fmt: skip
 
 
-def read_folder(name: str, root: Path, config_json: str | None) -> list[ModelSpec]:
+def read_folder(name: str, root: Path, config_json: str | None, *, only: str = "") -> list[ModelSpec]:
+    """The versions that the model's policy selects, or else `only` that one."""
     triton = _triton_config(name, root, config_json)
     versions = folders.version_folders(root, triton_rules=(root / folders.TRITON_FILE).exists())
+    if only:
+        versions = {only: root / only}
     specs = []
-    for version in triton.select_versions(list(versions)) if triton else versions:
+    for version in triton.select_versions(list(versions)) if triton and not only else versions:
         # Taken first, so that a file that changes while it is being read is read again.
         stamp = stamps.stamp_of(stamps.version_files(root, versions[version]))
         graph = folders.find_graph(versions[version], root, triton.file_name if triton else "")
@@ -77,19 +90,28 @@ def _yaml_layers(places: Sequence[Path], root: Path, *, archived: bool = False) 
     """The model's settings and then the version's own, which win."""
     layers = []
     for place in reversed(places):
-        inside = folders.entries(place)
-        files = [entry for entry in inside if entry.name in folders.YAML_FILES]
+        files = [entry for entry in folders.entries(place) if entry.name in folders.YAML_FILES]
         if len(files) > 1:
             raise LoadError(f"there are both {' and '.join(str(file.relative_to(root)) for file in files)}; keep one")
         layers += [yaml_layer(file, str(file.relative_to(root)), archived=archived) for file in files]
-        for entry in inside:
-            if _ALMOST_CONFIG.fullmatch(entry.name) and entry not in (*files, root / folders.TRITON_FILE):
-                warning = (
-                    f"{quoted(entry.relative_to(root))} is not read; settings belong in {folders.YAML_FILES[0]} "
-                    f"or {folders.TRITON_FILE}, in the model's folder"
-                )
-                layers.append(Layer(entry.name, {}, (warning,)))
     return layers
+
+
+def _misnamed(places: Sequence[Path], root: Path) -> Iterator[str]:
+    """Warnings about files that were surely meant to be read, but whose names keep them from it."""
+    for entry in (entry for place in places for entry in folders.entries(place)):
+        unread = f"{quoted(entry.relative_to(root))} is not read"
+        plain_name = entry.name.lower().removesuffix(".txt").replace(".json.json", ".json")
+        is_config = entry.name in folders.YAML_FILES or entry == root / folders.TRITON_FILE
+        if entry.name == _WARMUP_FILE:
+            if not entry.is_file():
+                raise LoadError(f"{quoted(entry.relative_to(root))} is not a file, or is a broken link")
+        elif _ALMOST_WARMUP.fullmatch(entry.name):
+            yield f"{unread}, so any known answers in it go unchecked; name it {_WARMUP_FILE}"
+        elif plain_name in _HANDLER_FILES and plain_name != entry.name:
+            yield f"{unread}; name it {plain_name}"
+        elif _ALMOST_CONFIG.fullmatch(entry.name) and not is_config:
+            yield f"{unread}; settings belong in the model's {folders.YAML_FILES[0]} or {folders.TRITON_FILE}"
 
 
 def _triton_config(name: str, root: Path, config_json: str | None) -> TritonConfig | None:
@@ -108,5 +130,7 @@ def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]
     if triton:
         layers = [*layers, triton.layer] if triton.is_override else [triton.layer, *layers]
     settings = combine(layers, spec.folders)
-    spec = structs.replace(spec, settings=settings, warnings=tuple(text for layer in layers for text in layer.warnings))
+    places = [Path(folder) for folder in spec.folders]
+    warnings = (*(text for layer in layers for text in layer.warnings), *_misnamed(places, places[-1]))
+    spec = structs.replace(spec, settings=settings, warnings=warnings, unbatched_reason=unbatched_reason(layers))
     return triton.describe(spec) if triton else spec

@@ -4,7 +4,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,9 @@ from edge.repository.spec import ModelSettings, ModelSpec
 _BUILT_IN_HANDLERS = ("image_classifier", "text_embedder")
 _GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt")
 _BATCH_KEYS = ("preferredBatchSizes", "padding", "padBatchTo")
-_PROBED_BATCH_SIZE = 32
+PROBED_BATCH_SIZE = 32
 # Timers and native counters overflow beyond this.
-_LARGEST_NUMBER = 2**31 - 1
+LARGEST_NUMBER = 2**31 - 1
 
 # TorchServe's keys that mean nothing here, and those that change answers when they are switched on.
 _IGNORED_KEYS = (
@@ -28,6 +28,13 @@ _IGNORED_KEYS = (
     "sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxNumSequence", "maxSequenceJobQueueSize",
 )  # fmt: skip
 _REFUSED_KEYS = ("sequenceBatching", "continuousBatching")
+# Guesses for which the key with the nearest spelling is not the one that was meant.
+_MEANT_KEYS = {
+    "timeout": "responseTimeout", "device": "deviceType", "gpu": "deviceType", "threads": "intraOpThreads",
+    "numthreads": "intraOpThreads",
+}  # fmt: skip
+_GPU_MEMORY_KEY = "gpuMemoryLimitMB"
+_HOST_MEMORY = re.compile(r"(max|host|cpu|worker)*(mem|memory|ram)(limit|max)?([mg]i?b|bytes)?")
 
 
 class Layer(Struct, frozen=True):
@@ -36,6 +43,8 @@ class Layer(Struct, frozen=True):
     label: str
     values: dict[str, Any]
     warnings: tuple[str, ...] = ()
+    #: What to tell the user if a `batchSize` of 0 in `values` stands for something else that they wrote.
+    unbatched_reason: str = ""
 
 
 class _Invalid(Exception):
@@ -57,7 +66,7 @@ def yaml_layer(path: Path, label: str, *, archived: bool) -> Layer:
             warnings.append(f"{label}: {key} is a TorchServe setting that Edge ignores")
         elif key in known and not (key == "handler" and isinstance(value, dict) and archived):
             values[key] = value
-        elif archived and (key in known or not _nearest(key, [*known, *_REFUSED_KEYS], cutoff=0.85)):
+        elif archived and (key in known or not nearest_key(key, [*known, *_REFUSED_KEYS], cutoff=0.85)):
             warnings.append(f"{label}: {quoted(key)} is ignored; values for a handler belong under handlerOptions")
         else:
             problem = _unknown_key(key, [*known, *_REFUSED_KEYS], "values for a handler belong under handlerOptions")
@@ -74,15 +83,21 @@ def combine(layers: Sequence[Layer], folders: Sequence[str]) -> ModelSettings:
             labels |= dict.fromkeys(layer.values, layer.label)
             given = _convert(layer.values)
             values = _still_valid(values, layer.values, given) | _as_mapping(given, layer.values)
-        return _checked(values, folders)
+        return _checked(values, folders, unbatched_reason(layers))
     except _Invalid as error:
         raise LoadError(f"{labels.get(error.key, layers[-1].label)}: {error}") from None
+
+
+def unbatched_reason(layers: Sequence[Layer]) -> str:
+    """That of the layer that turns batching off, if one does and has any."""
+    deciding = next((layer for layer in reversed(layers) if "batchSize" in layer.values), None)
+    return deciding.unbatched_reason if deciding and deciding.values["batchSize"] == 0 else ""
 
 
 def with_overrides(spec: ModelSpec, changes: Mapping[str, object]) -> ModelSpec:
     """Applies camelCase setting changes from an API, with the checks that a file gets. Raises BadRequest."""
     try:
-        settings = _checked(msgspec.to_builtins(spec.settings) | dict(changes), spec.folders)
+        settings = _checked(msgspec.to_builtins(spec.settings) | dict(changes), spec.folders, spec.unbatched_reason)
     except _Invalid as error:
         raise BadRequest(str(error)) from None
     return structs.replace(spec, settings=settings)
@@ -108,9 +123,9 @@ def _still_valid(earlier: dict[str, Any], keys: Mapping[str, object], later: Mod
     return {key: value for key, value in earlier.items() if key not in dropped}
 
 
-def _checked(values: dict[str, Any], folders: Sequence[str]) -> ModelSettings:
+def _checked(values: dict[str, Any], folders: Sequence[str], why_unbatched: str) -> ModelSettings:
     settings = _convert(values)
-    for key, problem in _contradictions(settings):
+    for key, problem in _contradictions(settings, why_unbatched):
         raise _Invalid(key, problem)
     if settings.handler is not None:
         _check_handler(settings.handler, folders)
@@ -158,7 +173,7 @@ def _read(schema: inspect.Type, value: Any, path: tuple[str, ...]) -> Any:
         return str(value).lower() == "true"
     elif isinstance(schema, inspect.IntType | inspect.FloatType) and (number := _number(value)) is not None:
         above = number > schema.gt if schema.gt is not None else number >= (schema.ge or 0)
-        if above and number <= (schema.le or _LARGEST_NUMBER):
+        if above and number <= (schema.le or LARGEST_NUMBER):
             if isinstance(schema, inspect.FloatType):
                 return number
             if number == int(number):
@@ -195,7 +210,7 @@ def _expected(schema: inspect.Type) -> str:
         case inspect.IntType() | inspect.FloatType():
             noun = "a whole number" if isinstance(schema, inspect.IntType) else "a number"
             start = f"above {schema.gt} and up" if schema.gt is not None else f"from {schema.ge or 0}"
-            return f"{noun} {start} to {schema.le or _LARGEST_NUMBER}"
+            return f"{noun} {start} to {schema.le or LARGEST_NUMBER}"
         case inspect.LiteralType():
             return "one of " + ", ".join(map(str, schema.values))
         case inspect.VarTupleType():
@@ -213,19 +228,27 @@ def _expected(schema: inspect.Type) -> str:
     return "a single value"
 
 
-def _nearest(key: str, known: Iterable[str], cutoff: float) -> str | None:
-    folded = {name.lower(): name for name in known}
-    plain = re.sub(r"[\W_]", "", key).lower()
-    matches = difflib.get_close_matches(plain, folded, n=1, cutoff=cutoff)
+def nearest_key(key: str, known: Iterable[str], cutoff: float) -> str | None:
+    """The known key that is most like this one, whatever their letter case and punctuation."""
+    folded = {_fold(name): name for name in known}
+    matches = difflib.get_close_matches(_fold(key), folded, n=1, cutoff=cutoff)
     return folded[matches[0]] if matches else None
 
 
-def _unknown_key(key: str, known: Iterable[str], otherwise: str) -> str:
-    nearest = _nearest(key, known, cutoff=0.7)
+def _fold(key: str) -> str:
+    return re.sub(r"[\W_]", "", key).lower()
+
+
+def _unknown_key(key: str, known: Collection[str], otherwise: str) -> str:
+    meant = _MEANT_KEYS.get(_fold(key), "")
+    nearest = meant if meant in known else nearest_key(key, known, cutoff=0.7)
+    if _GPU_MEMORY_KEY in known and nearest in (None, _GPU_MEMORY_KEY) and _HOST_MEMORY.fullmatch(_fold(key)):
+        nearest = None
+        otherwise = f"limit host memory on the container or systemd unit; {_GPU_MEMORY_KEY} caps only a GPU's memory"
     return f"unknown key {quoted(key)}; " + (f"did you mean {nearest}?" if nearest else otherwise)
 
 
-def _contradictions(settings: ModelSettings) -> Iterator[tuple[str, str]]:
+def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tuple[str, str]]:
     values = msgspec.to_builtins(settings)
     if settings.worker_limit < settings.min_workers:
         yield (
@@ -238,8 +261,8 @@ def _contradictions(settings: ModelSettings) -> Iterator[tuple[str, str]]:
             yield key, f"{key} needs a GPU, but deviceType is cpu; remove one of them"
     for key in _BATCH_KEYS:
         if settings.batch_size == 0 and values[key]:
-            yield key, f"{key} needs batching, but batchSize is 0; remove one of them"
-    size, preferred = settings.batch_size or _PROBED_BATCH_SIZE, max(settings.preferred_batch_sizes, default=0)
+            yield key, f"{key} needs batching, but {why_unbatched or 'batchSize is 0; remove one of them'}"
+    size, preferred = settings.batch_size or PROBED_BATCH_SIZE, max(settings.preferred_batch_sizes, default=0)
     if preferred > size:
         yield "preferredBatchSizes", f"the preferred batch size {preferred} is over the batch size ({size}); lower it"
     if settings.batch_size != 0 and 0 < settings.client_timeout_ms <= settings.max_batch_delay_ms:

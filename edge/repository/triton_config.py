@@ -1,6 +1,7 @@
 """Reads Triton's model configuration: which files and versions, and the tensors and warm-ups that it declares."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -10,15 +11,17 @@ from msgspec import Struct, structs
 
 from edge.errors import LoadError, quoted
 from edge.repository import triton_tuning
-from edge.repository.names import stays_inside, version_order
-from edge.repository.settings import Layer
+from edge.repository.names import version_order
+from edge.repository.settings import Layer, nearest_key
 from edge.repository.spec import DeclaredTensor, ModelSpec, SessionOptions, Warmup, WarmupInput
 from edge.repository.text_file import read_text
+from edge.repository.triton_files import check_file_name, read_labels, verify_checksums
 from edge.tensors import ITEM_BYTES, Datatype, Shape
 from edge.triton_messages import model_config_pb2
 
 PLATFORM = "onnxruntime_onnx"
 BACKEND = "onnxruntime"
+_UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named')
 
 
 class TritonConfig(Struct, frozen=True, kw_only=True):
@@ -40,7 +43,7 @@ class TritonConfig(Struct, frozen=True, kw_only=True):
         if policy.HasField("all"):
             return ordered
         if not policy.HasField("specific"):
-            return ordered[-(policy.latest.num_versions or 1) :]
+            return ordered[-policy.latest.num_versions :]
         wanted = {str(version) for version in policy.specific.versions}
         if not wanted or not wanted <= set(present):
             raise LoadError(
@@ -74,8 +77,23 @@ def from_file(file: Path, name: str) -> TritonConfig:
     except text_format.ParseError as error:
         number = error.GetLine()
         where = f", line {number}" if number else ""
-        raise LoadError(f"{file.name}{where}: {_one_line(str(error).split(' : ', 1)[-1])}") from None
+        raise LoadError(f"{file.name}{where}: {_explain(error, text)}") from None
     return _read(message, file.name, name, file.parent, is_override=False)
+
+
+def _explain(error: text_format.ParseError, text: str) -> str:
+    """protobuf's message, unless that is about an unknown field, of which it gives only the first word."""
+    problem, line, column = str(error).split(" : ", 1)[-1], error.GetLine(), error.GetColumn()
+    unknown = _UNKNOWN_FIELD.search(problem)
+    if not (
+        unknown and line and column and (key := re.match(r"\w[\w \t.-]*", text.split("\n")[line - 1][column - 1 :]))
+    ):
+        return _one_line(problem)
+    fields = model_config_pb2.DESCRIPTOR.pool.FindMessageTypeByName(unknown[1]).fields_by_name
+    nearest = nearest_key(key[0], fields, cutoff=0.7)
+    return f"unknown field {quoted(key[0].rstrip())}; " + (
+        f"did you mean {nearest}?" if nearest else f"the fields here are {', '.join(fields)}"
+    )
 
 
 def from_json(text: str, name: str, root: Path) -> TritonConfig:
@@ -100,22 +118,36 @@ def _read(message: Any, label: str, name: str, root: Path, *, is_override: bool)
             raise LoadError(f"{field} is not supported, and the model would answer differently without it")
         if message.max_batch_size < 0:
             raise LoadError(f"max_batch_size: expected 0 or more, got {message.max_batch_size}")
-        _check_file_name("default_model_filename", message.default_model_filename)
+        check_file_name("default_model_filename", message.default_model_filename)
+        verify_checksums(message, root)
+        policy = message.version_policy
+        # Written out, so that `/config` shows it even for an empty file.
+        if policy.WhichOneof("policy_choice") in (None, "latest"):
+            policy.latest.num_versions = policy.latest.num_versions or 1
         values, session, warnings = triton_tuning.read(message)
         if message.name and message.name != name:
             warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
         warmups = tuple(_warmups(message, root, warnings))
+        inputs, outputs = (_tensors(message, kind, root, warnings) for kind in ("input", "output"))
+        shown = tuple(f"{label}: {warning}" for warning in warnings)
         return TritonConfig(
             message=message,
             is_override=is_override,
-            layer=Layer(label, values, tuple(f"{label}: {warning}" for warning in warnings)),
+            layer=Layer(label, values, shown, _why_unbatched(message)),
             session=session,
-            inputs=_tensors(message, "input", root),
-            outputs=_tensors(message, "output", root),
+            inputs=inputs,
+            outputs=outputs,
             warmups=warmups,
         )
     except LoadError as error:
         raise LoadError(f"{label}: {error}") from None
+
+
+def _why_unbatched(message: Any) -> str:
+    """For a config whose batch size comes out as 0."""
+    if size := message.max_batch_size:
+        return f"the Triton config has max_batch_size {size} but no dynamic_batching; add 'dynamic_batching {{}}' to it"
+    return "the Triton config has a max_batch_size of 0, or none"
 
 
 def _unsupported(message: Any) -> Iterator[str]:
@@ -132,7 +164,6 @@ def _unsupported(message: Any) -> Iterator[str]:
         "batch_output": message.batch_output,
         "cc_model_filenames": message.cc_model_filenames,
         "model_operations": message.model_operations.op_library_filename,
-        "model_repository_agents": message.model_repository_agents.agents,
         "model_transaction_policy.decoupled": message.model_transaction_policy.decoupled,
     }
     yield from (field for field, value in used.items() if value)
@@ -142,7 +173,7 @@ def _unsupported(message: Any) -> Iterator[str]:
                 yield f"{field} (on {quoted(tensor.name)})"
 
 
-def _tensors(message: Any, kind: str, root: Path) -> tuple[DeclaredTensor, ...]:
+def _tensors(message: Any, kind: str, root: Path, warnings: list[str]) -> tuple[DeclaredTensor, ...]:
     batch_axis = (-1,) if message.max_batch_size else ()
     tensors: dict[str, DeclaredTensor] = {}
     for item in getattr(message, kind):
@@ -155,13 +186,14 @@ def _tensors(message: Any, kind: str, root: Path) -> tuple[DeclaredTensor, ...]:
             # With the same number of -1 axes, the products are equal exactly when the fixed sizes agree.
             if math.prod(dims) != math.prod(reshape) or dims.count(-1) != reshape.count(-1):
                 raise LoadError(f"{where}: dims {list(dims)} and reshape {list(reshape)} hold different sizes")
+        label_file = getattr(item, "label_filename", "")
         tensors[item.name] = DeclaredTensor(
             item.name,
             _datatype(where, item.data_type),
             batch_axis + dims,
             reshape=None if reshape is None else batch_axis + reshape,
             optional=getattr(item, "optional", False),
-            labels=_labels(root, item.label_filename) if getattr(item, "label_filename", "") else None,
+            labels=read_labels(root, label_file, dims, warnings) if label_file else None,
         )
     return tuple(tensors.values())
 
@@ -178,17 +210,6 @@ def _datatype(where: str, number: int) -> Datatype:
     if name not in ITEM_BYTES:
         raise LoadError(f"{where}: data_type is missing or unknown; expected one such as TYPE_FP32")
     return cast(Datatype, name)
-
-
-def _labels(root: Path, file_name: str) -> tuple[str, ...]:
-    _check_file_name("label_filename", file_name)
-    text = read_text(root / file_name, f"label_filename {quoted(file_name)}")
-    return tuple(text.removesuffix("\n").split("\n")) if text else ()
-
-
-def _check_file_name(field: str, file_name: str) -> None:
-    if not stays_inside(file_name):
-        raise LoadError(f"{field}: expected a file inside the model's folder, got {quoted(file_name)}")
 
 
 def _warmups(message: Any, root: Path, warnings: list[str]) -> Iterator[Warmup]:
@@ -220,7 +241,7 @@ def _warmup_source(where: str, item: Any, root: Path) -> str:
         raise LoadError(f"{where}: each input needs zero_data, random_data or input_data_file")
     if kind != "input_data_file":
         return "zeros" if kind == "zero_data" else "random"
-    _check_file_name(kind, item.input_data_file)
+    check_file_name(kind, item.input_data_file)
     file = root / "warmup" / item.input_data_file
     if not file.is_file():
         raise LoadError(f"{where}: {quoted(file.relative_to(root))} is missing")

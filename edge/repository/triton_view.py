@@ -14,7 +14,9 @@ from edge.tensors import TensorSpec
 from edge.triton_messages import model_config_pb2
 
 # What the file said in these is in effect as it stands. All else is rebuilt, or was ignored and must not be claimed.
-_KEPT_FIELDS = ("version_policy", "default_model_filename", "parameters", "optimization", "model_warmup")
+_KEPT_FIELDS = (
+    "version_policy", "default_model_filename", "parameters", "optimization", "model_warmup", "model_repository_agents",
+)  # fmt: skip
 _KINDS = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "gpu": "KIND_GPU"}
 
 
@@ -31,8 +33,6 @@ def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
     config.default_model_filename = config.default_model_filename or GRAPH_FILE
     if not spec.triton_config:
         config.version_policy.all.SetInParent()
-    elif not config.version_policy.WhichOneof("policy_choice"):
-        config.version_policy.latest.num_versions = 1
     # Their dims were written for the given max_batch_size and for the graph's own inputs.
     if spec.declared_batch_size is None or spec.settings.handler:
         config.ClearField("model_warmup")

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from edge.errors import LoadError, quoted
-from edge.repository.text_file import read_text
+from edge.repository.text_file import encoding_error, read_bytes, with_plain_line_ends
 
 _TAG = "tag:yaml.org,2002:"
 # Aliases let a few lines stand for any number of values.
@@ -16,7 +16,7 @@ _MOST_VALUES = 200_000
 
 def read_mapping(path: Path, label: str) -> dict[str, Any]:
     try:
-        root = _parse(read_text(path, label), label)
+        root = _parse(read_yaml_text(path, label), label)
         if root is None or root.tag == _TAG + "null":
             return {}
         if not isinstance(root, yaml.MappingNode):
@@ -25,6 +25,18 @@ def read_mapping(path: Path, label: str) -> dict[str, Any]:
         return _Values(root, label).mapping(root)
     except RecursionError:
         raise LoadError(f"{label}: nested too deeply") from None
+
+
+def read_yaml_text(path: Path, label: str) -> str:
+    """The file as PyYAML decodes it, from UTF-8 or marked UTF-16, with `\\n` line ends and no byte-order mark."""
+    raw = read_bytes(path, label)
+    try:
+        text = yaml.reader.Reader(raw).buffer
+    except yaml.reader.ReaderError as error:
+        if error.encoding == "unicode" and error.character:
+            raise LoadError(f"{label}: holds the control character U+{error.character:04X}; remove it") from None
+        raise encoding_error(raw, error.position, label) from None
+    return with_plain_line_ends(text.removesuffix("\0").lstrip("\ufeff"))
 
 
 def _parse(text: str, label: str) -> yaml.Node | None:

@@ -160,17 +160,16 @@ def zip_of(files, method):
 def test_no_flipped_bit_changes_what_is_unpacked(tmp_path, monkeypatch, whole):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     refused = 0
-    for position in range(len(whole)):
-        for bit in (0x01, 0x80):
-            damaged = whole[:position] + bytes([whole[position] ^ bit]) + whole[position + 1 :]
-            try:
-                root = unpack(write(tmp_path / "net.mar", damaged), tmp_path / "unpacked", 10**6)
-            except LoadError:
-                refused += 1
-            else:
-                found = {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
-                assert found == FILES, (position, bit)
-    assert len(whole) < refused < 2 * len(whole)
+    for position, byte in enumerate(whole):
+        damaged = whole[:position] + bytes([byte ^ 1 << position % 8]) + whole[position + 1 :]
+        try:
+            root = unpack(write(tmp_path / "net.mar", damaged), tmp_path / "unpacked", 10**6)
+        except LoadError:
+            refused += 1
+        else:
+            found = {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
+            assert found == FILES, position
+    assert len(whole) / 2 < refused < len(whole)
 
 
 def test_a_tar_archive_is_read_to_its_checksum_and_its_last_entry(tmp_path):

@@ -28,7 +28,8 @@ def load(tmp_path):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("  ", "\t").replace("\n", "\r\n\r\n").encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("  ", "\t").replace(": ", ":\t"),
         CLEAN.replace("10", '"10"').replace("2.5", "'2.5'"),
@@ -53,6 +54,14 @@ def test_an_empty_file_gives_the_defaults(load, content):
     [
         ("batch_size: 4", "unknown key 'batch_size'; did you mean batchSize"),
         ("minWorker: 4", "did you mean minWorkers"),
+        ("max batch delay: 4", "unknown key 'max batch delay'; did you mean maxBatchDelay"),
+        ("timeout: 4", "did you mean responseTimeout"),
+        ("device: cpu", "did you mean deviceType"),
+        ("memoryLimit: 200", "unknown key 'memoryLimit'; limit host memory on the container"),
+        ("max_memory_mb: 200", "limit host memory on the container"),
+        ("gpuMemoryLimit: 200", "did you mean gpuMemoryLimitMB"),
+        (CLEAN.encode("utf-16-be"), "looks like UTF-16"),
+        ("batchSize: 4\x1b", "control character U.001B"),
         ("colour: red", "unknown key 'colour'.*handlerOptions"),
         ("tensorrt: {precison: fp16}", "tensorrt: unknown key 'precison'; did you mean precision"),
         ("batchSize: 4\nbatchSize: 8", "line 2: 'batchSize' is also set on line 1"),
@@ -98,8 +107,29 @@ def test_ignored_torchserve_keys_are_warnings(load):
     assert [warning.split()[1] for warning in spec.warnings] == ["useJobTicket", "sequenceBatching"]
 
 
-def test_a_misnamed_file_is_pointed_out(load):
-    assert "'model_config.yaml' is not read" in load("minWorkers: 2", "model_config.yaml").warnings[0]
+@pytest.mark.parametrize(
+    ("name", "right_name"),
+    [
+        ("model_config.yaml", "model-config.yaml"),
+        ("Model-Config.YAML", "model-config.yaml"),
+        ("config.pbtxt.txt", "config.pbtxt"),
+        ("Warmup.json", "warmup.json"),
+        ("warmup.json.txt", "warmup.json"),
+        ("warm-up.json", "warmup.json"),
+        ("warmup (1).json", "warmup.json"),
+        ("Index_To_Name.json", "index_to_name.json"),
+        ("preprocessor_config.json.txt", "preprocessor_config.json"),
+    ],
+)
+def test_a_misnamed_file_is_pointed_out(load, name, right_name):
+    (warning,) = load("{}", name).warnings
+    assert warning.startswith(f"'{name}' is not read") and f" {right_name}" in warning
+
+
+def test_a_warmup_file_that_leads_nowhere_fails_the_load(tmp_path):
+    (lay_out(tmp_path, "model.onnx") / "warmup.json").symlink_to("gone")
+    with pytest.raises(LoadError, match=r"'warmup.json' is not a file, or is a broken link"):
+        read(tmp_path)
 
 
 def test_handler_options_are_free_form_and_reach_a_worker(load):
