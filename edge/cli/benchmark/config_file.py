@@ -8,14 +8,13 @@ import yaml
 from edge.cli.benchmark.server import Changes, Subject
 from edge.errors import LoadError
 from edge.repository import archive, folders, hub
-from edge.repository.text_file import read_text
-from edge.repository.yaml_file import read_mapping
+from edge.repository.yaml_file import read_mapping, read_yaml_text
 
 
 def recommended_text(subject: Subject, changes: Changes) -> str:
     """Comments and order are kept, unless the file is laid out so that single lines cannot be replaced."""
     file = _own_file(subject)
-    text, values = (read_text(file, file.name), read_mapping(file, file.name)) if file else ("", {})
+    text, values = (read_yaml_text(file, file.name), read_mapping(file, file.name)) if file else ("", {})
     wanted = {key: value for key, value in (values | dict(changes)).items() if key not in changes or value is not None}
     text += "\n" if text and not text.endswith("\n") else ""
     for key, value in changes.items():
