@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from edge.errors import LoadError, quoted
+from edge.repository.settings import LARGEST_NUMBER, PROBED_BATCH_SIZE
 from edge.repository.spec import ModelSettings, SessionOptions
 from edge.triton_messages import model_config_pb2
 
@@ -22,6 +23,7 @@ _TENSORRT_SHORT_NAMES = ("max_workspace_size_bytes", "int8_calibration_table_nam
 _TENSORRT_CACHE_PREFIXES = ("trt_engine_cache_", "trt_timing_cache_", "trt_force_timing_cache", "trt_dump_")
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 _DEVICE_INITIALIZERS = "session.use_device_allocator_for_initializers"
+_MOST_ROWS = 65536
 _BOOLEANS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -33,10 +35,10 @@ def read(message: Any) -> tuple[dict[str, Any], SessionOptions, list[str]]:
     accelerators = _accelerators(message, parameters, ignored)
     if values.get("deviceType") != "cpu":
         values |= accelerators
-    if threads := _whole_number(parameters, "intra_op_thread_count"):
+    if threads := _whole_number(parameters, "intra_op_thread_count", most=1024):
         values["intraOpThreads"] = threads
-    session = _session(message, parameters)
-    ignored += [f"the parameter {quoted(key)}" for key in parameters]
+    session = _session(message, parameters, ignored)
+    ignored += [f"the parameter {quoted(key)}, set to {quoted(text)}," for key, text in parameters.items()]
     return values, session, [f"{what} is ignored" for what in dict.fromkeys(ignored)]
 
 
@@ -58,7 +60,7 @@ def _hints(message: Any) -> list[str]:
 
 def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
     """Requests share a run only where Triton would have let them."""
-    size, batching = message.max_batch_size, message.dynamic_batching
+    size, batching = min(message.max_batch_size, _MOST_ROWS), message.dynamic_batching
     auto_completed = not (message.input and message.output)
     if not message.HasField("dynamic_batching"):
         if auto_completed and size == 0:
@@ -70,12 +72,15 @@ def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
         return values | {"batchSize": 0}
     if size:
         values["batchSize"] = size
-    # A full batch never waits, so the largest size says nothing new.
-    if preferred := sorted(set(batching.preferred_batch_size) - {size}):
-        if preferred[0] < 1 or (size and preferred[-1] > size):
-            raise LoadError(f"preferred_batch_size: expected sizes from 1 to max_batch_size, got {preferred}")
+    preferred = sorted({rows for rows in batching.preferred_batch_size if 1 <= rows <= (size or PROBED_BATCH_SIZE)})
+    ignored += [f"the preferred_batch_size {rows}" for rows in batching.preferred_batch_size if rows not in preferred]
+    # A full batch never waits, so that size alone says nothing new.
+    if preferred and preferred != [size]:
         values["preferredBatchSizes"] = preferred
-    values["maxBatchDelay"] = batching.max_queue_delay_microseconds / 1000
+    values["maxBatchDelay"] = min(batching.max_queue_delay_microseconds / 1000, LARGEST_NUMBER)
+    if 0 < values.get("clientTimeoutInMills", 0) <= values["maxBatchDelay"]:
+        values["maxBatchDelay"] = 0
+        ignored.append("a lone request would expire first, so max_queue_delay_microseconds")
     # Triton has no default limit on waiting, so Edge's must not cut a long delay short.
     if values["maxBatchDelay"] >= ModelSettings().client_timeout_ms:
         values.setdefault("clientTimeoutInMills", 0)
@@ -85,10 +90,10 @@ def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
 def _queue(policy: Any, ignored: list[str]) -> dict[str, Any]:
     values = {}
     if policy.max_queue_size:
-        values["jobQueueSize"] = policy.max_queue_size
+        values["jobQueueSize"] = min(policy.max_queue_size, LARGEST_NUMBER)
     if policy.default_timeout_microseconds:
         if policy.timeout_action == policy.REJECT:
-            values["clientTimeoutInMills"] = policy.default_timeout_microseconds / 1000
+            values["clientTimeoutInMills"] = min(policy.default_timeout_microseconds / 1000, LARGEST_NUMBER)
         else:
             values["clientTimeoutInMills"] = 0
             ignored.append("requests keep their place in the queue, so timeout_action DELAY")
@@ -100,7 +105,7 @@ def _instances(message: Any, ignored: list[str]) -> dict[str, Any]:
         if not 0 <= group.count <= 256:
             raise LoadError(f"instance_group.count: expected 1 to 256, got {group.count}")
         if group.kind == _Group.KIND_CPU and group.gpus:
-            raise LoadError("instance_group: a KIND_CPU group cannot list gpus")
+            ignored.append("in a KIND_CPU instance_group, gpus")
         hints = {"rate_limiter", "secondary_devices", "profile", "host_policy"}
         ignored += [f"instance_group.{field.name}" for field, _ in group.ListFields() if field.name in hints]
     groups = [group for group in message.instance_group if not group.passive]
@@ -134,10 +139,12 @@ def _accelerators(message: Any, parameters: dict[str, str], ignored: list[str]) 
         elif item.name == "cuda":
             cuda |= options
         else:
-            raise LoadError(f"gpu_execution_accelerator: expected 'tensorrt' or 'cuda', got {quoted(item.name)}")
+            ignored.append(f"Edge has 'tensorrt' and 'cuda', so the GPU accelerator {quoted(item.name)}")
     if limit_bytes := _whole_number(cuda, "gpu_mem_limit"):
         # The largest size_t is how people write "no limit".
         values |= {"gpuMemoryLimitMB": math.ceil(limit_bytes / 2**20)} if limit_bytes < 2**50 else {}
+    if "gpu_mem_limit" in cuda:
+        ignored.append(f"gpu_mem_limit, set to {quoted(cuda.pop('gpu_mem_limit'))} and not a number of bytes,")
     if cuda:
         values["cudaOptions"] = {key: _CUDA_NAMES.get(key, {}).get(value, value) for key, value in cuda.items()}
     return values
@@ -155,21 +162,18 @@ def _tensorrt(parameters: Mapping[str, str], ignored: list[str]) -> dict[str, An
         elif key in _TENSORRT_SHORT_NAMES:
             options["trt_" + key.removesuffix("_bytes")] = value
         else:
-            raise LoadError(
-                f"tensorrt: unknown parameter {quoted(key)}; expected precision_mode, "
-                f"{', '.join(_TENSORRT_SHORT_NAMES)} or a trt_* option"
-            )
+            ignored.append(f"the unknown tensorrt parameter {quoted(key)}")
     return {"precision": precision, "options": options}
 
 
-def _session(message: Any, parameters: dict[str, str]) -> SessionOptions:
-    """Takes the parameters that it knows out of `parameters`."""
+def _session(message: Any, parameters: dict[str, str], ignored: list[str]) -> SessionOptions:
+    """Takes the parameters that it can use out of `parameters`."""
     level = message.optimization.graph.level
     if level not in _GRAPH_LEVELS:
-        raise LoadError(f"optimization.graph.level: expected -1, 0, 1 or 2, got {level}")
+        ignored.append(f"optimization.graph.level {level}")
     shrinkage = parameters.pop(_SHRINKAGE, "")
     return SessionOptions(
-        graph_level=_GRAPH_LEVELS[level],
+        graph_level=_GRAPH_LEVELS.get(level, "all"),
         inter_op_threads=_whole_number(parameters, "inter_op_thread_count", most=1024) or None,
         parallel=bool(_whole_number(parameters, "execution_mode", most=1)),
         memory_arena=_boolean(parameters, "enable_mem_arena", default=True),
@@ -180,14 +184,11 @@ def _session(message: Any, parameters: dict[str, str]) -> SessionOptions:
 
 
 def _whole_number(parameters: dict[str, str], key: str, most: int = 2**64 - 1) -> int:
-    text = parameters.pop(key, "0")
-    if not (text.isascii() and text.isdigit() and len(text) <= 20 and int(text) <= most):
-        raise LoadError(f"parameters: {key}: expected a whole number from 0 to {most}, got {quoted(text)}")
-    return int(text)
+    """0 for a value that cannot be used, which stays in `parameters` to be reported as ignored."""
+    text = parameters.get(key, "")
+    is_usable = text.isascii() and text.isdigit() and len(text) <= 20 and int(text) <= most
+    return int(parameters.pop(key)) if is_usable else 0
 
 
 def _boolean(parameters: dict[str, str], key: str, *, default: bool = False) -> bool:
-    text = parameters.pop(key, str(default))
-    if text.lower() not in _BOOLEANS:
-        raise LoadError(f"parameters: {key}: expected true or false, got {quoted(text)}")
-    return _BOOLEANS[text.lower()]
+    return _BOOLEANS[parameters.pop(key).lower()] if parameters.get(key, "").lower() in _BOOLEANS else default

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from edge.repository.layout import examples_path
 from edge.repository.spec import DeclaredTensor, SessionOptions, TensorRT, Warmup, WarmupInput
 from edge.repository.triton_view import model_config, model_config_json
 from edge.tensors import Signature, TensorSpec
-from tests.support.model_folders import lay_out, read, write
+from tests.support.model_folders import GRAPH, lay_out, read, write
 from tests.support.worker import Worker, start_message
 
 TENSORS = """
@@ -84,7 +85,7 @@ def test_every_supported_field_reaches_the_spec(root, full):
     assert full.settings == type(full.settings)(
         min_workers=4,
         batch_size=8,
-        preferred_batch_sizes=(4,),
+        preferred_batch_sizes=(4, 8),
         max_batch_delay_ms=1.5,
         job_queue_size=7,
         client_timeout_ms=250,
@@ -138,7 +139,15 @@ def test_the_version_policy_selects(root, policy, versions):
         ('input {name: "x" data_type: TYPE_FP32 dims: -1 allow_ragged_batch: true}', "allow_ragged_batch"),
         ("model_transaction_policy {decoupled: true}", "decoupled"),
         ('batch_input {target_name: "n"}', "batch_input"),
-        ("\nmax_batchsize: 4", 'line 2.*no field named "max_batchsize"'),
+        ("\nmax_batchsize: 4", "line 2: unknown field 'max_batchsize'; did you mean max_batch_size"),
+        ("max batch size : 4", "unknown field 'max batch size'; did you mean max_batch_size"),
+        ("Dynamic Batching {}", "unknown field 'Dynamic Batching'; did you mean dynamic_batching"),
+        ('input {name: "x"\n\tdata-type: TYPE_FP32}', "line 2: unknown field 'data-type'; did you mean data_type"),
+        ("version_policy {my own key: 1}", "unknown field 'my own key'; the fields here are latest, all, specific"),
+        ("max_batch_size: 4".encode("utf-16"), "looks like UTF-16"),
+        ("max_batch_size: 4".encode("utf-16-le"), "looks like UTF-16"),
+        ("\n# caf\u00e9".encode("cp1252"), "line 2: not valid UTF-8"),
+        ('model_repository_agents {agents {name: "decrypt"}}', "'decrypt' is not supported"),
         ("max_batch_size: 4 max_batch_size: 8", "multiple"),
         ("max_batch_size: -1", "max_batch_size"),
         ('input {name: "x" dims: 1}', "data_type is missing"),
@@ -147,13 +156,116 @@ def test_the_version_policy_selects(root, policy, versions):
         ('output {name: "y" data_type: TYPE_FP32 dims: 1 label_filename: "x"}', "'x': missing"),
         ('default_model_filename: "../../model.onnx"', "inside the model's folder"),
         ("version_policy {specific {versions: 5}}", r"\[5\], but the model has \[1\]"),
-        ("max_batch_size: 4 dynamic_batching {preferred_batch_size: 8}", "preferred_batch_size"),
-        ('parameters {key: "intra_op_thread_count" value {string_value: "many"}}', "intra_op_thread_count"),
     ],
 )
 def test_what_would_change_answers_fails_by_name(root, text, cause):
     with pytest.raises(LoadError, match=f"^config.pbtxt.*{cause}"):
         load(root, text)
+
+
+def parameter(key, text):
+    return f'parameters {{key: "{key}" value {{string_value: "{text}"}}}}'
+
+
+def accelerator(text):
+    return f"optimization {{execution_accelerators {{gpu_execution_accelerator {{{text}}}}}}}"
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("max_batch_size: 4 dynamic_batching {preferred_batch_size: [2, 8]}", "preferred_batch_size 8"),
+        ("dynamic_batching {preferred_batch_size: 64}", "preferred_batch_size 64"),
+        (
+            "dynamic_batching {max_queue_delay_microseconds: 9 default_queue_policy {default_timeout_microseconds: 9}}",
+            "max_queue_delay_microseconds",
+        ),
+        ("instance_group {kind: KIND_CPU gpus: 0}", "gpus"),
+        ("optimization {graph {level: 3}}", "level 3"),
+        (parameter("intra_op_thread_count", "-1"), "'intra_op_thread_count', set to '-1'"),
+        (parameter("intra_op_thread_count", "5000"), "'intra_op_thread_count'"),
+        (parameter("execution_mode", "parallel"), "'execution_mode'"),
+        (parameter("enable_mem_arena", "maybe"), "'enable_mem_arena'"),
+        (parameter("gpu_mem_limit", "2GB"), "'2GB'"),
+        (accelerator('name: "auto_mixed_precision"'), "'auto_mixed_precision'"),
+        (accelerator('name: "tensorrt" parameters {key: "minimum_segment_size" value: "3"}'), "minimum_segment_size"),
+    ],
+)
+def test_tuning_that_cannot_be_used_is_a_warning(root, text, named):
+    (warning,) = load(root, text).warnings
+    assert named in warning and warning.endswith("is ignored")
+
+
+def test_numbers_that_stand_for_no_limit_are_capped(root):
+    policy = f"default_queue_policy {{max_queue_size: {2**32 - 1} default_timeout_microseconds: {2**64 - 1}}}"
+    settings = load(root, f"max_batch_size: 1000000 dynamic_batching {{{policy}}}").settings
+    assert (settings.batch_size, settings.job_queue_size, settings.client_timeout_ms) == (65536, 2**31 - 1, 2**31 - 1)
+
+
+def test_a_key_that_needs_batching_is_told_why_there_is_none(root):
+    write(root / "model-config.yaml", "padBatchTo: [4]")
+    with pytest.raises(LoadError, match=r"padBatchTo needs batching, but .* max_batch_size 8 but no dynamic_batching"):
+        load(root, "max_batch_size: 8" + TENSORS)
+    write(root / "model-config.yaml", "batchSize: 0")
+    assert read(root)[0].unbatched_reason == ""
+
+
+def checksum(key, digest):
+    return f'model_repository_agents {{agents {{name: "checksum" parameters {{key: "{key}" value: "{digest}"}}}}}}'
+
+
+def test_checksums_are_verified_and_shown(root):
+    assert load(root, checksum("sha256:1/net.onnx", hashlib.sha256(GRAPH).hexdigest().upper())).warnings == ()
+    digest = hashlib.md5(GRAPH).hexdigest()
+    view = model_config_json(load(root, checksum("MD5:1/model.onnx", digest)), facts([], [], 0))
+    assert view["model_repository_agents"]["agents"][0]["parameters"] == {"MD5:1/model.onnx": digest}
+    write(root / "1/model.onnx", GRAPH + b"\0")
+    for key, cause in [
+        ("MD5:1/model.onnx", f"does not match: expected '{digest}'"),
+        ("MD5:2/model.onnx", "the file is missing"),
+        ("MD5:../m/1/net.onnx", "inside the model's folder"),
+        ("CRC:1/net.onnx", "one of MD5"),
+        ("1/net.onnx", "expected a key such as"),
+    ]:
+        with pytest.raises(LoadError, match=f"^config.pbtxt: the checksum '{key}'.*{cause}"):
+            load(root, checksum(key, digest))
+
+
+def labelled(root, content, dims=3):
+    write(root / "labels.txt", content)
+    return load(root, f'output {{name: "y" data_type: TYPE_FP32 dims: {dims} label_filename: "labels.txt"}}')
+
+
+@pytest.mark.parametrize("dims", [3, [-1, 3], [3, 1, 1]])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "cat\ndog\nbird",
+        "\ufeffcat\r\ndog\r\nbird\r\n\r\n",
+        "cat\rdog\rbird\r",
+        "cat\r\r\ndog\r\r\nbird\r\r\n",
+        "\ncat \n\n\tdog\n \nbird\n",
+    ],
+)
+def test_label_files_as_people_save_them_read_the_same(root, content, dims):
+    spec = labelled(root, content, dims)
+    assert (spec.outputs[0].labels, spec.warnings) == (("cat", "dog", "bird"), ())
+
+
+def test_a_blank_line_is_a_class_only_where_the_count_says_so(root):
+    assert labelled(root, "cat\n\nbird\n").outputs[0].labels == ("cat", "", "bird")
+    for dims in (4, -1):
+        with pytest.raises(LoadError, match=r"'labels.txt', line 2: a blank line"):
+            labelled(root, "cat\n\nbird\n", dims)
+
+
+def test_a_label_file_that_does_not_fit_or_cannot_be_read_says_why(root):
+    assert "has 4 labels for the dims [3]" in labelled(root, "name\ncat\ndog\nbird\n").warnings[0]
+    with pytest.raises(LoadError, match=r"'labels.txt': looks like UTF-16"):
+        labelled(root, "cat\ndog\nbird\n".encode("utf-16"))
+    (root / "labels.txt").rename(root / "Labels.TXT")
+    with pytest.raises(LoadError, match=r"missing; the folder has 'Labels.TXT'"):
+        read(root)
 
 
 def test_hints_are_warnings_and_are_not_claimed(root):
