@@ -48,6 +48,8 @@ class TensorSpec(Struct, frozen=True):
     optional: bool = False
     #: The class of each position along the last axis.
     classes: tuple[str | int, ...] | None = None
+    #: The graph has a scalar here, and `shape` is how `config.pbtxt` declares it: Triton writes one as [1].
+    wraps_scalar: bool = False
 
 
 class Signature(Struct, frozen=True):

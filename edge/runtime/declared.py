@@ -1,5 +1,6 @@
 """Lays the inputs and outputs that `config.pbtxt` declares over the graph's own."""
 
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
@@ -34,6 +35,12 @@ def served_signature(graph: Graph, spec: ModelSpec) -> Signature:
     return Signature(inputs, outputs or graph.signature.outputs, shares_rows)
 
 
+def reshapes(declared: Iterable[DeclaredTensor], served: Iterable[TensorSpec]) -> dict[str, tuple[Shape, Shape]]:
+    """By name, for each tensor that clients see in another shape than the graph: their shape, then the graph's."""
+    shapes = {each.name: (each.shape, each.reshape) for each in declared if each.reshape is not None}
+    return shapes | {each.name: (each.shape or (), ()) for each in served if each.wraps_scalar}
+
+
 def reshape(array: NDArray[Any], source: Shape, target: Shape) -> NDArray[Any]:
     """From one declared shape to another. Their axes of any size correspond in order."""
     if source.count(-1) != target.count(-1):
@@ -54,7 +61,8 @@ def _overlay(role: str, declared: DeclaredTensor, candidates: tuple[TensorSpec, 
         raise LoadError(f"{subject} is declared optional, but the model has no default for it")
 
     inner = declared.shape if declared.reshape is None else declared.reshape
-    if actual.shape is not None:
+    wraps_scalar = actual.shape == () and set(inner) == {1}
+    if actual.shape is not None and not wraps_scalar:
         pairs = list(zip(inner, actual.shape, strict=False))
         if len(inner) != len(actual.shape) or any(-1 not in pair and pair[0] != pair[1] for pair in pairs):
             raise LoadError(f"{subject} is declared with shape {list(inner)}, but the model has {list(actual.shape)}")
@@ -62,6 +70,7 @@ def _overlay(role: str, declared: DeclaredTensor, candidates: tuple[TensorSpec, 
     if declared.reshape is not None:
         if shape.count(-1) == inner.count(-1) and prod(shape) != prod(inner):
             raise LoadError(f"{subject} cannot be reshaped between {list(shape)} and {list(inner)}")
-    elif actual.shape is not None:
+    elif actual.shape:
         shape = tuple(map(max, shape, actual.shape))
-    return replace(actual, shape=shape, optional=declared.optional, classes=declared.labels or actual.classes)
+    classes = declared.labels or actual.classes
+    return replace(actual, shape=shape, optional=declared.optional, classes=classes, wraps_scalar=wraps_scalar)

@@ -45,6 +45,9 @@ def _match_inputs(request: InferRequest, signature: Signature) -> list[Tensor]:
                 f"inference input {quoted(spec.name)} data-type is '{tensor.datatype}', "
                 f"but model {quoted(request.model)} expects '{spec.datatype}'"
             )
+        # Triton has no scalars, so its clients send one with the shape [1].
+        if (spec.shape == () or spec.wraps_scalar) and set(tensor.shape) <= {1}:
+            tensor = Tensor(tensor.name, tensor.datatype, spec.shape or (), tensor.data)
         if not conforms([tensor], (spec,)):
             raise BadRequest(
                 f"unexpected shape for input {quoted(spec.name)} for model {quoted(request.model)}. "
