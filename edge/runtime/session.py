@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from edge.errors import LoadError
 from edge.ipc.messages import Start
-from edge.runtime.declared import reshape
+from edge.runtime.declared import reshape, reshapes
 from edge.runtime.failures import classify, classify_on_cpu, describe
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.providers import CPU, Provider
@@ -22,6 +22,7 @@ _GRAPH_LEVELS = {
 }  # fmt: skip
 _LOG_ERRORS, _LOG_FATAL = 3, 4
 _ONNX_BFLOAT16 = 16
+_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
 
 class Session:
@@ -32,12 +33,8 @@ class Session:
         #: Input that is known to work. After an unknown GPU error it shows whether the device still does.
         self.canary: Arrays | None = None
         self._output_names = [tensor.name for tensor in signature.outputs]
-        self._input_reshapes = {
-            each.name: (each.shape, each.reshape) for each in spec.inputs if each.reshape is not None
-        }
-        self._output_reshapes = {
-            each.name: (each.reshape, each.shape) for each in spec.outputs if each.reshape is not None
-        }
+        self._input_reshapes = reshapes(spec.inputs, signature.inputs)
+        self._output_reshapes = reshapes(spec.outputs, signature.outputs)
         self._bf16_inputs = {tensor.name for tensor in signature.inputs if tensor.datatype == "BF16"}
         self._converts_inputs = bool(self._input_reshapes or self._bf16_inputs)
         gives_bf16 = any(tensor.datatype == "BF16" for tensor in signature.outputs)
@@ -48,6 +45,11 @@ class Session:
         # A failed run is reported to its caller. Logged here too, bad requests would flood the log.
         self._options.log_severity_level = _LOG_FATAL
         for key, value in spec.session.run_entries.items():
+            if key == _SHRINKAGE:
+                # ONNX Runtime fails every run that is told to shrink an arena which it does not have.
+                arenas = ["cpu", "cpu:0"] * spec.session.memory_arena + [f"gpu:{start.device_id}"] * self.on_gpu
+                asked = {"gpu:0" if each.strip() == "gpu" else each.strip() for each in value.split(";")}
+                value = ";".join(arena for arena in arenas if arena in asked)
             self._options.add_run_config_entry(key, value)
         session = _create(start, providers, rewritten)
         if gives_bf16:
@@ -77,8 +79,8 @@ class Session:
         if self._converts_inputs:
             inputs = {name: self._convert(name, array) for name, array in inputs.items()}
         outputs = dict(zip(self._output_names, self._run(self._output_names, inputs, self._options)))  # noqa: B905
-        for name, shapes in self._output_reshapes.items():
-            outputs[name] = reshape(outputs[name], *shapes)
+        for name, (served, in_graph) in self._output_reshapes.items():
+            outputs[name] = reshape(outputs[name], in_graph, served)
         return outputs
 
     def _convert(self, name: str, array: NDArray[Any]) -> Any:
