@@ -17,6 +17,10 @@ def main() -> None:
         from edge.runtime import diagnosis
 
         diagnosis.run()
+    if role == "weight-files":
+        from edge.runtime import weight_files
+
+        weight_files.run(sys.argv[3])
     parent = join_parent(sys.argv[3:])
     if role == "worker":
         from edge.runtime import main as worker

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 
+from edge import program
 from edge._native.state_table import Row, die_with_parent
 
 #: A child is this program, run with: CHILD_ARGUMENT role parent-pid socket-fd table-fd row-index [more fds].
-CHILD_ARGUMENT = "_child"
+CHILD_ARGUMENT = program.CHILD_ARGUMENT
 #: Each message on the socket follows its length.
 FRAME_LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 * 1024

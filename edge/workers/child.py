@@ -8,14 +8,12 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Sequence
 
 from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
+from edge.program import PROGRAM as PROGRAM
 
-#: The command line that runs this program again, installed or as the single file.
-PROGRAM = (sys.executable,) if getattr(sys, "frozen", False) else (sys.executable, "-P", "-m", "edge")
 _READ_BYTES = 64 * 1024
 _MAX_LINE_BYTES = 4096
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
