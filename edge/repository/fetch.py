@@ -8,7 +8,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -16,7 +16,8 @@ from urllib.parse import unquote, urlsplit
 from edge.errors import BadRequest, EdgeError, Forbidden, ModelNotFound, TooLarge, quoted
 from edge.repository import folders
 from edge.repository.archive import archive_stem
-from edge.repository.layout import ModelSource, source_at
+from edge.repository.content_coding import decoded
+from edge.repository.layout import ModelSource, registered_source, source_at
 from edge.repository.names import safe_name, stays_inside
 
 
@@ -32,10 +33,10 @@ def locate(
 ) -> ModelSource:
     """A name inside a model store, or a URL that fully matches one of the `allowed_urls` patterns. It blocks."""
     if "://" not in url:
-        return source_at(_in_store(url, stores), url)
+        return registered_source(_in_store(url, stores), url)
     _check_allowed(url, allowed_urls)
     if urlsplit(url).scheme == "file":
-        return source_at(_local_file(url, allowed_urls), url)
+        return registered_source(_local_file(url, allowed_urls), url)
     chunks = _chunks(url, allowed_urls, limit_bytes, silence_timeout_s, total_timeout_s)
     try:
         return source_at(_store(chunks, url, Path(os.path.abspath(download_dir))), _without_secrets(url))
@@ -117,26 +118,36 @@ def _chunks(
     url: str, allowed_urls: Sequence[str], limit_bytes: int, silence_timeout_s: float, total_timeout_s: float
 ) -> Iterator[bytes]:
     failed = f"cannot download {_shown(url)}"
-    deadline, received_bytes = time.monotonic() + total_timeout_s, 0
+    deadline = time.monotonic() + total_timeout_s
+
+    def received(reply: HTTPResponse) -> Iterator[bytes]:
+        promised_bytes, received_bytes = reply.length or 0, 0
+        check_size(promised_bytes)
+        while chunk := reply.read1(1 << 20):
+            received_bytes += len(chunk)
+            check_size(received_bytes)
+            if time.monotonic() > deadline:
+                raise BadRequest(f"{failed}: not finished after {total_timeout_s:g} s")
+            yield chunk
+        if received_bytes < promised_bytes:
+            raise BadRequest(f"{failed}: it ended after {received_bytes} of {promised_bytes} bytes")
+
+    def check_size(size_bytes: int) -> None:
+        if size_bytes > limit_bytes:
+            raise TooLarge(f"{failed}: it is larger than the limit of {limit_bytes} bytes")
+
     try:
         with urllib.request.build_opener(_CheckedRedirects(allowed_urls)).open(url, timeout=silence_timeout_s) as reply:
-            promised_bytes = reply.length or 0
-            while promised_bytes <= limit_bytes and (chunk := reply.read1(1 << 20)):
-                received_bytes += len(chunk)
-                if received_bytes > limit_bytes:
-                    break
-                if time.monotonic() > deadline:
-                    raise BadRequest(f"{failed}: not finished after {total_timeout_s:g} s")
+            size_bytes = 0
+            for chunk in decoded(received(reply), ",".join(reply.headers.get_all("Content-Encoding", ()))):
+                size_bytes += len(chunk)
+                check_size(size_bytes)
                 yield chunk
     except urllib.error.HTTPError as error:
         error.close()
         raise BadRequest(f"{failed}: the server answered {error.code}") from None
     except (OSError, HTTPException, ValueError) as error:
         raise BadRequest(f"{failed}: {quoted(getattr(error, 'reason', error), 200)}") from None
-    if max(promised_bytes, received_bytes) > limit_bytes:
-        raise TooLarge(f"{failed}: it is larger than the limit of {limit_bytes} bytes")
-    if received_bytes < promised_bytes:
-        raise BadRequest(f"{failed}: it ended after {received_bytes} of {promised_bytes} bytes")
 
 
 def _store(chunks: Iterator[bytes], url: str, download_dir: Path) -> Path:

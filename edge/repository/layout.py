@@ -1,13 +1,13 @@
 """Finds models on disk, and reads each into one specification per version."""
 
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
 
 from msgspec import Struct, structs
 
 from edge.errors import LoadError, StartupError, quoted
-from edge.repository import archive, folders, hub, stamps
+from edge.repository import archive, folders, hub, hub_address, stamps
 from edge.repository.model_reader import read_archived, read_folder, read_graph
 from edge.repository.names import name_problem, safe_name, version_order
 from edge.repository.spec import ModelSpec
@@ -21,6 +21,8 @@ class ModelSource(Struct, frozen=True):
     origin: str
     #: Other entries of the same repository that have this name. Archives add their versions; the rest is an error.
     namesakes: tuple[str, ...] = ()
+    #: `path` is one version's folder, and the model's other files are in the folder above it.
+    is_version: bool = False
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -33,11 +35,23 @@ def examples_path() -> str:
     return str(packaged if packaged.is_dir() else package.parent / "models")
 
 
-def resolve(path: str) -> list[ModelSource]:
-    """The models that a PATH of the command line stands for. It downloads `hf://` ones. Raises StartupError."""
-    if path.startswith(hub.SCHEME):
-        name, graph = hub.download(path)
-        return [ModelSource(safe_name(name), str(graph), path)]
+def resolve(*paths: str) -> list[ModelSource]:
+    """The models that PATHs of the command line stand for. It downloads `hf://` ones. Raises StartupError."""
+    return [source for found in resolve_each(paths) for source in found]
+
+
+def resolve_each(paths: Sequence[str]) -> list[list[ModelSource]]:
+    """As `resolve`, with a list for each PATH."""
+    addresses = [hub_address.parse(path) for path in paths if path.startswith(hub.SCHEME)]
+    found = {path: _discover_local(path) for path in paths if not path.startswith(hub.SCHEME)}
+    for repo, revision in dict.fromkeys((each.repo, each.revision) for each in addresses):
+        together = [each for each in addresses if (each.repo, each.revision) == (repo, revision)]
+        for address, graph in zip(together, hub.download(together), strict=True):
+            found[address.text] = [ModelSource(hub_address.model_name(address, addresses), str(graph), address.text)]
+    return [found[path] for path in paths]
+
+
+def _discover_local(path: str) -> list[ModelSource]:
     if "://" in path and not os.path.exists(path):
         raise StartupError(f"{path}: expected a folder, an .onnx or .mar file, or hf://owner/repo[/file]")
     return discover(path)
@@ -83,9 +97,26 @@ def source_at(place: Path, origin: str, known_names: Mapping[str, str] | None = 
     return ModelSource(safe_name(name), str(place), origin)
 
 
+def registered_source(place: Path, origin: str) -> ModelSource:
+    """As `source_at`, but a register call's `ranker/2` is version 2 of `ranker`, and not a model named `2`."""
+    if names_version(place, origin):
+        return ModelSource(safe_name(place.parent.name), str(place), origin, is_version=True)
+    return source_at(place, origin)
+
+
+def names_version(place: Path, origin: str) -> bool:
+    """A number alone is a model of the store, as it is in any repository."""
+    if len(PurePosixPath(origin).parts) < 2 or not folders.is_version(place):
+        return False
+    try:
+        return folders.is_one_model(place.parent) and not (place / folders.MANIFEST_FILE).exists()
+    except OSError:
+        return False
+
+
 def stamp(source: ModelSource) -> str:
     """Changes when any of the model's files does. It reads no file, and never raises."""
-    paths = [Path(path) for path in source.paths]
+    paths = [Path(source.path).parent] if source.is_version else [Path(path) for path in source.paths]
     if folders.is_graph(paths[0]) and not os.path.isdir(paths[0]):
         paths += stamps.companions(paths[0])
     return stamps.stamp_of(paths)
@@ -120,6 +151,8 @@ def read_model(
                 specs.append(read_archived(source.name, unpacked, config_json))
             elif source.namesakes:
                 raise LoadError(f"{clash}; rename or remove all but one")
+            elif source.is_version:
+                specs += read_folder(source.name, path.parent, config_json, only=path.name)
             elif path.is_dir():
                 specs += read_folder(source.name, path, config_json)
             else:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from edge.errors import BadRequest, LoadError
 from edge.logs import log
 from edge.repository.archive import archive_stem
-from edge.repository.layout import ModelSource, read_model, stamp
+from edge.repository.layout import ModelSource, names_version, read_model, stamp
 from edge.repository.names import version_order
 from edge.repository.saved_state import Choices, Registered
 from edge.repository.settings import with_overrides
@@ -84,12 +84,18 @@ class Reader:
 
 def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> list[tuple[ModelSource, tuple[str, ...]]]:
     """Each with the versions that it is known to have had. Of two that hold one version, the earlier wins."""
-    sources = [(ModelSource(each.name, each.path, each.origin), each.versions) for each in registered]
+    sources = [(_source_of(each), each.versions) for each in registered]
     taken = {each.path for each in registered}
     if listed and (rest := [path for path in listed.paths if path not in taken]):
         origin = listed.origin if rest[0] == listed.path else Path(rest[0]).name
         sources.append((ModelSource(listed.name, rest[0], origin, tuple(rest[1:])), ()))
     return sources
+
+
+def _source_of(registered: Registered) -> ModelSource:
+    place = Path(registered.path)
+    is_version = registered.versions == (place.name,) and names_version(place, registered.origin)
+    return ModelSource(registered.name, registered.path, registered.origin, is_version=is_version)
 
 
 def default_version(holding: Holding, choices: Choices) -> str:

@@ -1,5 +1,9 @@
+import gzip
+import io
 import re
+import tarfile
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -8,6 +12,28 @@ import pytest
 from edge.errors import BadRequest, Forbidden, NotFound, TooLarge
 from edge.repository.fetch import locate
 from tests.support.model_folders import GRAPH, lay_out
+
+
+def tar_gz():
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as tar:
+        tar.addfile(tarfile.TarInfo("model.onnx"))
+    return packed.getvalue()
+
+
+TAR_GZ = tar_gz()
+#: By file name: the Content-Encoding and the body.
+ENCODED = {
+    "gzip.onnx": ("gzip", gzip.compress(GRAPH)),
+    "members.onnx": ("X-Gzip", gzip.compress(GRAPH[:50]) + gzip.compress(GRAPH[50:])),
+    "deflate.onnx": ("deflate", zlib.compress(GRAPH)),
+    "chunked.onnx": ("aws-chunked", GRAPH),
+    "labelled.tar.gz": ("gzip", TAR_GZ),
+    "twice.tar.gz": ("gzip", gzip.compress(TAR_GZ)),
+    "short.onnx": ("gzip", gzip.compress(GRAPH)[:-1]),
+    "flipped.onnx": ("gzip", gzip.compress(GRAPH)[:-8] + bytes(8)),
+    "swelling.onnx": ("gzip", gzip.compress(bytes(5000))),
+    "brotli.onnx": ("br", GRAPH),
+}
 
 
 class Files(BaseHTTPRequestHandler):
@@ -23,8 +49,11 @@ class Files(BaseHTTPRequestHandler):
             self.send_header("Location", moved)
         if length := {"cut.onnx": 900, "huge.onnx": 10**12}.get(name):
             self.send_header("Content-Length", str(length))
+        coding, body = ENCODED.get(name, ("", bytes(5000) if name == "unsized.onnx" else GRAPH))
+        if coding:
+            self.send_header("Content-Encoding", coding)
         self.end_headers()
-        self.wfile.write(bytes(5000) if name == "unsized.onnx" else GRAPH)
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -77,10 +106,15 @@ def test_a_file_url_must_match_where_it_really_leads(find, tmp_path):
             find(f"{store}/{name}", allowed)
 
 
-@pytest.mark.parametrize("name", ["net", "moved"])
+@pytest.mark.parametrize("name", ["net", "moved", "gzip", "members", "deflate", "chunked"])
 def test_an_allowed_url_is_downloaded(find, server, name):
     source = find(f"{server.url}/open/{name}.onnx", f"{server.url}/open/.*")
     assert (source.name, Path(source.path).read_bytes()) == (name, GRAPH)
+
+
+@pytest.mark.parametrize("name", ["labelled", "twice"])
+def test_a_tar_archive_sent_as_gzip_arrives_as_the_archive(find, server, name):
+    assert Path(find(f"{server.url}/open/{name}.tar.gz", f"{server.url}/open/.*").path).read_bytes() == TAR_GZ
 
 
 def test_what_is_not_allowed_is_never_asked_for(find, server):
@@ -106,6 +140,10 @@ def test_what_is_not_allowed_is_never_asked_for(find, server):
         ("page.html", {}, BadRequest, "no model archive"),
         ("silent.onnx", {"silence_timeout_s": 0.1}, BadRequest, "timed out"),
         ("net.onnx", {"total_timeout_s": 0}, BadRequest, "not finished"),
+        ("short.onnx", {}, BadRequest, "gzip data is cut short"),
+        ("flipped.onnx", {}, BadRequest, "gzip data is damaged"),
+        ("brotli.onnx", {}, BadRequest, "Content-Encoding is br"),
+        ("swelling.onnx", {}, TooLarge, "limit of 1000 bytes"),
         ("huge.onnx", {}, TooLarge, "limit of 1000 bytes"),
         ("unsized.onnx", {}, TooLarge, "limit of 1000 bytes"),
     ],

@@ -1,92 +1,152 @@
-import hashlib
-import json
-import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
 from edge.errors import StartupError
-from edge.repository.hub import choose_graph
+from edge.repository.hub_address import choose_graph, model_name, parse
 from edge.repository.layout import read_model, resolve
+from tests.support import graphs
+from tests.support.control import scale_of
+from tests.support.hub import Hub
 from tests.support.model_folders import GRAPH, write
+from tests.support.server import Server
 
-COMMIT = "a" * 40
+# The client reads its variables as it is imported, so it runs in a process of its own: a line in, a line out.
 SCRIPT = """
-import sys
+import logging, sys
 from edge.errors import StartupError
 from edge.repository.layout import read_model, resolve
-for address in sys.argv[1:]:
+logging.getLogger("edge").addHandler(handler := logging.StreamHandler(sys.stdout))
+handler.terminator = " | "
+for line in sys.stdin:
     try:
-        (spec,) = read_model(*resolve(address), unpack_dir="")
-        print(spec.name, spec.settings.handler, spec.path)
+        specs = [spec for source in resolve(*line.split()) for spec in read_model(source, unpack_dir="")]
+        print(*(f"{spec.name} {spec.settings.handler} {spec.path}" for spec in specs), flush=True)
     except StartupError as error:
-        print(error)
+        print(error, flush=True)
 """
+#: Appended to a graph, it changes the file and not the model.
+DOC_STRING = b"\x32\x01a"
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        files, name = self.server.files, unquote(self.path).partition("/resolve/")[2].partition("/")[2]
-        listing = {"id": "owner/net", "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
-        body = files[name] if name else json.dumps(listing).encode()
-        self.send_response(200 if "owner/net" in self.path else 404)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path) as hub:
+        yield hub
 
 
-def test_weights_and_sidecars_are_fetched_but_no_code_and_the_cache_serves_offline(tmp_path):
-    model = onnx.load_from_string(GRAPH)
-    model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(np.full(999, 2, np.float32), "two"))
-    onnx.save(model, tmp_path / "graph", save_as_external_data=True, location="any name")
-    wanted = {
-        "onnx/model.onnx": (tmp_path / "graph").read_bytes(),
-        "onnx/any name": (tmp_path / "any name").read_bytes(),
-        "tokenizer.json": b"{}",
+@pytest.fixture
+def resolved(hub):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SCRIPT], env=hub.environment, **pipes) as client:
+
+        def resolved(addresses):
+            print(addresses, file=client.stdin, flush=True)
+            return client.stdout.readline().strip()
+
+        yield resolved
+
+
+def snapshot(home, commit):
+    return home / "hub/models--owner--net/snapshots" / commit
+
+
+def with_weights(folder, scale):
+    nodes = [graphs.node("MatMul", ["x", "w"], ["y"])]
+    model = graphs.build(nodes, [graphs.value("x")], [graphs.value("y")], w=np.eye(4, dtype=np.float32) * scale)
+    graph = graphs.save(model, folder / "model.onnx", external=True)
+    return {
+        "onnx/model.onnx": graph.read_bytes() + DOC_STRING * scale,
+        "onnx/weights.bin": graph.with_name("weights.bin").read_bytes(),
+        "tokenizer.json": b'{"scale": %d}' % scale,
     }
-    unwanted = {"onnx/model_int8.onnx": GRAPH, "handler.py": b"", "model-config.yaml": b"handler: handler.py"}
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = wanted | unwanted
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        environment |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        command = [sys.executable, "-c", SCRIPT, "hf://owner/net", "hf://owner/other"]
-        online = subprocess.check_output(command, env=environment | {"no_proxy": "*"}, text=True).splitlines()
-        server.shutdown()
-    snapshot = tmp_path / "hub/models--owner--net/snapshots" / COMMIT
-    assert online[0] == f"net None {snapshot}/onnx/model.onnx"
-    assert "no such repository" in online[1]
-    assert {str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()} == set(wanted)
-    session = onnxruntime.InferenceSession(snapshot / "onnx/model.onnx", providers=["CPUExecutionProvider"])
-    assert session.run(None, {"x": np.full(999, 2, np.float32)})[0].tolist() == [3] * 999
+
+def test_weights_and_sidecars_come_from_one_commit_and_no_code_comes(hub, resolved, tmp_path):
+    wanted, newer = with_weights(tmp_path, 2), with_weights(tmp_path, 3)
+    unwanted = {"onnx/model_int8.onnx": GRAPH, "handler.py": b"", "model-config.yaml": b"handler: handler.py"}
+    folder = snapshot(tmp_path, hub.push(wanted | unwanted))
+    hub.after_file = lambda: hub.push(newer)
+    assert resolved("hf://owner/net") == f"net None {folder}/onnx/model.onnx"
+    assert {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()} == wanted
+    session = onnxruntime.InferenceSession(folder / "onnx/model.onnx", providers=["CPUExecutionProvider"])
+    assert session.run(None, {"x": np.ones((1, 4), np.float32)})[0].tolist() == [[2] * 4]
+    assert "no such repository" in resolved("hf://owner/other")
+    assert "no such branch, tag or commit" in resolved("hf://owner/net@v9")
 
     # Another program may put the whole repository in the same cache.
     for name, content in unwanted.items():
-        write(snapshot / name, content)
-    offline = subprocess.check_output(command, env=environment | {"no_proxy": "*"}, text=True).splitlines()
-    assert offline[0] == online[0]
-    assert offline[1].endswith("the model is not in the cache")
+        write(folder / name, content)
+    command, offline = [sys.executable, "-c", SCRIPT], hub.environment | {"HF_HUB_OFFLINE": "1"}
+    answer = subprocess.check_output(command, input="hf://owner/net\nhf://owner/net/onnx", env=offline, text=True)
+    assert answer == f"net None {folder}/onnx/model.onnx\n" * 2
 
-    (snapshot / "onnx/any name").unlink()
-    interrupted = subprocess.check_output(command[:-1], env=environment | {"no_proxy": "*"}, text=True)
-    assert interrupted.endswith("the model is not in the cache\n")
+
+def test_the_last_whole_snapshot_is_served_with_a_warning_when_an_update_fails(hub, resolved, tmp_path):
+    old = hub.push(with_weights(tmp_path, 2))
+    served = resolved("hf://owner/net")
+    new = hub.push(files := with_weights(tmp_path, 3))
+    # Any other program that fetches one file of the new commit moves the branch.
+    write(tmp_path / "hub/models--owner--net/refs/main", new)
+    for failing, status in [(None, 401), ("onnx/model.onnx", 403), ("onnx/weights.bin", 403)]:
+        hub.status_of = lambda file, failing=failing, status=status: status if file == failing else 200
+        warning, answer = resolved("hf://owner/net").split(" | ")
+        assert answer == served and warning.endswith(f"serving the cached copy, of commit {old[:12]}")
+    assert (snapshot(tmp_path, new) / "onnx/model.onnx").exists()
+
+    hub.status_of = lambda file: 200
+    assert resolved("hf://owner/net") == served.replace(old, new)
+    hub.push({"onnx/model.onnx": files["onnx/model.onnx"]})
+    warning, answer = resolved("hf://owner/net").split(" | ")
+    assert "needs 'onnx/weights.bin'" in warning and answer == served.replace(old, new)
+
+
+def test_a_cache_that_another_program_filled_is_served_if_it_is_whole(resolved, tmp_path):
+    commit, files = "a" * 40, with_weights(tmp_path, 2)
+    write(tmp_path / "hub/models--owner--net/refs/main", commit)
+    for name in ("onnx/model.onnx", "onnx/weights.bin"):
+        assert resolved("hf://owner/net").endswith("the model is not in the cache")
+        write(snapshot(tmp_path, commit) / name, files[name])
+    assert resolved("hf://owner/net").endswith(f"{commit}/onnx/model.onnx")
+    assert resolved("hf://owner/net@v1").endswith("the model is not in the cache")
+
+
+def test_two_files_of_a_repository_fall_back_together(hub, resolved):
+    both = "hf://owner/net/encoder.onnx hf://owner/net/decoder.onnx"
+    old = hub.push({"encoder.onnx": GRAPH, "decoder.onnx": GRAPH})
+    assert resolved(both).count(old) == 2
+    hub.push({"encoder.onnx": GRAPH + DOC_STRING, "decoder.onnx": GRAPH + DOC_STRING * 2})
+    hub.status_of = lambda file: 403 if file == "decoder.onnx" else 200
+    assert resolved(both).count(old) == 2
+
+
+def test_revisions_and_files_of_one_repository_are_served_side_by_side(hub):
+    one, two, three = (graphs.affine(scale, 0).SerializeToString() for scale in (1, 2, 3))
+    hub.push({"model.onnx": one}, ref="release/1")
+    hub.push({"model.onnx": two, "onnx/small[1].onnx": three})
+    addresses = ("hf://owner/net@release%2F1", "hf://owner/net", "hf://owner/net/onnx/small[1].onnx")
+    with Server(*addresses, "--no-allow-grpc", env=hub.environment) as server:
+        assert [scale_of(server, name) for name in ("net-release_1", "net", "net-small_1")] == [1, 2, 3]
+        assert "Fetching" not in server.log
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"o/net@v2/onnx/model_int8.onnx": "net"},
+        {"o/net/onnx/model.onnx": "net-model", "o/net/onnx/model_int8.onnx": "net-model_int8", "o/other": "other"},
+        {"o/net/en/model.onnx": "net-en", "o/net/de": "net-de"},
+        {"o/net": "net", "o/net@refs/pr/3": "net-refs_pr_3", f"o/net:{'ab' * 20}": "net-abababa"},
+        {"a/net": "a-net", "b/net": "b-net"},
+    ],
+)
+def test_a_model_is_named_after_its_repository_and_what_sets_it_apart(names):
+    addresses = [parse(f"hf://{text}") for text in names]
+    assert [model_name(address, addresses) for address in addresses] == list(names.values())
 
 
 @pytest.mark.parametrize(
@@ -116,8 +176,9 @@ def test_no_clear_choice_is_an_error(files, wanted, cause):
 
 
 def test_a_bad_address_or_a_missing_extra_says_what_to_do(monkeypatch):
-    with pytest.raises(StartupError, match="expected hf://owner/repo"):
-        resolve("hf://net")
+    for address in ("hf://net", "hf://owner/net@", "hf://owner/net@..%2Fother"):
+        with pytest.raises(StartupError, match="expected hf://owner/repo"):
+            resolve(address)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(StartupError, match=r"edge-infer\[hub\]"):
         resolve("hf://owner/net")
