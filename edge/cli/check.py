@@ -16,7 +16,7 @@ from msgspec import structs
 from edge.cli.server import create_engine
 from edge.errors import LoadError, StartupError
 from edge.logs import log, printable
-from edge.repository.layout import ModelSource, read_model, resolve
+from edge.repository.layout import ModelSource, read_model, resolve_each
 from edge.repository.spec import ModelSpec
 from edge.repository.state_folder import StateFolder
 from edge.serving.deployment import Deployment
@@ -58,8 +58,8 @@ def command(paths: tuple[str, ...], state_dir: str | None) -> int:
     any cannot load. A PATH is as for `edge serve`.
     """
     sources: list[ModelSource] = []
-    for path in paths:
-        if not (found := resolve(path)):
+    for path, found in zip(paths, resolve_each(paths), strict=True):
+        if not found:
             raise StartupError(f"{path}: it holds no model")
         sources += found
     names = [source.name for source in sources]

@@ -32,7 +32,7 @@ def command(paths: tuple[str, ...], **given: Any) -> None:
     # A URI may hold a password, and handlers and other processors would inherit it.
     for variable in ("EDGE_PAYLOAD_PROCESSOR", "MM_PAYLOAD_PROCESSORS"):
         os.environ.pop(variable, None)
-    serve(settings, lambda: [source for path in settings.model_repository for source in resolve(path)])
+    serve(settings, lambda: resolve(*settings.model_repository))
 
 
 def _settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
