@@ -13,6 +13,7 @@ from edge.ipc.slot import create_memory
 from edge.logs import FloodGuard, log
 from edge.workers.child import Child
 from edge.workers.policy import Death, Snapshot, describe_exit, reason_to_kill, restart_delay_s
+from edge.workers.start_log import FailedStarts, StartOutput
 from edge.workers.states import BUSY, DRAINING, FAILED, READY, STARTING, STOPPED, change_state
 
 MAX_SEATS = 4096
@@ -29,6 +30,8 @@ class Supervisor:
         self.stable_s = stable_s
         self._concurrent_starts = concurrent_starts
         self._seats: dict[int, Seat] = {}
+        #: By label, because a model that loads on demand gets a new seat for each try.
+        self.failed_starts: dict[str, FailedStarts] = {}
         self._loop = asyncio.get_running_loop()
         self._next: asyncio.Handle | asyncio.TimerHandle | None = None
         self._last_pass = self._judge_from = monotonic()
@@ -59,6 +62,7 @@ class Supervisor:
         if now - self._last_pass > 4 * _CHECK_EVERY_S and self._last_pass >= self._judge_from:
             self._judge_from = now + 2 * _CHECK_EVERY_S
         self._last_pass = now
+        self.failed_starts = {label: each for label, each in self.failed_starts.items() if now < each.expires}
         seats = list(self._seats.values())
         soonest = min((seat.start_at for seat in seats if seat.start_at > now), default=math.inf)
         self._next = self._loop.call_later(min(_CHECK_EVERY_S, soonest - now + 0.001), self._reconcile)
@@ -97,7 +101,7 @@ class Seat:
         self._exit_by = math.inf
         self._grace_s = _EXIT_GRACE_S
         self._dying: Child | None = None
-        self._last_logged: Death | None = None
+        self._start_output = StartOutput(self.on_output, is_retry=False)
         self._output_guard = FloodGuard(burst=200, per_second=20)
         self.row = supervisor.add(self)
 
@@ -124,7 +128,8 @@ class Seat:
         change_state(self.row, READY)
         self.row.has_loaded = True
         self._ready_since = monotonic()
-        self._last_logged = None
+        self._supervisor.failed_starts.pop(self.label, None)
+        self._start_output.end(None)
         self._supervisor.wake()
 
     def begin_work(self, now: float) -> None:
@@ -172,10 +177,11 @@ class Seat:
         self.row.clear_child()
         change_state(self.row, STARTING)
         self.started = now
+        output = self._start_output = StartOutput(self.on_output, is_retry=self.label in self._supervisor.failed_starts)
         try:
             fds = self.open_descriptors()
             self.child = Child(
-                self.role, self._supervisor.table_fd, self.row.index, fds, self._deliver, self.on_output, self._exited
+                self.role, self._supervisor.table_fd, self.row.index, fds, self._deliver, output.add, self._exited
             )
         except OSError as error:
             self._stopped(Death("load_failed", f"could not be started: {error.strerror}"))
@@ -220,11 +226,16 @@ class Seat:
         if child is self.child:
             was_dismissed, self._exit_by = self._exit_by != math.inf, math.inf
             self._stopped(None if was_dismissed else Death("crash", describe_exit(return_code)))
+            self._end_output()
             self._leave_if_gone()
         elif child is self._dying:
             self._forget_dying()
 
+    def _end_output(self) -> None:
+        self._start_output.end(self._supervisor.failed_starts.get(self.label))
+
     def _forget_dying(self) -> None:
+        self._end_output()
         self._dying, self._exit_by = None, math.inf
         self._supervisor.wake()
         self._leave_if_gone()
@@ -237,9 +248,10 @@ class Seat:
             self.failures_in_a_row += 1
             self.start_at = now + restart_delay_s(self.failures_in_a_row)
             row.recovering_since = row.recovering_since or now
-            if death != self._last_logged:
-                log.error("%s %s", self.label, death.detail, extra={"fields": {"cause": death.cause}})
-                self._last_logged = death
+            failures = self._supervisor.failed_starts
+            is_news = row.state != FAILED or failures.setdefault(self.label, FailedStarts(now)).is_new_death(death)
+            level = logging.ERROR if is_news else logging.DEBUG
+            log.log(level, "%s %s", self.label, death.detail, extra={"fields": {"cause": death.cause}})
         self._supervisor.wake()
         self.on_stop(death)
 

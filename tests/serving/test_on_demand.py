@@ -79,7 +79,7 @@ def test_a_failed_load_evicts_once_keeps_the_count_and_heals(server, store):
 def test_a_broken_model_stays_not_ready_until_it_has_loaded_and_needs_no_request_to_heal(tmp_path):
     # The idle timeout is shorter than a load, and must not end a try.
     put_model(tmp_path / "net", 1, f"{ON_DEMAND}\nidleTimeout: 0.01").write_bytes(b"not a model")
-    with Server(tmp_path, "--no-allow-grpc") as server:
+    with Server(tmp_path, "--no-allow-grpc", "--log-level", "debug") as server:
         assert ask(server, "net").status_code == 503
 
         def was_tried_again():
