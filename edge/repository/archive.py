@@ -1,7 +1,9 @@
 """TorchServe model archives: their manifest, and unpacking them safely."""
 
 import errno
+import gzip
 import hashlib
+import json
 import lzma
 import os
 import shutil
@@ -20,7 +22,7 @@ import msgspec
 from edge.errors import LoadError, quoted
 from edge.repository.folders import MANIFEST_FILE
 from edge.repository.names import name_problem, stays_inside
-from edge.repository.text_file import read_text
+from edge.repository.text_file import read_bytes
 
 UNPACKED_LIMIT_BYTES = 16 << 30
 MOST_ENTRIES = 10_000
@@ -28,10 +30,17 @@ _SUFFIXES = (".mar", ".tar.gz", ".tgz")
 _MANIFEST_LIMIT_BYTES = 1 << 20
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 # zipfile raises RuntimeError for a password or an unknown compression method.
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
+_DAMAGE = (
+    zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError,
+    ValueError,
+)  # fmt: skip
+_TAR_PADDING_LIMIT_BYTES = 16 << 20
+_ZIP_ENTRY_MARK = b"PK\x01\x02"
 
 #: A file's place in the archive, its size in bytes, and its content.
 _Member = tuple[PurePosixPath, int, IO[bytes]]
+#: An entry's name, its size in bytes, whether it is a plain file or a folder, and a file's content.
+_Entry = tuple[str, int, bool, IO[bytes] | None]
 
 
 class NoRoom(LoadError):
@@ -57,7 +66,7 @@ def archive_stem(path: Path) -> str | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    manifest = _decode(read_text(folder / MANIFEST_FILE, MANIFEST_FILE))
+    manifest = _decode(read_bytes(folder / MANIFEST_FILE, MANIFEST_FILE))
     problem = name_problem(manifest.model_version, "modelVersion")
     if manifest.model_version == "all":
         problem = "modelVersion cannot be 'all', which the management API reserves"
@@ -78,7 +87,7 @@ def declared_name(path: Path) -> str | None:
             with path.open("rb") as file, closing(_members(file, UNPACKED_LIMIT_BYTES)) as members:
                 for place, _, content in members:
                     if len(place.parts) <= 3 and place.match(MANIFEST_FILE):
-                        return _decode(content.read(_MANIFEST_LIMIT_BYTES).decode("utf-8-sig")).model_name
+                        return _decode(content.read(_MANIFEST_LIMIT_BYTES)).model_name
     except (LoadError, OSError, *_DAMAGE):
         pass
     return None
@@ -92,7 +101,7 @@ def unpack(archive: Path, unpack_dir: Path, limit_bytes: int) -> Path:
     try:
         with archive.open("rb") as file:
             before = os.fstat(file.fileno())
-            target = unpack_dir / hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            target = unpack_dir / hashlib.file_digest(file, "sha256").hexdigest()[:40]
             if not (target / MANIFEST_FILE).exists():
                 unpack_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(dir=unpack_dir, prefix=".unpacking-") as scratch:
@@ -110,10 +119,10 @@ def unpack(archive: Path, unpack_dir: Path, limit_bytes: int) -> Path:
     return target
 
 
-def _decode(text: str) -> Manifest:
+def _decode(raw: bytes) -> Manifest:
     try:
-        return msgspec.json.decode(text, type=_ManifestFile).model
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.convert(json.loads(raw), _ManifestFile).model
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise LoadError(f"{MANIFEST_FILE}: {error}") from None
 
 
@@ -162,18 +171,31 @@ def _members(file: IO[bytes], limit_bytes: int) -> Generator[_Member, None, None
             yield PurePosixPath(name.replace("\\", "/")), size_bytes, content
 
 
-def _listing(file: IO[bytes]) -> Iterator[tuple[str, int, bool, IO[bytes] | None]]:
+def _listing(file: IO[bytes]) -> Iterator[_Entry]:
+    """Every entry. A caller that reads each one's content, and all entries, has checked every checksum."""
     file.seek(0)
     is_gzip = file.read(2) == b"\x1f\x8b"
     file.seek(0)
-    if is_gzip:
-        with tarfile.open(fileobj=file, mode="r:gz") as tar:
-            for entry in tar:
-                content = tar.extractfile(entry) if entry.isfile() else None
-                yield entry.name, entry.size, entry.isfile() or entry.isdir(), content
-        return
+    return _tar_listing(file) if is_gzip else _zip_listing(file)
+
+
+def _tar_listing(file: IO[bytes]) -> Iterator[_Entry]:
+    with gzip.GzipFile(fileobj=file, mode="rb") as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+        for entry in tar:
+            content = tar.extractfile(entry) if entry.isfile() else None
+            yield entry.name, entry.size, entry.isfile() or entry.isdir(), content
+        # tarfile stops short of gzip's checksum, and takes a damaged header for the end.
+        padding = stream.read(_TAR_PADDING_LIMIT_BYTES)
+        if padding.strip(b"\0") or stream.read(1):
+            raise tarfile.ReadError("data follows its last readable entry")
+
+
+def _zip_listing(file: IO[bytes]) -> Iterator[_Entry]:
     with zipfile.ZipFile(file) as zipped:
         for item in zipped.infolist():
+            # The list of entries has no checksum, and a damaged length in it swallows those that follow.
+            if _ZIP_ENTRY_MARK in item.comment:
+                raise zipfile.BadZipFile("its list of entries is damaged")
             is_plain = stat.S_IFMT(item.external_attr >> 16) in (0, stat.S_IFREG, stat.S_IFDIR)
             with zipped.open(item) as opened:
                 yield item.filename, item.file_size, is_plain, None if item.filename.endswith(("/", "\\")) else opened

@@ -108,7 +108,7 @@ def _decide_batching(
 ) -> Batching:
     rows: list[Arrays] = []
     if settings.batch_size == 0:
-        batching = Batching(0, "the batch size is set to 0")
+        batching = Batching(0, source.spec.unbatched_reason or "the batch size is set to 0")
     else:
         verdict = probe(session, recipe, real, source.row_mixing_node)
         # A handler's batch size counts files, and says nothing about the graph's rows.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from edge.errors import LoadError
 from edge.repository.spec import ModelSpec
 from edge.runtime.building import LOG_FATAL
-from edge.runtime.declared import reshape
+from edge.runtime.declared import reshape, reshapes
 from edge.runtime.failures import classify, classify_on_cpu
 from edge.runtime.limits import Limits
 from edge.runtime.model import Arrays, RunFailure
@@ -18,6 +18,7 @@ from edge.runtime.providers import CUDA, TENSORRT
 from edge.tensors import Shape, Signature, numpy_dtype
 
 _ONNX_BFLOAT16 = 16
+_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 #: The id of a run that is no CUDA graph. A run that names none would be captured as graph 0.
 NO_GRAPH = -1
 
@@ -36,18 +37,16 @@ class Session:
         #: Input that is known to work. After an unknown GPU error it shows whether the device still does.
         self.canary: Arrays | None = None
         self._output_names = [tensor.name for tensor in signature.outputs]
-        self._input_reshapes = {
-            each.name: (each.shape, each.reshape) for each in spec.inputs if each.reshape is not None
-        }
-        self._output_reshapes = {
-            each.name: (each.reshape, each.shape) for each in spec.outputs if each.reshape is not None
-        }
+        self._input_reshapes = reshapes(spec.inputs, signature.inputs)
+        self._output_reshapes = reshapes(spec.outputs, signature.outputs)
         self._bf16_inputs = {tensor.name for tensor in signature.inputs if tensor.datatype == "BF16"}
         gives_bf16 = any(tensor.datatype == "BF16" for tensor in signature.outputs)
         if gives_bf16 and any(tensor.datatype == "BYTES" for tensor in signature.inputs):
             raise LoadError("ONNX Runtime's Python API cannot run a model that has both BYTES inputs and BF16 outputs")
 
-        self._run_entries = spec.session.run_entries
+        self._run_entries = dict(spec.session.run_entries)
+        if _SHRINKAGE in self._run_entries:
+            self._run_entries[_SHRINKAGE] = _arenas_that_exist(self._run_entries[_SHRINKAGE], inner, spec)
         self.options = self.run_options()
         if gives_bf16:
             self._session = inner
@@ -68,7 +67,7 @@ class Session:
         if is_input and name in self._input_reshapes:
             return reshape(array, *self._input_reshapes[name]).shape
         if not is_input and name in self._output_reshapes:
-            return reshape(array, *self._output_reshapes[name][::-1]).shape
+            return reshape(array, *self._output_reshapes[name]).shape
         return array.shape
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -94,8 +93,8 @@ class Session:
         if self._bf16_inputs:
             inputs = inputs | {name: _as_bf16_value(inputs[name]) for name in self._bf16_inputs & inputs.keys()}
         outputs = dict(zip(self._output_names, self._run(self._output_names, inputs, self.options)))  # noqa: B905
-        for name, shapes in self._output_reshapes.items():
-            outputs[name] = reshape(outputs[name], *shapes)
+        for name, (served, in_graph) in self._output_reshapes.items():
+            outputs[name] = reshape(outputs[name], in_graph, served)
         return outputs
 
     def _reshaped(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
@@ -139,3 +138,12 @@ class Session:
 def _as_bf16_value(array: NDArray[Any]) -> Any:
     bits = np.asarray(array, order="C").view(np.uint16)
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
+
+
+def _arenas_that_exist(names: str, session: Any, spec: ModelSpec) -> str:
+    """ONNX Runtime fails every run that is told to shrink an arena which it does not have."""
+    arenas = ["cpu", "cpu:0"] * spec.session.memory_arena
+    if cuda := session.get_provider_options().get(CUDA):
+        arenas.append(f"gpu:{cuda['device_id']}")
+    asked = {"gpu:0" if name.strip() == "gpu" else name.strip() for name in names.split(";")}
+    return ";".join(arena for arena in arenas if arena in asked)
