@@ -42,12 +42,14 @@ class RecordingModel:
 
 
 class Handled:
-    """`files` are written beside the model: text as it is, anything else as JSON."""
+    """`files` are written beside the model: text and bytes as they are, anything else as JSON."""
 
     def __init__(self, folder, graph, handler, files=None, *, run_rows=32, **settings):
         for name, content in (files or {}).items():
             (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+            text = content if isinstance(content, str | bytes) else json.dumps(content)
+            (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        graphs.save(graph, folder / "m.onnx")
         settings = ModelSettings(handler=handler, **settings)
         spec = ModelSpec(name="m", version="1", path=str(folder / "m.onnx"), folders=(str(folder),), settings=settings)
         self.model = model = RecordingModel(graph, run_rows)

@@ -16,12 +16,12 @@ def load(spec: ModelSpec, model: Model) -> HandledModel:
     name = spec.settings.handler or ""
     try:
         if name == "image_classifier":
-            with _needing(name, module="PIL", extra="vision"):
+            with _needing(name, modules=("PIL",), extra="vision"):
                 from edge.runtime.handlers.image_classifier import ImageClassifier
             classifier = ImageClassifier(spec, model)
             return _tried(HandledModel(spec, model, classifier), name, classifier.sample())
         if name == "text_embedder":
-            with _needing(name, module="tokenizers", extra="text"):
+            with _needing(name, modules=("safetensors", "tokenizers"), extra="text"):
                 from edge.runtime.handlers.text_embedder import TextEmbedder
             embedder = TextEmbedder(spec, model)
             return _tried(HandledModel(spec, model, embedder), name, embedder.sample())
@@ -31,11 +31,11 @@ def load(spec: ModelSpec, model: Model) -> HandledModel:
 
 
 @contextmanager
-def _needing(handler: str, *, module: str, extra: str) -> Iterator[None]:
+def _needing(handler: str, *, modules: tuple[str, ...], extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name != module:
+        if error.name not in modules:
             raise
         raise LoadError(f"handler {handler} needs an extra: pip install 'edge-infer[{extra}]'") from error
 

@@ -10,7 +10,7 @@ from types import ModuleType
 from edge.errors import LoadError, quoted
 from edge.handler import Context, Handler
 from edge.repository.spec import ModelSpec
-from edge.runtime.handlers import sidecars
+from edge.runtime.handlers.sidecars import Sidecars
 
 _PORTING = "Edge does not run TorchServe handlers; docs/torchserve.md shows how to port one to edge.handler.Handler"
 _TORCHSERVE_BUILT_INS = ("image_segmenter", "object_detector", "text_classifier")
@@ -46,7 +46,7 @@ def _locate(spec: ModelSpec, name: str) -> Path:
         raise LoadError(
             f"handler is {quoted(name)}; expected image_classifier, text_embedder or a .py file in the model's folder"
         )
-    path = sidecars.find(spec, name)
+    path = Sidecars.of(spec).find(name)
     if path is None:
         raise LoadError(f"handler {quoted(name)} is not in the model's folder")
     return path

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,8 +12,11 @@ from PIL import Image
 
 from edge.errors import LoadError
 from edge.repository.spec import ModelSpec
-from edge.runtime.handlers import sidecars
-from edge.runtime.handlers.images import PreprocessorConfig, Recipe, decode_image, fitted, normalised, recipe_from
+from edge.runtime.handlers.activations import choose_activation
+from edge.runtime.handlers.image_processors import saved_recipe
+from edge.runtime.handlers.images import Recipe, decode_image, fitted, normalised
+from edge.runtime.handlers.labels import read_labels
+from edge.runtime.handlers.sidecars import Sidecars, read_options
 from edge.runtime.model import Arrays, Model
 from edge.tensors import Signature, TensorSpec, numpy_dtype
 from edge.wire.torchserve_labels import distinct_labels
@@ -27,30 +31,37 @@ class _Options(Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
 
 
 class _Config(Struct, frozen=True):
-    id2label: dict[str, str] | None = None
+    problem_type: str | None = None
 
 
 class ImageClassifier:
+    """Prepares images and scores classes as the files beside the model say, and otherwise as TorchServe does."""
+
     def __init__(self, spec: ModelSpec, model: Model) -> None:
-        self._options = sidecars.read_options(spec, _Options)
+        self._options = read_options(spec, _Options)
+        files = Sidecars.of(spec)
         self._input = _image_input(model.signature)
         self._output = _scores_output(model.signature)
         shape = self._input.shape or (-1, 3, -1, -1)
         self._channels_last = shape[1] not in (1, 3) and shape[3] in (1, 3)
         height, width, channels = shape[1:] if self._channels_last else (*shape[2:], shape[1])
         self._grey = channels == 1
-        self._recipe = _recipe(spec, width, height, self._grey)
+        self._recipe = _recipe(files, width, height, self._grey)
 
         samples = [_noise(), Image.new("RGB", (64, 64), "olive")]
         scores = [model.run(self._inputs(image))[self._output.name].astype(np.float64) for image in samples]
-        if scores[0].size < 2 or scores[0].size != max(scores[0].shape):
+        count = scores[0].size
+        is_one_list = count == max(scores[0].shape, default=1) > 0
+        labels = read_labels(files, self._output, count) if is_one_list else None
+        # A lone value may as well be a class's number or a measurement, unless it has a label.
+        if not is_one_list or (count == 1 and labels is None):
             raise LoadError(
                 f"image_classifier: output {self._output.name!r} has shape {list(scores[0].shape)}; "
-                "expected one score for each of two or more classes"
+                "expected one score for each of two or more classes, or for one that has a label"
             )
-        # A second softmax on a graph that ends in one would make every class look equally likely.
-        self._gives_probabilities = all(row.min() >= 0 and abs(row.sum() - 1) < 0.01 for row in scores)
-        self._labels = distinct_labels(_labels(spec, self._output, scores[0].size))
+        self._labels = distinct_labels(labels or [str(index) for index in range(count)])
+        problem_type = (files.read_json("config.json", _Config) or _Config()).problem_type
+        self._activate = choose_activation(problem_type, scores, Path(spec.path), self._output.name)
 
     def sample(self) -> bytes:
         file = io.BytesIO()
@@ -61,10 +72,7 @@ class ImageClassifier:
         return self._inputs(decode_image(data, self._options.max_pixels))
 
     def postprocess(self, outputs: Mapping[str, NDArray[Any]]) -> dict[str, float]:
-        scores = outputs[self._output.name].astype(np.float64).ravel()
-        if not self._gives_probabilities:
-            scores = np.exp(scores - scores.max())
-            scores /= scores.sum()
+        scores = self._activate(outputs[self._output.name].astype(np.float64).ravel())
         best = np.argsort(-scores, kind="stable")[: self._options.top_k]
         return {self._labels[index]: float(scores[index]) for index in best}
 
@@ -105,42 +113,22 @@ def _scores_output(signature: Signature) -> TensorSpec:
     return next((spec for spec in floats if spec.name == "logits"), floats[0])
 
 
-def _recipe(spec: ModelSpec, width: int, height: int, grey: bool) -> Recipe:
+def _recipe(files: Sidecars, width: int, height: int, grey: bool) -> Recipe:
     # ImageNet's statistics are for colour.
     recipe = Recipe(mean=(0.0,), std=(1.0,)) if grey else Recipe()
     fixed = (width, height) if width > 0 and height > 0 else None
     if fixed:
         wider = (width * 256 // 224, height * 256 // 224)
         recipe = structs.replace(recipe, resize=wider[0] if width == height else wider, crop=fixed)
-    config = sidecars.read_json(spec, "preprocessor_config.json", PreprocessorConfig)
-    if config is None:
+    saved = saved_recipe(files, recipe, fixed)
+    if saved is None:
         return recipe
-    recipe = recipe_from(config, recipe)
+    recipe, name = saved
     if fixed and fixed != (recipe.crop or recipe.resize):
-        raise LoadError(
-            f"preprocessor_config.json makes images of {recipe.crop or recipe.resize}; the model takes {fixed}"
-        )
+        raise LoadError(f"{name} makes images of {recipe.crop or recipe.resize}; the model takes {fixed}")
     channels = 1 if grey else 3
     if not {len(recipe.mean), len(recipe.std)} <= {1, channels}:
-        raise LoadError(
-            f"preprocessor_config.json: image_mean and image_std must fit the model's {channels} channel(s)"
-        )
+        raise LoadError(f"{name}: the mean and the deviation must fit the model's {channels} channel(s)")
+    if 0 in recipe.std:
+        raise LoadError(f"{name}: the deviation holds a zero")
     return recipe
-
-
-def _labels(spec: ModelSpec, output: TensorSpec, count: int) -> list[str]:
-    source = "index_to_name.json"
-    table: Mapping[str, str | list[str]] | None = sidecars.read_json(spec, source, dict[str, str | list[str]])
-    if table is None:
-        source = "id2label of config.json"
-        table = (sidecars.read_json(spec, "config.json", _Config) or _Config()).id2label
-    if table is None:
-        named = output.classes or ()
-        return [str(named[index] if index < len(named) else index) for index in range(count)]
-    if isinstance(names := table.get("object_type_names"), list):
-        table = {str(index): name for index, name in enumerate(names)}
-    # Labels for 1000 classes on a model with a background class as well would all be off by one.
-    if len(table) != count or not all(table.get(str(index)) for index in range(count)):
-        raise LoadError(f"{source} has {len(table)} labels; expected one for each class from 0 to {count - 1}")
-    entries = (table[str(index)] for index in range(count))
-    return [entry if isinstance(entry, str) else entry[-1] for entry in entries]

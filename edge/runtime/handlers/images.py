@@ -5,22 +5,17 @@ import binascii
 import io
 import warnings
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Struct
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from edge.errors import LoadError
 from edge.handler import BadInput
 
 #: Pillow knows dozens more, some by starting other programs. Callers get only the well-trodden decoders.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-#: The processors of transformers that read a lone `size` as the shorter side. The others read it as a square.
-_SHORTER_SIDE_PROCESSORS = ("CLIP", "ChineseCLIP", "Bit", "MobileNet", "MobileViT", "Levit", "PoolFormer")
-
-Pixels = Annotated[int, Meta(ge=1, le=16384)]
 #: Width and height, in Pillow's order.
 Size = tuple[int, int]
 
@@ -30,87 +25,18 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     #: The length of the shorter side, or an exact size.
     resize: int | Size | None = 256
+    #: An exact size is instead the least that the image must cover, and its proportions are kept.
+    covers: bool = False
     crop: Size | None = (224, 224)
     #: torchvision rounds the corner of an off-centre crop to even, and transformers rounds it down.
     rounds_down: bool = False
     resample: Image.Resampling = Image.Resampling.BILINEAR
     scale: float = 1 / 255
+    #: Added after scaling.
+    offset: float = 0.0
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     bgr: bool = False
-
-
-class _Sides(Struct, frozen=True):
-    shortest_edge: Pixels | None = None
-    height: Pixels | None = None
-    width: Pixels | None = None
-
-
-class PreprocessorConfig(Struct, frozen=True):
-    """The keys of transformers' `preprocessor_config.json` that classifiers use."""
-
-    image_processor_type: str = ""
-    feature_extractor_type: str = ""
-    do_resize: bool = True
-    size: Pixels | _Sides | None = None
-    crop_pct: Annotated[float, Meta(ge=0.1, le=1)] | None = None
-    do_center_crop: bool | None = True
-    crop_size: Pixels | _Sides | None = None
-    resample: Image.Resampling = Image.Resampling.BILINEAR
-    do_rescale: bool = True
-    rescale_factor: float = 1 / 255
-    do_normalize: bool | None = None
-    image_mean: float | tuple[float, ...] | None = None
-    image_std: float | tuple[float, ...] | None = None
-    do_flip_channel_order: bool = False
-
-
-def recipe_from(config: PreprocessorConfig, fallback: Recipe) -> Recipe:
-    processor = config.image_processor_type or config.feature_extractor_type
-    resize = _sides(config.size, "size")
-    crop = _sides(config.crop_size, "crop_size") if config.do_center_crop else None
-    if isinstance(crop, int):
-        crop = (crop, crop)
-    if resize is None:
-        resize, crop = fallback.resize, crop or fallback.crop
-    elif isinstance(resize, int) and crop is None and (config.crop_pct or processor.startswith("ConvNext")):
-        # ConvNeXt's processor, which ResNets use too, crops only below 384.
-        side = resize
-        resize, crop = (int(side / (config.crop_pct or 0.875)), (side, side)) if side < 384 else ((side, side), None)
-    elif isinstance(config.size, int) and not processor.startswith(_SHORTER_SIDE_PROCESSORS):
-        resize = (config.size, config.size)
-    if crop is None and not (config.do_resize and isinstance(resize, tuple)):
-        raise LoadError("preprocessor_config.json fixes no image size; expected a height and width, or a crop_size")
-    normalizes = config.image_mean is not None if config.do_normalize is None else config.do_normalize
-    std = _per_channel(config.image_std, fallback.std) if normalizes else (1.0,)
-    if 0 in std:
-        raise LoadError("preprocessor_config.json: image_std holds a zero")
-    return Recipe(
-        resize=resize if config.do_resize else None,
-        crop=crop,
-        rounds_down=True,
-        resample=config.resample,
-        scale=config.rescale_factor if config.do_rescale else 1.0,
-        mean=_per_channel(config.image_mean, fallback.mean) if normalizes else (0.0,),
-        std=std,
-        bgr=config.do_flip_channel_order,
-    )
-
-
-def _sides(value: int | _Sides | None, key: str) -> int | Size | None:
-    if not isinstance(value, _Sides):
-        return value
-    if value.width and value.height:
-        return (value.width, value.height)
-    if value.shortest_edge is None:
-        raise LoadError(f"preprocessor_config.json: {key} needs shortest_edge, or height and width")
-    return value.shortest_edge
-
-
-def _per_channel(value: float | tuple[float, ...] | None, default: tuple[float, ...]) -> tuple[float, ...]:
-    if value is None:
-        return default
-    return value if isinstance(value, tuple) else (value,)
 
 
 def decode_image(data: bytes, max_pixels: int) -> Image.Image:
@@ -160,11 +86,11 @@ def fitted(image: Image.Image, recipe: Recipe) -> Image.Image:
     if isinstance(size, int):
         shorter = min(image.size)
         size = (size * image.width // shorter, size * image.height // shorter)
+    elif recipe.covers:
+        ratio = min(image.width / size[0], image.height / size[1])
+        size = (round(image.width / ratio), round(image.height / ratio))
     crop = recipe.crop or size
-    left, top = (
-        (side - kept) // 2 if recipe.rounds_down else round((side - kept) / 2)
-        for side, kept in zip(size, crop, strict=True)
-    )
+    left, top = (_margin(side - kept, recipe) for side, kept in zip(size, crop, strict=True))
     # Only the part that is kept gets resized: a strip of 1x60000 pixels would otherwise grow to gigabytes.
     x0, y0, x1, y1 = max(left, 0), max(top, 0), min(left + crop[0], size[0]), min(top + crop[1], size[1])
     width, height = image.size
@@ -173,10 +99,16 @@ def fitted(image: Image.Image, recipe: Recipe) -> Image.Image:
     return part.crop((left - x0, top - y0, left - x0 + crop[0], top - y0 + crop[1]))
 
 
+def _margin(spare: int, recipe: Recipe) -> int:
+    if recipe.rounds_down:
+        return spare // 2
+    return round(spare / 2) if spare > 0 else -(-spare // 2)
+
+
 def normalised(pixels: NDArray[Any], recipe: Recipe) -> NDArray[Any]:
     """For pixels whose last axis is the channel."""
     values = pixels.astype(np.float32)
     values *= np.float32(recipe.scale)
-    values -= np.array(recipe.mean, np.float32)
+    values -= np.array(recipe.mean, np.float32) - np.float32(recipe.offset)
     values /= np.array(recipe.std, np.float32)
     return values

@@ -1,116 +1,196 @@
 """The built-in `text_embedder`: a text in, one vector out."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import tokenizers
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from edge.errors import LoadError
 from edge.handler import BadInput
 from edge.repository.spec import ModelSpec
-from edge.runtime.handlers import sidecars
+from edge.runtime.handlers.sentence_config import SentenceConfig
+from edge.runtime.handlers.sentence_layers import POOLINGS, unit_length
+from edge.runtime.handlers.sidecars import Sidecars, read_options
+from edge.runtime.handlers.tokenization import NO_LIMIT, Tokenizer, read_tokenizer_config
 from edge.runtime.model import Arrays, Model, RunFailure
 from edge.tensors import Signature, TensorSpec, numpy_dtype
 
-_INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids")
-#: These number their positions from 2, so two of their position embeddings are never a token's.
-_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
-#: transformers writes 1e30 as `model_max_length` when it knows no limit.
-_NO_LIMIT = 1_000_000
+_INPUT_NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+#: These number their positions from the one after the padding token's number, which is 1.
+_OFFSET_POSITIONS = (
+    "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text", "longformer",
+    "mpnet", "xmod",
+)  # fmt: skip
+#: The longest text that is taken when nothing gives the model's limit.
+_ASSUMED_TOKENS = 512
+#: Outputs that are the finished vector of a text.
+_FINISHED_OUTPUTS = ("sentence_embedding", "text_embeds")
+_SCORES = re.compile("logit|score|prob|label", re.IGNORECASE)
+_VECTORS = re.compile("embed|hidden", re.IGNORECASE)
+_SCORING_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice")
 _SENTENCE = "The quick brown fox jumps over the lazy dog. "
 
-Pooling = Literal["mean", "cls"]
+Pooling = Literal["mean", "cls", "max", "lasttoken", "weightedmean", "mean_sqrt_len_tokens"]
 
 
 class _Options(Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
-    max_tokens: Annotated[int, Meta(ge=4, le=_NO_LIMIT)] | None = None
+    max_tokens: Annotated[int, Meta(ge=4, le=NO_LIMIT)] | None = None
     pooling: Pooling | None = None
-    normalize: bool = True
+    normalize: bool | None = None
 
 
 class _Config(Struct, frozen=True):
-    """What is used of `config.json`, `tokenizer_config.json` and `sentence_bert_config.json`."""
+    """What is used of `config.json`. Its other keys shaped the graph."""
 
     model_type: str = ""
+    architectures: list[str] | None = None
     max_position_embeddings: int | None = None
+    n_positions: int | None = None
     pad_token_id: int | None = None
-    model_max_length: float | None = None
-    max_seq_length: int | None = None
-    do_lower_case: bool | None = None
+    vocab_size: int | None = None
+
+    @property
+    def first_position(self) -> int:
+        if self.model_type not in _OFFSET_POSITIONS:
+            return 0
+        return 2 if self.pad_token_id is None else self.pad_token_id + 1
+
+    @property
+    def limit(self) -> int | None:
+        positions = self.max_position_embeddings or self.n_positions or 0
+        return positions - self.first_position if positions > self.first_position else None
 
 
 class TextEmbedder:
+    """Tokenises, pools and projects as sentence-transformers does for the files beside the model."""
+
     def __init__(self, spec: ModelSpec, model: Model) -> None:
-        options = sidecars.read_options(spec, _Options)
-        config, tokenizer_config, sentence_config = (
-            sidecars.read_json(spec, name, _Config) or _Config()
-            for name in ("config.json", "tokenizer_config.json", "sentence_bert_config.json")
-        )
+        options = read_options(spec, _Options)
         self._inputs = _text_inputs(model.signature)
         self._fixed_length = max((self._inputs["input_ids"].shape or (-1,))[-1], 0)
         if self._fixed_length and "attention_mask" not in self._inputs:
             raise LoadError("text_embedder needs an attention_mask input to fill this model's fixed length")
-        self._output = _embedding_output(model.signature, pooled=options.pooling is None)
-        self._pooling = options.pooling or _trained_pooling(spec)
-        self._normalize = options.normalize
-        self._lower_case = bool(sentence_config.do_lower_case)
-        self._pad_id = config.pad_token_id or 0
-        limit = options.max_tokens or sentence_config.max_seq_length or _position_limit(config, tokenizer_config)
-        self._max_tokens = min(limit, self._fixed_length or limit)
-        self._encode = _encoder(spec, self._max_tokens)
+        self._sentence = sentence = SentenceConfig(Sidecars.of(spec))
+        files = sentence.transformer_files
+        self._config = config = files.read_json("config.json", _Config) or _Config()
+        saved = read_tokenizer_config(files, sentence.tokenizer_overrides or {})
+
+        trained = sentence.max_tokens or min(filter(None, (config.limit, saved.limit)), default=None)
+        limit = min(filter(None, (options.max_tokens or trained, self._fixed_length)), default=None)
+        self._knows_limit, self._max_tokens = limit is not None, limit or _ASSUMED_TOKENS
+        # One token more shows that a text is too long.
+        cut_at = self._max_tokens + (not self._knows_limit)
+        self._tokenizer = Tokenizer(files, saved, cut_at, model_type=config.model_type, vocab_size=config.vocab_size)
+        self._normalize = not sentence.length_matters if options.normalize is None else options.normalize
+
+        self._pads_left = False
+        self._output, shape = _embedding_output(self._output_shapes(model), config, options, sentence)
+        self._prompt_tokens = 0 if not sentence.prompt or sentence.pools_prompt else self._count_prompt()
+        self._poolings: tuple[str, ...] = ()
+        if len(shape) == 2:
+            self._poolings = (options.pooling,) if options.pooling else sentence.poolings()
+            self._layers = sentence.layers(shape[1] * len(self._poolings)) if self._poolings else []
+            if not self._poolings:
+                raise LoadError(
+                    "no file says how this model's tokens are pooled: add its 1_Pooling/config.json, or set "
+                    f"`pooling` under handlerOptions to one of {', '.join(POOLINGS)}"
+                )
+        elif self._prompt_tokens:
+            raise LoadError(f"include_prompt is false, but output {self._output!r} is pooled with the prompt in it")
+        else:
+            self._layers = sentence.missing_layers(self._output, shape[0])
+            # Such a graph may take the last position for the last token.
+            self._pads_left = saved.padding_side == "left"
         self._pads = bool(model.batching.size) and "attention_mask" in self._inputs and self._padding_is_masked(model)
 
     def sample(self) -> bytes:
         """Long enough to be cut, so that a limit above the model's own is found at load."""
+        if not self._knows_limit:
+            return _SENTENCE.encode()
         return (_SENTENCE * (min(self._max_tokens, 2048) // 8 + 1)).encode()
 
     def preprocess(self, data: bytes) -> Arrays:
+        if data.startswith((b"\xff\xfe", b"\xfe\xff")) or (len(data) > 1 and data[:2].count(0) == 1):
+            raise BadInput("the text is UTF-16; send it as UTF-8")
         try:
             text = data.decode("utf-8-sig").strip()
         except UnicodeDecodeError as error:
             raise BadInput(f"the text is not UTF-8, at byte {error.start + len(data) - len(error.object)}") from None
-        encoding = self._tokens(text.lower() if self._lower_case else text)
-        if not encoding.ids:
-            raise BadInput("the text has no tokens")
+        encoding = self._encode(text)
         count = len(encoding.ids)
+        if count <= self._prompt_tokens:
+            raise BadInput("the text has no tokens")
+        if count > self._max_tokens:
+            raise BadInput(
+                f"the text has over {self._max_tokens} tokens, and no file gives this model's limit; "
+                "send less, or set maxTokens under handlerOptions"
+            )
         return self._arrays(encoding, min(_bucket(count), self._max_tokens) if self._pads else count)
 
     def postprocess(self, outputs: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
-        vectors: NDArray[Any] = outputs[self._output][0].astype(np.float32)
-        if vectors.ndim == 2:
-            vectors = vectors[0] if self._pooling == "cls" else vectors[: outputs["_tokens"]].mean(axis=0)
-        return vectors / max(np.linalg.norm(vectors), np.float32(1e-12)) if self._normalize else vectors
+        vector: NDArray[Any] = outputs[self._output][0].astype(np.float32)
+        if self._poolings:
+            first, end = self._prompt_tokens, int(outputs["_tokens"])
+            positions = np.arange(first + 1, end + 1, dtype=np.float32)
+            vector = np.concatenate([POOLINGS[mode](vector[first:end], positions) for mode in self._poolings])
+        for layer in self._layers:
+            vector = layer(vector)
+        vector = vector[: self._sentence.kept_width]
+        return unit_length(vector) if self._normalize else vector
 
-    def _tokens(self, text: str) -> Any:
-        # The tokenizer may read all of a text before it truncates, and megabytes take it seconds.
-        size = 16 * self._max_tokens
-        while 2 * size < len(text) and len(self._encode(text[:size]).ids) < self._max_tokens:
-            size *= 8
-        # Twice what fills the limit, so that the cut falls in no word that is kept.
-        return self._encode(text[: 2 * size])
+    def _encode(self, text: str) -> Any:
+        text = self._sentence.prompt + text
+        return self._tokenizer.encode(text.lower() if self._sentence.lower_case else text)
+
+    def _count_prompt(self) -> int:
+        """The tokens before the text's own."""
+        ids = list(self._encode("").ids)
+        return len(ids) - bool(ids and ids[-1] in self._tokenizer.special_ids)
 
     def _arrays(self, encoding: Any, length: int) -> Arrays:
-        count = len(encoding.ids)
-        columns = {"input_ids": encoding.ids, "attention_mask": 1, "token_type_ids": encoding.type_ids}
+        count, length = len(encoding.ids), self._fixed_length or length
+        columns = {
+            "input_ids": encoding.ids,
+            "attention_mask": 1,
+            "token_type_ids": encoding.type_ids,
+            "position_ids": np.arange(count) + self._config.first_position,
+        }
+        start = length - count if self._pads_left else 0
         arrays: Arrays = {"_tokens": np.array(count)}
         for name, spec in self._inputs.items():
-            filler = self._pad_id if name == "input_ids" else 0
-            arrays[name] = np.full((1, self._fixed_length or length), filler, numpy_dtype(spec.datatype))
-            arrays[name][0, :count] = columns[name]
+            filler = (self._config.pad_token_id or 0) if name == "input_ids" else 0
+            arrays[name] = np.full((1, length), filler, numpy_dtype(spec.datatype))
+            arrays[name][0, start : start + count] = columns[name]
         return arrays
+
+    def _run(self, model: Model, encoding: Any, length: int) -> Arrays:
+        arrays = self._arrays(encoding, length)
+        return model.run({name: arrays[name] for name in self._inputs})
+
+    def _output_shapes(self, model: Model) -> dict[str, tuple[int, ...]]:
+        """The shape of each float output for one text, without the batch axis; -1 is the number of tokens."""
+        runs = []
+        for encoding in map(self._encode, ("Yes", _SENTENCE)):
+            runs.append((self._fixed_length or len(encoding.ids), self._run(model, encoding, len(encoding.ids))))
+        shapes = {}
+        for spec in model.signature.outputs:
+            short, long = (outputs[spec.name].shape for _, outputs in runs)
+            by_token = (short[1:2], long[1:2]) == tuple((length,) for length, _ in runs)
+            if "FP" in spec.datatype or spec.datatype == "BF16":
+                is_token_axis = by_token and (len(long) > 2 or short != long)
+                shapes[spec.name] = (-1, *long[2:]) if is_token_axis else long[1:]
+        return shapes
 
     def _padding_is_masked(self, model: Model) -> bool:
         """An `attention_mask` input is no proof that the graph heeds it everywhere."""
-        for text in ("Yes.", _SENTENCE):
-            encoding = self._encode(text)
-            vectors = []
-            for length in (len(encoding.ids), min(len(encoding.ids) + 24, self._max_tokens)):
-                arrays = self._arrays(encoding, length)
+        for encoding in map(self._encode, ("Yes.", _SENTENCE)):
+            count, vectors = len(encoding.ids), []
+            for length in (count, min(count + 24, self._max_tokens)):
                 try:
-                    vectors.append(self.postprocess(arrays | model.run({name: arrays[name] for name in self._inputs})))
+                    vectors.append(self.postprocess(self._run(model, encoding, length) | {"_tokens": np.array(count)}))
                 except RunFailure as failure:
                     if failure.kind == "fatal":
                         raise
@@ -130,57 +210,32 @@ def _text_inputs(signature: Signature) -> dict[str, TensorSpec]:
     inputs = {spec.name: spec for spec in signature.inputs if not spec.optional}
     if "input_ids" not in inputs or not inputs.keys() <= set(_INPUT_NAMES):
         raise LoadError(
-            f"text_embedder feeds input_ids, and may feed attention_mask and token_type_ids; found {list(inputs)}"
+            f"text_embedder feeds input_ids, and may feed {', '.join(_INPUT_NAMES[1:])}; found {list(inputs)}"
         )
     return inputs
 
 
-def _embedding_output(signature: Signature, *, pooled: bool) -> str:
-    ranks = {spec.name: len(spec.shape) if spec.shape is not None else 3 for spec in signature.outputs}
-    if pooled and "sentence_embedding" in ranks:
-        return "sentence_embedding"
-    # Token vectors come first, because BERT's `pooler_output` is no sentence embedding.
-    for rank in (3, 2) if pooled else (3,):
-        for name in ranks:
-            if ranks[name] == rank:
-                return name
-    raise LoadError(f"text_embedder needs an output of [batch, tokens, size] to pool; found {list(ranks)}")
-
-
-def _trained_pooling(spec: ModelSpec) -> Pooling:
-    config = sidecars.read_json(spec, "1_Pooling/config.json", dict[str, Any]) or {}
-    modes = [key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]]
-    modes = modes or [config.get("pooling_mode") or "mean"]
-    if modes in (["mean_tokens"], ["mean"]):
-        return "mean"
-    if modes in (["cls_token"], ["cls"]):
-        return "cls"
-    raise LoadError(f"1_Pooling/config.json asks for {modes}; text_embedder pools by mean or by the first token")
-
-
-def _position_limit(config: _Config, tokenizer_config: _Config) -> int:
-    # The truncation saved in tokenizer.json is whatever its last user set (128 for all-MiniLM-L6-v2), so it is ignored.
-    positions = config.max_position_embeddings
-    if positions and config.model_type in _OFFSET_POSITIONS:
-        positions -= 2
-    limits = [limit for limit in (positions, tokenizer_config.model_max_length) if limit and 0 < limit < _NO_LIMIT]
-    return int(min(limits, default=512))
-
-
-def _encoder(spec: ModelSpec, max_tokens: int) -> Callable[[str], Any]:
-    path = sidecars.find(spec, "tokenizer.json")
-    if path is None:
-        raise LoadError("text_embedder needs tokenizer.json in the model's folder")
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        if hasattr(tokenizer, "compile"):  # tokenizers 1.0
-            tokenizer.padding = None
-            tokenizer.truncation = tokenizers.Truncation(max_tokens)
-            tokenizer = tokenizer.compile()
-        else:
-            tokenizer.no_padding()
-            tokenizer.enable_truncation(max_tokens)
-    except Exception as error:  # Before 1.0, tokenizers raises the base class.
-        raise LoadError(f"tokenizer.json cannot be used: {str(error).replace(f'{path.parent}/', '')}") from error
-    encode: Callable[[str], Any] = tokenizer.encode
-    return encode
+def _embedding_output(
+    shapes: dict[str, tuple[int, ...]], config: _Config, options: _Options, sentence: SentenceConfig
+) -> tuple[str, tuple[int, ...]]:
+    """The output that holds a text's vector or its tokens' vectors, and its shape from `_output_shapes`."""
+    head = next((name for name in config.architectures or () if name.endswith(_SCORING_HEADS)), None)
+    names = [
+        name
+        for name, shape in shapes.items()
+        if shape and shape[-1] > 1 and (_VECTORS.search(name) or not (head or _SCORES.search(name)))
+    ]
+    tokens = [name for name in names if shapes[name][:-1] == (-1,)]
+    tokens.sort(key=lambda name: name not in ("last_hidden_state", "token_embeddings"))
+    pooled = [] if options.pooling else [name for name in names if len(shapes[name]) == 1]
+    # BERT's `pooler_output` is trained for another task, and is never what a pooling file describes.
+    others = (name for name in pooled if name != "pooler_output" or not sentence.poolings())
+    chosen = next(iter([name for name in pooled if name in _FINISHED_OUTPUTS] + tokens), None) or next(others, None)
+    if chosen is None:
+        found = ", ".join(f"{name!r} {['batch', *shape]}" for name, shape in shapes.items()).replace("'batch'", "batch")
+        wanted = "[batch, tokens, size]" + ("" if options.pooling else " or [batch, size]")
+        raise LoadError(
+            f"text_embedder needs an output of embeddings, {wanted}; the model gives {found or 'no floats'}"
+            + (f", and config.json says that it is a {head}" if head else "")
+        )
+    return chosen, shapes[chosen]

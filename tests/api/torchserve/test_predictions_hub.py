@@ -42,7 +42,7 @@ def test_sentences_match_a_reference_pipeline(tmp_path):
     folder.mkdir()
     for name in ("onnx/model.onnx", "tokenizer.json", "tokenizer_config.json", "config.json"):
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder / Path(name).name)
-    (folder / "model-config.yaml").write_text("handler: text_embedder")
+    (folder / "model-config.yaml").write_text("handler: text_embedder\nhandlerOptions: {pooling: mean}")
 
     with Server(folder) as server, ThreadPoolExecutor(len(TEXTS)) as threads:
         apart = list(threads.map(lambda text: server.client.post("/predictions/minilm", content=text).json(), TEXTS))

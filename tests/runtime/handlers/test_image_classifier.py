@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import random
 
 import numpy as np
@@ -9,11 +10,15 @@ import pytest
 from PIL import Image
 
 from edge.errors import BadRequest, LoadError
+from edge.runtime.handlers.labels import read_labels
+from edge.runtime.handlers.sidecars import Sidecars
+from edge.tensors import TensorSpec
 from tests.support import graphs
 from tests.support.graphs import node, value
 from tests.support.handled import Handled
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+CLIP_MEAN, CLIP_STD = np.array([0.48145466, 0.4578275, 0.40821073]), np.array([0.26862954, 0.26130258, 0.27577711])
 UNSCALED = {"preprocessor_config.json": {"size": 8, "do_rescale": False, "do_normalize": False}}
 
 
@@ -71,7 +76,7 @@ def seen(model, file):
         ),
         (
             {"feature_extractor_type": "CLIPFeatureExtractor", "size": 64, "crop_size": 64},
-            (88, 64), 2, (12, 0, 76, 64), 0, 1,
+            (88, 64), 3, (12, 0, 76, 64), CLIP_MEAN, CLIP_STD,
         ),
         ({"do_resize": False, "crop_size": 400}, (413, 300), 2, (6, -50, 406, 350), 0, 1),
     ],
@@ -106,7 +111,10 @@ def test_a_graph_that_ends_in_softmax_gets_no_second_one(classifier):
         {"index_to_name.json": {"0": "red", "1": "green", "2": "blue"}, "config.json": {"id2label": {"0": "no"}}},
         {"index_to_name.json": {"0": ["n0", "red"], "1": ["n1", "green"], "2": ["n2", "blue"]}},
         {"index_to_name.json": {"object_type_names": ["red", "green", "blue"]}},
+        {"index_to_name.json": ["red", "green", "blue"]},
         {"config.json": {"id2label": {"0": "red", "1": "green", "2": "blue"}}},
+        {"config.json": {"label_names": ["red", "green", "blue"]}},
+        {"config.json": {"label_names": {"2": "blue", "0": "red", "1": "green"}}},
     ],
 )
 def test_labels_come_from_the_files_beside_the_model(classifier, files):
@@ -114,6 +122,108 @@ def test_labels_come_from_the_files_beside_the_model(classifier, files):
     replies = model.post(encoded(plain("blue")), encoded(plain("red"), "JPEG"))
     assert [list(reply) for reply in replies] == [["blue"], ["red"]]
     assert model.run_shapes() == [(2, 3, 224, 224)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", ["index_to_name.json", "config.json"])
+def test_labels_are_read_as_any_editor_saves_them(classifier, name, encoding):
+    table = {"0": "rouge", "1": "vert", "2": "bleu é"}
+    text = json.dumps({"id2label": table} if name == "config.json" else table, indent=2, ensure_ascii=False)
+    model = classifier({name: f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding)}, topK=1)
+    assert list(model.post(encoded(plain("blue")))[0]) == ["bleu é"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "labels"),
+    [
+        (["", "red", "", "green ", "blue", ""], ["red", "green", "blue"]),
+        (["red", "", "blue", ""], ["red", "1", "blue"]),
+        (["background", "red", "green", "blue"], None),
+        (["red", "green"], None),
+    ],
+)
+def test_the_lines_of_a_label_file_never_shift_the_labels(tmp_path, lines, labels):
+    arguments = Sidecars([tmp_path]), TensorSpec("y", "FP32", (-1, 3), classes=tuple(lines)), 3
+    if labels:
+        assert read_labels(*arguments) == labels
+    else:
+        with pytest.raises(LoadError, match=f"has {len(lines)} labels; expected one for each of 3 classes"):
+            read_labels(*arguments)
+
+
+MOBILEVIT = {"feature_extractor_type": "MobileViTFeatureExtractor", "size": 36, "crop_size": 32}
+EFFICIENTNET = {"size": 32, "include_top": True, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+
+
+@pytest.mark.parametrize(
+    ("config", "means"),
+    [
+        (MOBILEVIT | {"do_flip_channels": True}, [0, 0, 1]),
+        (MOBILEVIT | {"do_flip_channel_order": True}, [0, 0, 1]),
+        ({"size": 32, "do_flip_channels": True}, [0, 0, 1]),
+        (EFFICIENTNET | {"image_processor_type": "EfficientNetImageProcessor"}, [2, -2, -2]),
+        (EFFICIENTNET, [2, -2, -2]),
+    ],
+)
+def test_a_red_image_reaches_the_graph_as_it_did_in_training(classifier, config, means):
+    pixels = seen(classifier({"preprocessor_config.json": config}), encoded(plain("red")))
+    assert pixels.mean(axis=(0, 1)) == pytest.approx(means, abs=1e-5)
+
+
+def test_a_timm_graph_of_the_test_size_gets_the_test_crop(classifier):
+    sizes = {"input_size": [3, 16, 16], "crop_pct": 0.5, "test_input_size": [3, 30, 30], "test_crop_pct": 1.0}
+    files = {"config.json": {"pretrained_cfg": sizes | {"mean": [0], "std": [1]}}}
+    pixels = seen(classifier(files, channel_means(("n", 3, 30, 30))), encoded(photo(30, 30)))
+    assert np.abs(pixels * 255 - np.asarray(photo(30, 30))).max() < 0.01
+
+
+def constant_scores(logits, last):
+    nodes = [
+        node("ReduceMean", ["x"], ["mean"], axes=(1, 2, 3), keepdims=1),
+        node("Flatten", ["mean"], ["column"]),
+        node("Mul", ["column", "zero"], ["zeros"]),
+        node("Add", ["zeros", "logits"], ["raw"]),
+        node(last, ["raw"], ["scores"]),
+        node("Identity", ["scores"], ["y"]),
+    ]
+    inputs, outputs = [value("x", ("n", 3, 8, 8))], [value("y", ["n", len(logits)])]
+    return graphs.build(nodes, inputs, outputs, zero=0.0, logits=np.array(logits, np.float32))
+
+
+@pytest.mark.parametrize(
+    ("problem_type", "logits", "last", "scores"),
+    [
+        ("multi_label_classification", [5, 5, -5], "Identity", [0.993, 0.993, 0.007]),
+        ("multi_label_classification", [5, 5, -5], "Sigmoid", [0.993, 0.993, 0.007]),
+        ("multi_label_classification", [1, 0, 0], "Identity", [0.731, 0.5, 0.5]),
+        ("single_label_classification", [5, 5, -5], "Identity", [0.5, 0.5, 0]),
+        (None, [5, 5, -5], "Sigmoid", [0.993, 0.993, 0.007]),
+        (None, [5], "Identity", [0.993]),
+        ("regression", [5, 4, -5], "Identity", [5, 4, -5]),
+    ],
+)
+def test_scores_follow_the_problem_type_and_are_never_squashed_twice(classifier, problem_type, logits, last, scores):
+    config = {"problem_type": problem_type, "id2label": dict(enumerate("abc"[: len(logits)]))}
+    (reply,) = classifier({"config.json": config}, constant_scores(logits, last)).post(encoded(plain("red")))
+    assert reply == pytest.approx(dict(zip("abc", scores, strict=False)), abs=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"image_processor_type": "PerceiverImageProcessor"}, "PerceiverImageProcessor"),
+        ({"auto_map": {"AutoImageProcessor": "own.Processor"}}, "auto_map"),
+        ({"image_processor_type": "ViTImageProcessor", "do_sharpen": True}, "do_sharpen"),
+        ({"do_pad": True, "pad_size": {"height": 64, "width": 64}}, "pad_size"),
+        ({"size": {"shortest_edge": 32, "longest_edge": 40}, "crop_size": 32}, "longest_edge"),
+        ({"mean": [0.5] * 3}, "'mean'"),
+        ({"image_mean": 0, "image_std": 0}, "zero"),
+        (MOBILEVIT | {"do_flip_channels": False}, "do_flip_channels"),
+    ],
+)
+def test_a_step_that_cannot_be_applied_fails_the_load_by_name(classifier, keys, named):
+    with pytest.raises(LoadError, match=f"preprocessor_config.json.*{named}"):
+        classifier({"preprocessor_config.json": {"size": 32} | keys})
 
 
 def test_repeated_labels_do_not_collide(classifier):
@@ -199,6 +309,13 @@ def test_a_channels_last_byte_model_gets_raw_pixels_of_its_own_size(classifier):
         ({"files": {"index_to_name.json": {"0": "a", "1": "b"}}}, "has 2 labels"),
         ({"files": {"index_to_name.json": "{"}}, "index_to_name.json"),
         ({"files": {"preprocessor_config.json": {"size": "big"}}}, r"preprocessor_config.json.*\$.size"),
+        ({"files": {"index_to_name.json": '["é", "b", "c"]'.encode("cp1252")}}, "save the file as UTF-8"),
+        ({"files": {"index_to_name.json": {"1": "a", "2": "b", "3": "c"}}}, "none for class 0"),
+        ({"files": {"Index_To_Name.JSON": "{}"}}, "'Index_To_Name.JSON' is not read.*index_to_name.json"),
+        ({"files": {"index_to_name.json.txt": "{}"}}, "'index_to_name.json.txt' is not read"),
+        ({"files": {"config.json": {"pretrained_cfg": {"crop_mode": "border"}}}}, "crop_mode"),
+        ({"files": {"config.json": {"problem_type": "ranking"}}}, "problem_type"),
+        ({"graph": constant_scores([5], "Identity")}, "one that has a label"),
         ({"top_k": 3}, "takes topK, maxPixels"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from edge.errors import BadRequest, LoadError
 from tests.support import graphs
@@ -28,6 +29,12 @@ TOKENIZER = {
         "vocab": {word: index for index, word in enumerate(WORDS)},
     },
 }  # fmt: skip
+USUAL_FILES = {
+    "tokenizer.json": TOKENIZER,
+    "tokenizer_config.json": {"model_max_length": 512},
+    "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
+}
+UNPOOLED = {"1_Pooling/config.json": None}
 
 
 def encoder(length="length", *, heeds_mask=True, positions=600):
@@ -56,7 +63,8 @@ def expected(text, limit=512, pool=lambda hidden: hidden.mean(axis=0), normalize
 @pytest.fixture
 def embedder(tmp_path):
     def load(files=None, graph=None, run_rows=32, **options):
-        files = {"tokenizer.json": TOKENIZER, **(files or {})}
+        files = USUAL_FILES | (files or {})
+        files = {name: content for name, content in files.items() if content is not None}
         return Handled(tmp_path, graph or encoder(), "text_embedder", files, run_rows=run_rows, handler_options=options)
 
     return load
@@ -118,6 +126,94 @@ def test_pooling_and_normalisation_follow_the_model_and_the_options(embedder):
     assert embedder(files, pooling="mean", normalize=False).post(b"a b") == [expected("a b", normalize=False)]
 
 
+@pytest.mark.parametrize(
+    ("pooling", "pool"), [("max", lambda hidden: hidden.max(axis=0)), ("lasttoken", lambda hidden: hidden[-1])]
+)
+def test_padding_is_never_pooled(embedder, pooling, pool):
+    model = embedder(UNPOOLED, pooling=pooling)
+    assert model.post(b"a b", b"c") == [expected("a b", pool=pool), expected("c", pool=pool)]
+    assert model.run_shapes() == [(2, 16)]
+
+
+def constant(name, vector, *, by_token=False):
+    """Gives `vector` for the text, or for each of its tokens."""
+    nodes = [
+        node("Identity", ["input_ids"], ["ids"])
+        if by_token
+        else node("Gather", ["input_ids", "zero"], ["ids"], axis=1),
+        node("Gather", ["table", "ids"], [name]),
+    ]
+    output = value(name, ["n", *["t"] * by_token, *np.shape(vector)])
+    table = np.array([vector] * len(WORDS), np.float32)
+    return graphs.build(nodes, [value("input_ids", ["n", "t"], "INT64")], [output], table=table, zero=0)
+
+
+def listed(*kinds):
+    return [
+        {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
+        for index, kind in enumerate(kinds)
+    ]
+
+
+def dense(rows=((0, 3, 0, 0), (0, 4, 0, 0)), **keys):
+    weight = np.array(rows, np.float32)
+    config = {"in_features": weight.shape[1], "out_features": len(weight), "bias": False}
+    return {
+        "modules.json": listed("Transformer", "Pooling", "Dense"),
+        "2_Dense/config.json": config | {"activation_function": "torch.nn.modules.linear.Identity"} | keys,
+        "2_Dense/model.safetensors": safetensors.numpy.save({"linear.weight": weight}),
+    }
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        constant("last_hidden_state", [0, 1, 0, 0], by_token=True),
+        constant("sentence_embedding", [0, 1, 0, 0]),
+        constant("sentence_embedding", [3, 4]),
+    ],
+    ids=["tokens", "pooled", "whole"],
+)
+def test_a_dense_module_is_applied_exactly_once(embedder, graph):
+    assert embedder(dense(), graph).post(b"a b") == [pytest.approx([0.6, 0.8])]
+
+
+@pytest.mark.parametrize(("model_type", "positions"), [("bert", [0, 1, 2]), ("xlm-roberta", [2, 3, 4])])
+def test_positions_are_numbered_as_the_architecture_numbers_them(embedder, model_type, positions):
+    graph = encoder()
+    graph.graph.input.append(value("position_ids", ["n", "length"], "INT64"))
+    model = embedder({"config.json": {"model_type": model_type}}, graph, run_rows=0)
+    model.post(b"a")
+    assert model.runs[0]["position_ids"].tolist() == [positions]
+
+
+def vocabulary(words, encoding="utf-8", line_end="\n"):
+    return {"tokenizer.json": None, "vocab.txt": line_end.join([*words, "", ""]).encode(encoding)}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_vocabulary_is_tokenizer_enough_however_it_was_saved(embedder, encoding):
+    assert embedder(vocabulary(WORDS, encoding, "\r\n")).post(b"A c") == [expected("a c")]
+
+
+def test_a_long_text_keeps_its_end_where_the_tokenizer_cuts_on_the_left(embedder):
+    model = embedder({"tokenizer_config.json": {"truncation_side": "left"}}, maxTokens=5)
+    assert model.post(b"a " * 50_000 + b"b c b") == [expected("b c b")]
+
+
+def test_no_text_is_cut_at_a_limit_that_no_file_gives(embedder):
+    fits, too_long = embedder({"tokenizer_config.json": None}).post(b"a " * 510, b"a " * 511)
+    assert fits == expected("a " * 510)
+    assert isinstance(too_long, BadRequest)
+    assert "set maxTokens" in str(too_long)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_text_in_utf_16_is_refused_by_that_name(embedder, encoding):
+    (reply,) = embedder().post("a b".encode(encoding))
+    assert (type(reply), str(reply)) == (BadRequest, "the text is UTF-16; send it as UTF-8")
+
+
 def test_bytes_that_are_not_text_fail_only_their_caller(embedder):
     bad, marked = embedder().post(b"a \xff", b"\xef\xbb\xbfa b\r\n")
     assert (type(bad), str(bad)) == (BadRequest, "the text is not UTF-8, at byte 2")
@@ -130,8 +226,42 @@ def test_bytes_that_are_not_text_fail_only_their_caller(embedder):
         ({"graph": graphs.affine()}, "feeds input_ids"),
         ({"graph": encoder(positions=100)}, "could not answer a sample"),
         ({"files": {"tokenizer.json": "{}"}}, "tokenizer.json cannot be used"),
-        ({"files": {"1_Pooling/config.json": {"pooling_mode_max_tokens": True}}}, "max_tokens"),
-        ({"pooling": "max"}, "handlerOptions"),
+        ({"files": {"1_Pooling/config.json": {"pooling_mode_median": True}}}, "pooling_mode_median"),
+        ({"pooling": "median"}, "handlerOptions"),
+        ({"files": UNPOOLED}, "set `pooling` under handlerOptions"),
+        ({"files": {"tokenizer.json": None}}, "needs tokenizer.json or vocab.txt"),
+        ({"files": vocabulary(["", *WORDS])}, "vocab.txt, line 1: it is blank"),
+        ({"files": vocabulary(WORDS[3:])}, r"lacks '\[UNK\]'"),
+        ({"files": vocabulary(WORDS) | {"config.json": {"model_type": "esm"}}}, "not enough for 'esm'"),
+        ({"files": {"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.T", None]}}}}, "auto_map"),
+        ({"files": {"tokenizer_config.json": {"add_eos_token": True, "eos_token": "c"}}}, "add_eos_token"),
+        ({"files": {"sentence_bert_config.json": {"transformer_task": "fill-mask"}}}, "transformer_task"),
+        ({"files": {"sentence_bert_config.json": {"processing_kwargs": {"text": {}}}}}, "processing_kwargs"),
+        ({"files": {"config_sentence_transformers.json": {"model_type": "SparseEncoder"}}}, "SparseEncoder"),
+        ({"files": {"modules.json": listed("StaticEmbedding")}}, "StaticEmbedding"),
+        ({"files": {"modules.json": listed("Transformer", "WordWeights", "Pooling")}}, "WordWeights"),
+        ({"files": {"modules.json": [{"type": "x", "path": "../other"}]}}, "leaves the model's folder"),
+        ({"files": dense() | {"2_Dense/config.json": None}}, "'2_Dense/config.json' is missing"),
+        ({"files": dense() | {"2_Dense/model.safetensors": None}}, "'2_Dense/model.safetensors' is missing"),
+        ({"files": dense() | {"2_Dense/model.safetensors": b"cut short"}}, "safetensors' cannot be used"),
+        ({"files": dense()}, "'2_Dense' takes 4 values, but is given 6"),
+        ({"files": dense(bias=True)}, "linear.bias"),
+        ({"files": dense(activation_function="torch.nn.Mish")}, "activation_function"),
+        ({"files": dense(module_input_name="token_embeddings")}, "module_input_name"),
+        ({"files": dense(np.eye(2)), "graph": constant("pooled", [1, 0])}, "nothing shows whether output 'pooled'"),
+        ({"graph": constant("output", [7])}, r"needs an output of embeddings.*'output' \[batch, 1\]"),
+        ({"graph": constant("output", 7)}, r"needs an output of embeddings.*'output' \[batch\]"),
+        ({"graph": constant("logits", [0.2, 7, -4])}, "needs an output of embeddings.*'logits'"),
+        ({"graph": constant("logits", [0.2, 7], by_token=True)}, "needs an output of embeddings.*'logits'"),
+        ({"graph": constant("start", 7, by_token=True)}, "needs an output of embeddings.*'start'"),
+        ({"graph": constant("pooler_output", [1, 2])}, "needs an output of embeddings.*'pooler_output'"),
+        (
+            {
+                "graph": constant("y", [1, 2]),
+                "files": {"config.json": {"architectures": ["XForSequenceClassification"]}},
+            },
+            "'y'.*XForSequenceClassification",
+        ),
     ],
 )
 def test_a_model_that_cannot_embed_fails_at_load(embedder, arguments, words):
