@@ -69,6 +69,14 @@ class Reader {
         if (!cursor.take(c)) cursor.expected(what, cursor.at);
     }
 
+    bool take_comma() {
+        if (cursor.next() != ',') return false;
+        cursor.take(',');
+        char next = cursor.next();
+        if (next == '}' || next == ']') cursor.fail("JSON allows no trailing comma before the bracket", cursor.at);
+        return true;
+    }
+
     // Calls `member` for each member of the array or object whose bracket is at the cursor, and counts them.
     template <class Member>
     size_t each(Member member) {
@@ -76,7 +84,7 @@ class Reader {
         size_t count = 0;
         if (cursor.next() != closer) {
             do member(count++);
-            while (cursor.next() == ',' && cursor.take(','));
+            while (take_comma());
         }
         require(closer, closer == '}' ? "',' or '}'" : "',' or ']'");
         return count;
@@ -145,6 +153,9 @@ class Reader {
         has_instances = true;
         if (cursor.next() != '[') cursor.expected("an array of instances", cursor.at);
         if (each([&](size_t) { read_instance(); }) == 0) cursor.fail("\"instances\" is empty", cursor.at - 1);
+        Cursor after = cursor;
+        take_comma();
+        cursor = after;
         require('}', "'}', since \"instances\" is the only key");
     }
 
