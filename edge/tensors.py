@@ -57,6 +57,8 @@ class Signature(Struct, frozen=True):
     shares_rows: bool = False
     #: BYTES inputs are ONNX strings and must be UTF-8. False for a handler, which takes files.
     text_only: bool = True
+    #: The outputs whose first axis counts something other than the request's rows, such as detections.
+    rowless_outputs: tuple[str, ...] = ()
 
 
 def pack_strings(elements: Iterable[bytes]) -> bytes:

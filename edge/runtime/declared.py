@@ -31,7 +31,9 @@ def served_signature(graph: Graph, spec: ModelSpec) -> Signature:
         tensor.reshape is None for tensor in spec.inputs
     )
     shares_rows = dynamic and (bool(spec.declared_batch_size) or (graph.signature.shares_rows and as_in_graph))
-    return Signature(inputs, outputs or graph.signature.outputs, shares_rows)
+    return Signature(
+        inputs, outputs or graph.signature.outputs, shares_rows, rowless_outputs=graph.signature.rowless_outputs
+    )
 
 
 def reshape(array: NDArray[Any], source: Shape, target: Shape) -> NDArray[Any]:

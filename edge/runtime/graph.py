@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from edge.errors import LoadError, quoted
+from edge.runtime.output_rows import outputs_without_rows
 from edge.tensors import Datatype, Signature, TensorSpec
 
 #: By `TensorProto.DataType`.
@@ -69,7 +70,12 @@ def read_graph(path: Path) -> Graph:
     }
     nodes = list(_all_nodes([*graph.node, *(node for function in model.functions for node in function.node)]))
     return Graph(
-        Signature(tuple(inputs), tuple(outputs.values()), shares_rows=len(first_axes) == 1 and None not in first_axes),
+        Signature(
+            tuple(inputs),
+            tuple(outputs.values()),
+            shares_rows=len(first_axes) == 1 and None not in first_axes,
+            rowless_outputs=outputs_without_rows(graph),
+        ),
         unservable={name: problem for name, problem in problems.items() if problem},
         weight_files=_weight_files(graph, nodes),
         row_mixing_node=next((node.op_type for node in nodes if node.op_type.startswith("DynamicQuantize")), ""),
