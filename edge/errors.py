@@ -2,6 +2,9 @@
 
 from typing import ClassVar
 
+#: In the message of a handler's failure that no other data would have avoided. `edge check` fails on it.
+HANDLER_MISTAKE = "a mistake in the handler's code"
+
 
 class EdgeError(Exception):
     """A message fit to show a caller: it says what to fix, and holds no traceback and no server path."""
