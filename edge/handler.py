@@ -12,7 +12,7 @@ from msgspec import Struct
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-__all__ = ["BadInput", "Context", "Handler"]
+__all__ = ["BadInput", "Context", "Field", "Form", "Handler"]
 
 
 class BadInput(Exception):
@@ -24,6 +24,42 @@ class Context(Struct, frozen=True, kw_only=True):
     folder: Path
     #: `handlerOptions` of `model-config.yaml`.
     options: Mapping[str, Any] = {}
+
+
+class Field(Struct, frozen=True):
+    """One field of a form."""
+
+    name: str
+    data: bytes
+    #: As the caller gave it, so never a path to trust. None for a field that is no file.
+    filename: str | None = None
+    content_type: str = ""
+
+
+class Form(Struct, frozen=True):
+    """The fields of a request's form, in the order sent. It is empty for a request that is no form."""
+
+    fields: tuple[Field, ...] = ()
+
+    def files(self, name: str) -> list[bytes]:
+        """The contents of every field of that name."""
+        return [field.data for field in self.fields if field.name == name]
+
+    def file(self, name: str) -> bytes:
+        """The contents of the one field of that name. Raises `BadInput` if there are none or several."""
+        found = self.files(name)
+        if len(found) != 1:
+            raise BadInput(f"expected one form field called {name!r}; found {len(found)}")
+        return found[0]
+
+    def text(self, name: str, default: str | None = None) -> str:
+        """Like `file`, as UTF-8 text. `default` stands in for a field that was not sent."""
+        if default is not None and not self.files(name):
+            return default
+        try:
+            return self.file(name).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise BadInput(f"the form field {name!r} is not UTF-8 text") from None
 
 
 class Handler(ABC):
@@ -41,6 +77,9 @@ class Handler(ABC):
         """The model's inputs by name, as numpy arrays of the model's datatypes and shapes, batch axis included.
 
         Any other entry whose name starts with an underscore is handed to `postprocess` unchanged, among the outputs.
+
+        Add a parameter called `form` to get the request's whole `Form` as well. `data` is then empty for a multipart
+        form in which no one field is the data.
         """
 
     @abstractmethod

@@ -37,7 +37,7 @@ def decode_json(body: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
             body, [(spec.name, spec.datatype) for spec in specs], required[0] if len(required) == 1 else -1
         )
     except ValueError as error:
-        raise BadRequest(str(error)) from None
+        raise BadRequest(_explained(error, body)) from None
     tensors, one_row = [], False
     for index, shape, data in given:
         spec = specs[index]
@@ -69,13 +69,15 @@ def _completed(given: Shape, spec: TensorSpec, has_rows: bool) -> tuple[Shape, t
     )
 
 
-def encode_json(outputs: list[Tensor], signature: Signature, form: Form) -> bytes:
-    """`outputs` are all of the model's, in signature order."""
-    by_instance = form.instances is not None and all(tensor.shape[:1] == (form.instances,) for tensor in outputs)
+def encode_json(outputs: list[Tensor], signature: Signature, form: Form, *, is_batched: bool = False) -> bytes:
+    """`outputs` are all of the model's, in signature order. Every output of a batched model has the request's rows."""
+    rowless = () if is_batched else signature.rowless_outputs
+    rows = [() if tensor.name in rowless else tensor.shape[:1] for tensor in outputs]
+    by_instance = form.instances is not None and all(count == (form.instances,) for count in rows)
     keyed = form.named or len(outputs) != 1
     fields = []
-    for tensor, spec in zip(outputs, signature.outputs, strict=True):
-        drops_rows = by_instance or (form.one_row and tensor.shape[:1] == (1,))
+    for tensor, spec, count in zip(outputs, signature.outputs, rows, strict=True):
+        drops_rows = by_instance or (form.one_row and count == (1,))
         shape = tensor.shape[1:] if drops_rows else tensor.shape
         class_keys = _class_keys(spec.classes) if spec.classes and shape[-1:] == (len(spec.classes),) else ()
         fields.append((_key(spec.name) if keyed else b"", tensor.datatype, shape, class_keys, tensor.data))
@@ -101,7 +103,12 @@ def check_json(body: bytes) -> None:
     try:
         bare_json.check(body)
     except ValueError as error:
-        raise BadRequest(f"the body is not valid JSON: {error}") from None
+        raise BadRequest(f"the body is not valid JSON: {_explained(error, body)}") from None
+
+
+def _explained(error: ValueError, body: bytes) -> str:
+    is_wide = body.startswith((b"\xff\xfe", b"\xfe\xff")) or (len(body) > 1 and body[:2].count(0) == 1)
+    return "the text is UTF-16; send JSON as UTF-8" if is_wide else str(error)
 
 
 def wrap_file(data: bytes, signature: Signature) -> tuple[list[Tensor], Form]:

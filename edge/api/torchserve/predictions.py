@@ -77,7 +77,9 @@ def _encode(job: Job, form: Form) -> Reply:
     assert job.facts is not None
     signature = job.facts.signature
     if signature.text_only:
-        body, content_type = encode_json(job.outputs, signature, form), JSON
+        body, content_type = encode_json(job.outputs, signature, form, is_batched=job.facts.batching.size > 0), JSON
     else:
         body, content_type = encode_results(job.outputs, form)
+        # Litestar adds this to every text type.
+        content_type = content_type.removesuffix(b"; charset=utf-8")
     return answer_reply(job, b"content-type: %b\r\n" % content_type, [body])

@@ -15,6 +15,11 @@ from edge.tensors import Signature, TensorSpec, numpy_dtype
 class BrokenContract(Exception):
     """The handler is at fault, and the message is fit to show a caller."""
 
+    def __init__(self, message: str, *, may_be_data: bool = False) -> None:
+        super().__init__(message)
+        #: Other data might have kept the contract.
+        self.may_be_data = may_be_data
+
 
 class Feed(Struct, frozen=True):
     """One file, made ready for the model."""
@@ -60,7 +65,8 @@ def _checked_array(value: object, spec: TensorSpec) -> NDArray[Any]:
         raise BrokenContract(f"{given} as {array.dtype}; the model takes {numpy_dtype(spec.datatype)}")
     if spec.shape is not None:
         if array.ndim != len(spec.shape):
-            raise BrokenContract(f"{given} with shape {list(array.shape)}; the model takes {list(spec.shape)}")
+            message = f"{given} with shape {list(array.shape)}; the model takes {list(spec.shape)}"
+            raise BrokenContract(message, may_be_data=True)
         # Datatype and rank are written in the handler, but sizes usually come from the file.
         if any(wanted not in (-1, size) for size, wanted in zip(array.shape, spec.shape, strict=True)):
             raise BadInput(

@@ -1,5 +1,6 @@
 """Answers a batch of files: preprocess each, run like ones together, postprocess each, and keep failures apart."""
 
+import inspect
 import json
 import sys
 import time
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.errors import HANDLER_MISTAKE, BadRequest
 from edge.handler import BadInput
 from edge.inference import Batching
 from edge.ipc.messages import RowFailure
@@ -18,10 +20,12 @@ from edge.runtime.failures import classify
 from edge.runtime.handlers.feeds import BrokenContract, Feed, checked_feed
 from edge.runtime.model import Arrays, Model, RunFailure
 from edge.tensors import Signature, Tensor, TensorSpec, pack_strings, unpack_strings
+from edge.wire.torchserve_form import FORM_INPUT, decode_form
 
 _DEFAULT_FILES = 32
 _TRACEBACK_INTERVAL_S = 5.0
 _MESSAGE_CHARS = 1000
+_MISTAKE = f" ({HANDLER_MISTAKE})"
 #: These are the front's to deal with: it replaces the worker, or tries fewer files.
 _WHOLE_BATCH = ("fatal", "out_of_memory")
 
@@ -38,14 +42,17 @@ class Steps(Protocol):
 
 
 class HandledModel:
-    signature = Signature(
-        inputs=(TensorSpec("data", "BYTES", (-1,)),),
-        outputs=(TensorSpec("result", "BYTES", (-1,)), TensorSpec("content_type", "BYTES", (-1,))),
-        shares_rows=True,
-        text_only=False,
-    )
+    """A model with its handler around it. Its signature is the handler's: files in, replies out."""
 
     def __init__(self, spec: ModelSpec, model: Model, handler: Steps) -> None:
+        self._takes_form = "form" in list(inspect.signature(handler.preprocess).parameters)[1:]
+        inputs = ("data", FORM_INPUT) if self._takes_form else ("data",)
+        self.signature = Signature(
+            inputs=tuple(TensorSpec(name, "BYTES", (-1,)) for name in inputs),
+            outputs=(TensorSpec("result", "BYTES", (-1,)), TensorSpec("content_type", "BYTES", (-1,))),
+            shares_rows=True,
+            text_only=False,
+        )
         self._name = spec.name
         self._model = model
         self._handler = handler
@@ -63,14 +70,16 @@ class HandledModel:
 
     def answer(self, inputs: list[Tensor]) -> tuple[list[Tensor], tuple[RowFailure, ...]]:
         """Raises `RunFailure` only for a broken device or a lack of memory."""
-        replies, failures = self.answer_files(unpack_strings(inputs[0].data))
+        replies, failures = self.answer_files(*(unpack_strings(tensor.data) for tensor in inputs))
         outputs = [
             Tensor(spec.name, "BYTES", (len(replies),), pack_strings(reply[part] for reply in replies))
             for part, spec in enumerate(self.signature.outputs)
         ]
         return outputs, failures
 
-    def answer_files(self, files: Sequence[bytes]) -> tuple[list[Reply], tuple[RowFailure, ...]]:
+    def answer_files(
+        self, files: Sequence[bytes], forms: Sequence[bytes] = ()
+    ) -> tuple[list[Reply], tuple[RowFailure, ...]]:
         results: dict[int, Reply | RowFailure] = {}
         # A small file can make large tensors, so a request with thousands of them is never preprocessed at once.
         step = self.batching.size or 1
@@ -78,7 +87,9 @@ class HandledModel:
             feeds = {}
             for row, data in enumerate(files[start : start + step], start):
                 try:
-                    feeds[row] = checked_feed(self._handler.preprocess(data), self._model.signature)
+                    feeds[row] = checked_feed(
+                        self._preprocess(data, forms[row] if forms else b""), self._model.signature
+                    )
                 except Exception as error:
                     results[row] = self._failure(row, "preprocess", error)
             for group in self._groups(feeds):
@@ -86,6 +97,13 @@ class HandledModel:
         ordered = [results[row] for row in range(len(files))]
         replies = [(b"", b"") if isinstance(result, RowFailure) else result for result in ordered]
         return replies, tuple(result for result in ordered if isinstance(result, RowFailure))
+
+    def _preprocess(self, data: bytes, encoded_form: bytes) -> object:
+        try:
+            extra = {"form": decode_form(encoded_form, data)} if self._takes_form else {}
+        except BadRequest as error:
+            raise BadInput(str(error)) from None
+        return self._handler.preprocess(data, **extra)
 
     def _groups(self, feeds: dict[int, Feed]) -> Iterator[dict[int, Feed]]:
         filling: dict[object, dict[int, Feed]] = {}
@@ -143,13 +161,17 @@ class HandledModel:
             return RowFailure(row, True, message or "the handler refused the data")
         self._log_traceback(step, error)
         if isinstance(error, BrokenContract):
-            return RowFailure(row, False, f"the handler's {error}")
+            return RowFailure(row, False, f"the handler's {error}{'' if error.may_be_data else _MISTAKE}")
         # These two quote the value that they choke on, so their text may be a caller's, who must not end the worker.
         if not isinstance(error, ValueError | LookupError):
             failure = classify(error)
             if failure.kind in _WHOLE_BATCH:
                 raise failure from error
-        return RowFailure(row, False, f"the handler's {step} raised {type(error).__name__}; see the server's log")
+        # By postprocess, the data has been through the model, and so was of the right kind.
+        blame = _MISTAKE if (step == "postprocess" and not isinstance(error, OSError)) or _is_typo(error) else ""
+        return RowFailure(
+            row, False, f"the handler's {step} raised {type(error).__name__}{blame}; see the server's log"
+        )
 
     def _log_traceback(self, step: str, error: Exception) -> None:
         now = time.monotonic()
@@ -166,18 +188,33 @@ class HandledModel:
         print(f"model {self._name}: {text}", file=sys.stderr, flush=True)
 
 
+def _is_typo(error: Exception) -> bool:
+    if isinstance(error, AttributeError):
+        # A decoder gives None for data that it cannot read, and JSON may hold another type than was expected.
+        is_parsed = type(error.obj) in (dict, list, str, int, float, bool)
+        fits_another = is_parsed and any(hasattr(kind, error.name or "") for kind in (dict, list, str))
+        return error.obj is not None and not fits_another
+    return isinstance(error, NameError | ImportError) or "unexpected keyword argument" in str(error.args[:1])
+
+
 def _encoded(result: object) -> Reply:
     if isinstance(result, bytes | bytearray | memoryview):
         return bytes(result), b"application/octet-stream"
-    if isinstance(result, str):
-        return result.encode(), b"text/plain; charset=utf-8"
-    # The standard library writes NaN as the rest of Edge does; msgspec would write null.
-    return json.dumps(_plain(result), ensure_ascii=False, separators=(",", ":")).encode(), b"application/json"
+    try:
+        if isinstance(result, str):
+            return result.encode(), b"text/plain; charset=utf-8"
+        # The standard library writes NaN as the rest of Edge does; msgspec would write null.
+        return json.dumps(_plain(result), ensure_ascii=False, separators=(",", ":")).encode(), b"application/json"
+    except UnicodeEncodeError as error:
+        raise BrokenContract("postprocess returned text that cannot be written as UTF-8", may_be_data=True) from error
+    except (TypeError, ValueError, RecursionError) as error:
+        cause = "it holds itself, or is nested too deeply" if isinstance(error, RecursionError) else error
+        raise BrokenContract(f"postprocess returned a value that cannot be written as JSON: {cause}") from error
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
+        return _plain(value.tolist()) if value.dtype.hasobject else value.tolist()
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

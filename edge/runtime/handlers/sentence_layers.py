@@ -66,7 +66,7 @@ class Module(Struct, frozen=True):
 
 
 def unit_length(vector: Vector) -> Vector:
-    return vector / max(np.linalg.norm(vector), np.float32(1e-12))
+    return vector / np.float32(max(float(np.linalg.norm(vector)), 1e-12))
 
 
 def widths(files: Sidecars, module: Module) -> tuple[int, int] | None:
@@ -132,7 +132,7 @@ def _weights(files: Sidecars, module: Module, shapes: dict[str, tuple[int, ...]]
             "pytorch_model.bin, which can hold code: save the model again with sentence-transformers"
         )
     try:
-        saved = dict(safetensors.deserialize(path.read_bytes()))
+        saved = dict(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise LoadError(f"{quoted(name)} cannot be used: {error}") from error
     weights = {}

@@ -33,6 +33,21 @@ class Echo(Handler):
     def postprocess(self, outputs):
         return outputs["_data"]
 """
+FIELDS = """
+import numpy as np
+from edge.handler import Handler
+
+class Fields(Handler):
+    def preprocess(self, data, form):
+        fields = [[field.name, field.data.decode(), field.filename] for field in form.fields]
+        reply = {"data": data.decode(), "fields": fields, "threshold": float(form.text("threshold", "0.5"))}
+        if form.files("left"):
+            reply = (form.file("left") + form.file("right")).decode()
+        return {"x": np.zeros((1, 4), np.float32), "_reply": {1} if data == b"set" else reply}
+
+    def postprocess(self, outputs):
+        return outputs["_reply"]
+"""
 FORM = {"content-type": "application/x-www-form-urlencoded"}
 JSON = {"content-type": "application/json"}
 
@@ -47,6 +62,18 @@ def block(language):
     return re.search(f"```{language}\n(.*?)```", DOCS, re.DOTALL)[1]
 
 
+def detector():
+    """`boxes` has a row for each value above 0, and `total` one for each request row."""
+    nodes = [
+        graphs.node("Relu", ["x"], ["kept"]),
+        graphs.node("NonZero", ["kept"], ["places"]),
+        graphs.node("Transpose", ["places"], ["boxes"]),
+        graphs.node("ReduceSum", ["x", "axes"], ["total"], keepdims=0),
+    ]
+    outputs = [graphs.value("boxes", [None, 2], "INT64"), graphs.value("total", [None])]
+    return graphs.build(nodes, [graphs.value("x", [None, 4])], outputs, axes=[1])
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
@@ -56,7 +83,10 @@ def server(tmp_path_factory):
     graphs.save(graphs.sklearn_classifier()[0], root / "iris/model.onnx")
     graphs.save(graphs.sum_and_difference(("n", 1)), root / "lazy/model.onnx")
     write(root / "lazy/model-config.yaml", "minWorkers: 0")
-    for name, config, source in [("readings", block("yaml"), block("python")), ("echo", "handler: handler.py", ECHO)]:
+    graphs.save(detector(), root / "detector/model.onnx")
+    sources = {"readings": block("python"), "echo": ECHO, "fields": FIELDS}
+    for name, source in sources.items():
+        config = block("yaml") if name == "readings" else "handler: handler.py"
         graphs.save(graphs.affine(), root / name / "model.onnx")
         write(root / name / "model-config.yaml", config)
         write(root / name / "handler.py", source)
@@ -135,7 +165,14 @@ def test_invalid_json_is_a_logged_400_that_no_worker_notices(server, model):
         ("affine/9", {}, 404, "Model version: 9 does not exist for model: affine"),
         ("affine", {}, 400, "the end of the text"),
         ("affine", {"json": {}}, 400, "missing 'x'"),
-        ("affine", {"content": png("red")}, 400, "expected a JSON value"),
+        ("affine", {"content": png("red")}, 400, "has no handler"),
+        ("affine", {"content": "3 pumps failed."}, 400, "set `handler` in its model-config.yaml"),
+        ("affine", {"files": {"data": ("cat.jpg", b"\xff\xd8\xff\xe0")}}, 400, "has no handler"),
+        ("affine", {"content": '{"instances": [[1, 2, 3, 4]],}'}, 400, "trailing comma"),
+        ("affine", {"content": "[1, 2, 3, 4]".encode("utf-16")}, 400, "UTF-16"),
+        ("echo", {"content": "[1]".encode("utf-16-le"), "headers": JSON}, 400, "UTF-16"),
+        ("fields", {"files": {"left": b"1"}}, 400, "one form field called 'right'; found 0"),
+        ("fields", {"content": "set"}, 500, "returned a value that cannot be written as JSON: Object of type set"),
         ("echo", {"files": {"a": b"1", "b": b"2"}}, 400, "the fields are 'a', 'b'"),
         ("echo", {"files": [("data", b"1"), ("data", b"2")]}, 400, "expected one form field"),
         ("echo", {"content": "x", "headers": {"content-type": "multipart/form-data"}}, 400, "multipart"),
@@ -163,13 +200,54 @@ FILE = b"a=b&c+%41\r\n--\xff\0"
         ({"files": {"body": (None, FILE)}}, FILE),
         ({"files": {"photo": FILE * 9000}, "data": {"note": "no"}}, FILE * 9000),
         ({"data": {"data": "é & + " * 20_000, "note": "no"}}, "é & + ".encode() * 20_000),
+        ({"data": {"note": "no", "data": "a b"}}, b"a b"),
         ({"content": '{"instances": [1]}', "headers": JSON}, b'{"instances": [1]}'),
     ],
-    ids=["raw", "form-type", "empty", "data", "body", "only-file", "urlencoded", "json"],
+    ids=["raw", "form-type", "empty", "data", "body", "only-file", "urlencoded", "second-field", "json"],
 )
 def test_a_handler_gets_exactly_the_file_that_was_sent(server, how, data):
     response = server.client.post("/predictions/echo", **how)
     assert (response.content, response.headers["content-type"]) == (data, "application/octet-stream")
+
+
+@pytest.mark.parametrize(
+    ("how", "data", "fields", "threshold"),
+    [
+        (
+            {"files": {"photo": ("a.jpg", "é")}, "data": {"threshold": "0.9"}},
+            "é", [["threshold", "0.9", None], ["photo", "é", "a.jpg"]], 0.9,
+        ),
+        ({"data": {"threshold": "0.9", "data": "a&"}}, "a&", [["threshold", "0.9", None], ["data", "a&", None]], 0.9),
+        ({"files": [("page", ("1", "a")), ("page", ("2", "b"))]}, "", [["page", "a", "1"], ["page", "b", "2"]], 0.5),
+        ({"content": "some text", "headers": FORM}, "some text", [], 0.5),
+    ],
+    ids=["multipart", "urlencoded", "two-files", "no-form"],
+)  # fmt: skip
+def test_a_handler_that_asks_for_the_form_gets_every_field(server, how, data, fields, threshold):
+    reply = server.client.post("/predictions/fields", **how).json()
+    assert reply == {"data": data, "fields": fields, "threshold": threshold}
+
+
+def test_two_files_reach_a_handler_whose_text_reply_names_its_charset_once(server):
+    response = server.client.post("/predictions/fields", files={"right": "é".encode(), "left": b"caf"})
+    assert (response.text, response.headers["content-type"]) == ("café", "text/plain; charset=utf-8")
+
+
+def test_a_form_is_an_input_on_v2(server):
+    form = json.dumps([{"name": "threshold", "data": base64.b64encode(b"0.9").decode()}])
+    results = outputs_of(server.infer("fields", data=["a", "b"], form=[form, ""]))["result"]
+    assert [json.loads(result)["threshold"] for result in results] == [0.9, 0.5]
+    assert server.infer("fields", data=["a"], form=["threshold=1"]).status_code == 400
+
+
+def test_a_count_of_detections_is_never_taken_for_the_batch_axis(server):
+    def post(body):
+        return server.client.post("/predictions/detector", json=body).json()
+
+    assert post([0, 5, 0, 0]) == {"boxes": [[0, 1]], "total": 5}
+    assert post([0, 5, 0, 5]) == {"boxes": [[0, 1], [0, 3]], "total": 10}
+    whole = {"boxes": [[0, 1], [0, 3]], "total": [10, 0]}
+    assert post({"instances": [[0, 5, 0, 5], [0, 0, 0, 0]]}) == {"predictions": whole}
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")

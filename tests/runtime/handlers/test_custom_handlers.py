@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from edge.errors import BadRequest, LoadError, ModelCrashed
+from edge.errors import HANDLER_MISTAKE, BadRequest, LoadError, ModelCrashed
 from edge.runtime.model import RunFailure
 from tests.support import graphs
 from tests.support.handled import Handled
@@ -135,6 +135,36 @@ def test_tensors_that_do_not_match_never_reach_the_model(handled, returned, erro
     assert not model.runs
 
 
+@pytest.mark.parametrize(
+    "returned", ["{1}", "{'a': b'x'}", "{(1, 2): 3}", "(loop := [], loop.append(loop))", "'\\ud800'"]
+)
+def test_a_reply_that_cannot_be_written_is_not_said_to_have_raised(handled, returned):
+    (reply,) = handled(source(postprocess=f"return {returned}")).post(b"[[1]]")
+    assert isinstance(reply, ModelCrashed)
+    assert "cannot be written as" in str(reply)
+    assert "raised" not in str(reply)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_mistake"),
+    [
+        ("jsno.loads(data)", True),
+        ("np.aray(data)", True),
+        ("data.decode().splt()", True),
+        ("self.limit", True),
+        ("np.array([1], dtyp=int)", True),
+        ("json.loads(data).get('x')", False),
+        ("json.loads(data)['x']", False),
+        ("{}.get(data).shape", False),
+        ("float(data)", False),
+    ],
+)
+def test_only_a_failure_that_no_data_would_avoid_is_called_a_mistake(handled, line, is_mistake):
+    (reply,) = handled(source(line)).post(b"[1]")
+    assert isinstance(reply, ModelCrashed)
+    assert (HANDLER_MISTAKE in str(reply)) == is_mistake
+
+
 def test_fixed_width_strings_reach_the_model_whole(handled):
     model = handled(source("return {'x': np.array([[data.decode()]])}"), graphs.identity("BYTES"))
     assert model.post(b"ab", "é".encode(), b"") == [[["ab"]], [["é"]], [[""]]]
@@ -197,7 +227,8 @@ def test_a_handler_that_cannot_load_says_why_without_a_path(handled, tmp_path, n
     ("name", "module", "extra"), [("image_classifier", "PIL", "vision"), ("text_embedder", "tokenizers", "text")]
 )
 def test_a_missing_extra_is_named(handled, monkeypatch, name, module, extra):
-    monkeypatch.delitem(sys.modules, f"edge.runtime.handlers.{name}", raising=False)
+    for importer in (name, "sentence_config", "tokenization"):
+        monkeypatch.delitem(sys.modules, f"edge.runtime.handlers.{importer}", raising=False)
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(LoadError, match=rf"edge-infer\[{extra}\]"):
         handled(name=name)
