@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct, inspect, structs
 
 from edge.errors import BadRequest, LoadError, quoted
+from edge.repository.handler_names import resolve_handler
 from edge.repository.names import stays_inside
 from edge.repository.spec import ModelSettings, ModelSpec
 
@@ -81,6 +82,8 @@ def combine(layers: Sequence[Layer], folders: Sequence[str]) -> ModelSettings:
 
 def with_overrides(spec: ModelSpec, changes: Mapping[str, object]) -> ModelSpec:
     """Applies camelCase setting changes from an API, with the checks that a file gets. Raises BadRequest."""
+    if isinstance(handler := changes.get("handler"), str):
+        changes = {**changes, "handler": resolve_handler(handler, spec.folders, _BUILT_IN_HANDLERS)}
     try:
         settings = _checked(msgspec.to_builtins(spec.settings) | dict(changes), spec.folders)
     except _Invalid as error:
