@@ -73,14 +73,16 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
         """The parameters may be in the query instead. `url` is a name in the model store, or an allowed URL."""
         check_change(request)
         asked = read_parameters(Registration, request.scope["query_string"], await request.body())
+        changes = asked.changes()
         try:
-            spec = await registry.register(asked.url, asked.model_name, asked.changes(), wait=asked.synchronous)
+            spec = await registry.register(asked.url or "", asked.model_name, changes, wait=asked.synchronous)
         except ModelNotFound as error:
             # TorchServe's scripts match on how this starts.
             url = quoted(asked.url).replace("'", "")
             raise ModelNotFound(f"Model not found at: {url}; {error}") from None
         workers = spec.settings.min_workers
-        if workers and not asked.synchronous:
+        # TorchServe answers 202 only where workers were asked for, which the one that Edge starts by default was not.
+        if not asked.synchronous and workers and (asked.initial_workers or workers > 1 or spec.settings.max_workers):
             return indented(StatusReply(_PROCESSING), 202)
         status = f'Model "{spec.name}" Version: {spec.version} registered with {workers} initial workers'
         return indented(StatusReply(status if workers else f"{status}. It loads on its first request."))

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from edge.errors import BadRequest, TooLarge, quoted
+from edge.errors import BadRequest, ModelNotFound, TooLarge, quoted
 from edge.repository.spec import ModelSettings
 from edge.serving.registry import Entry
 from edge.workers.states import BUSY, READY
@@ -41,7 +41,7 @@ class _Tuning(Struct, frozen=True, kw_only=True):
 
 
 class Registration(_Tuning, frozen=True, kw_only=True):
-    url: str = ""
+    url: str | None = None
     model_name: str = ""
     handler: str = ""
     runtime: str = "python"
@@ -50,8 +50,10 @@ class Registration(_Tuning, frozen=True, kw_only=True):
     s3_sse_kms: bool = False
 
     def changes(self) -> dict[str, Any]:
-        if not self.url:
+        if self.url is None:
             raise BadRequest("Parameter url is required.")
+        if not self.url:
+            raise ModelNotFound("empty url")
         if self.runtime.lower() not in ("python", "python3"):
             raise BadRequest(f"Invalid RuntimeType value: {quoted(self.runtime)}; leave it out")
         if self.s3_sse_kms:
@@ -83,8 +85,8 @@ def read_parameters(kind: type[_T], query: bytes, body: bytes) -> _T:
     if len(body) > MAX_BODY_BYTES:
         raise TooLarge(f"the body is over {MAX_BODY_BYTES} bytes; it holds parameters, and `url` names the model")
     try:
-        given: dict[str, Any] = dict(parse_qsl(query.decode()))
-        given |= msgspec.json.decode(body, type=dict) if body.lstrip()[:1] == b"{" else parse_qsl(body.decode())
+        given: dict[str, Any] = _form_values(query)
+        given |= msgspec.json.decode(body, type=dict) if body.lstrip()[:1] == b"{" else _form_values(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadRequest(f"the parameters cannot be read: {error}") from None
     fields, values = {field.name: field.type for field in structs.fields(kind)}, {}
@@ -98,6 +100,11 @@ def read_parameters(kind: type[_T], query: bytes, body: bytes) -> _T:
             expected = str(error).partition(", got")[0].replace(" | null", "").replace("Expected", "expected")
             raise BadRequest(f"{key}: {expected}, got {quoted(value)}") from None
     return kind(**values)
+
+
+def _form_values(text: bytes) -> dict[str, str]:
+    """An empty value is as good as none, except for `url`, where TorchServe tells the two apart."""
+    return {key: value for key, value in parse_qsl(text.decode(), keep_blank_values=True) if value or key == "url"}
 
 
 class StatusReply(Struct, frozen=True):

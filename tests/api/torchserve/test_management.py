@@ -158,14 +158,29 @@ def test_an_onnx_file_is_registered_under_any_name_and_listed_in_pages(server, r
 
 def test_an_asynchronous_registration_is_saved_at_once_and_undone_if_it_fails(server, root):
     put_archive(root / "store/soon.mar", 4, "soon")
-    call(server, "POST", "", 202, url="soon.mar", synchronous="false")
+    call(server, "POST", "", 202, url="soon.mar", synchronous="false", initial_workers=1)
     assert "soon.mar" in (root / "state/state.json").read_text()
     server.wait_until(lambda: pids(server, "soon"))
     assert scale_of(server, "soon") == 4
     call(server, "DELETE", "/soon")
-    call(server, "POST", "", 202, url="garbage.onnx", synchronous="false")
+    call(server, "POST", "", 202, url="garbage.onnx", synchronous="false", initial_workers=1)
     server.wait_until(lambda: "garbage" not in (root / "state/state.json").read_text())
     call(server, "GET", "/garbage", 404)
+
+
+def test_an_asynchronous_registration_that_asks_for_no_workers_is_a_200_and_can_be_scaled(server, root):
+    put_archive(root / "store/idle.mar", 4, "idle")
+    assert "registered with" in call(server, "POST", "", 200, url="idle.mar", synchronous="false")["status"]
+    call(server, "PUT", "/idle", min_worker=1, synchronous="true")
+    assert scale_of(server, "idle") == 4
+    call(server, "DELETE", "/idle")
+
+
+def test_a_handler_may_be_given_as_torchserve_spells_it(server, root):
+    graphs.save(graphs.cnn(classes=3), root / "store/photos.onnx")
+    call(server, "POST", "", url="photos.onnx", handler="some/path/image_classifier.py:handle")
+    assert "not an image" in server.client.post("/predictions/photos", content="hello!").json()["message"]
+    call(server, "DELETE", "/photos")
 
 
 def test_a_download_keeps_no_signature_and_is_removed_with_its_model(server, root, web):
@@ -186,6 +201,7 @@ def test_a_download_keeps_no_signature_and_is_removed_with_its_model(server, roo
     ("request_line", "status", "kind", "text"),
     [
         ("POST ", 400, "BadRequest", "url is required"),
+        ("POST ?url=", 404, "ModelNotFound", "empty url"),
         ("POST ?url=absent.mar", 404, "ModelNotFound", "Model not found at: absent.mar"),
         ("POST ?url=../outside.mar", 404, "ModelNotFound", "model store"),
         ("POST ?url=damaged.mar", 400, "InvalidModel", "damaged"),
