@@ -21,7 +21,7 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TIMEOUT_S = 15
 
 
-def fetch_companions(info: Any, graph: str) -> None:
+def fetch_companions(repo: str, info: Any, graph: str) -> None:
     """`info` is the hub's `ModelInfo`, and `graph` the path of the model file in that repository."""
     from huggingface_hub import hf_hub_download
 
@@ -29,28 +29,28 @@ def fetch_companions(info: Any, graph: str) -> None:
     files = [file.rfilename for file in info.siblings or ()]
     for file in files:
         if re.fullmatch(f"{re.escape(posixpath.join(root, ''))}({_OWN_FILES}|{_SENTENCE_FILES})", file):
-            hf_hub_download(info.id, file, revision=info.sha)
+            hf_hub_download(repo, file, revision=info.sha)
 
     def has(*names: str) -> bool:
         return any(posixpath.join(root, name) in files for name in names)
 
     is_described = has("modules.json", "1_Pooling/config.json") and has("sentence_bert_config.json")
     if has("tokenizer.json", "vocab.txt") and has("config.json") and not is_described:
-        config = Path(hf_hub_download(info.id, posixpath.join(root, "config.json"), revision=info.sha))
+        config = Path(hf_hub_download(repo, posixpath.join(root, "config.json"), revision=info.sha))
         try:
-            if not (config.parent / BASE_MODEL_FOLDER).is_dir() and (base := _base_model(info, config)):
+            if not (config.parent / BASE_MODEL_FOLDER).is_dir() and (base := _base_model(repo, info, config)):
                 _copy_sentence_files(base, config.parent / BASE_MODEL_FOLDER)
         except Exception as error:  # The tensors are served without them, and text_embedder asks for what it lacks.
-            log.info("%s: its base model's files were not fetched (%s)", info.id, type(error).__name__)
+            log.info("%s: its base model's files were not fetched (%s)", repo, type(error).__name__)
 
 
-def _base_model(info: Any, config: Path) -> str | None:
+def _base_model(repo: str, info: Any, config: Path) -> str | None:
     """The one repository that the model's card names, or else the one that it was exported from."""
     named = (info.card_data and info.card_data.get("base_model")) or json.loads(config.read_bytes()).get(
         "_name_or_path"
     )
     names = named if isinstance(named, list) else [named]
-    if len(names) == 1 and isinstance(names[0], str) and _REPOSITORY.fullmatch(names[0]) and names[0] != info.id:
+    if len(names) == 1 and isinstance(names[0], str) and _REPOSITORY.fullmatch(names[0]) and names[0] != repo:
         return names[0]
     return None
 
