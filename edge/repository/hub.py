@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from edge.errors import StartupError
 from edge.repository.folders import GRAPH_FILE
+from edge.repository.hub_companions import fetch_companions
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:/(.*))?", re.ASCII)
@@ -66,8 +67,10 @@ def choose_graph(address: str, files: Sequence[str], wanted: str) -> str:
 def _from_hub(address: str, repo: str, wanted: str) -> Path:
     from huggingface_hub import HfApi, hf_hub_download
 
-    files = [file.rfilename for file in HfApi().model_info(repo, timeout=_TIMEOUT_S).siblings or ()]
+    info = HfApi().model_info(repo, timeout=_TIMEOUT_S)
+    files = [file.rfilename for file in info.siblings or ()]
     graph = choose_graph(address, files, wanted)
+    fetch_companions(repo, info, graph)
     folder = posixpath.dirname(graph)
     sidecars = {posixpath.join(place, name) for name in _SIDECARS for place in (folder, folder.removesuffix("onnx"))}
     # These come first, so that a cached graph implies that they are cached too.

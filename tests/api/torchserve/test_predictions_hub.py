@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from huggingface_hub import hf_hub_download
 from msgspec import json
 
+from edge.repository.layout import resolve
 from tests.support.server import Server
 
 LONG = (Path(__file__).parents[3] / "LICENSE").read_text()
@@ -30,19 +30,17 @@ def word_pieces(text, vocabulary):
 
 
 def reference(text, vocabulary, session):
-    ids = np.array([[vocabulary["[CLS]"], *list(word_pieces(text, vocabulary))[:510], vocabulary["[SEP]"]]])
+    ids = np.array([[vocabulary["[CLS]"], *list(word_pieces(text, vocabulary))[:254], vocabulary["[SEP]"]]])
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     vector = session.run(None, inputs)[0][0].mean(axis=0)
     return vector / np.linalg.norm(vector)
 
 
 @pytest.mark.hub
-def test_sentences_match_a_reference_pipeline(tmp_path):
-    folder = tmp_path / "minilm"
-    folder.mkdir()
-    for name in ("onnx/model.onnx", "tokenizer.json", "tokenizer_config.json", "config.json"):
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder / Path(name).name)
-    (folder / "model-config.yaml").write_text("handler: text_embedder\nhandlerOptions: {pooling: mean}")
+def test_an_onnx_copy_embeds_with_its_base_models_pooling_and_length(tmp_path):
+    (source,) = resolve("hf://Xenova/all-MiniLM-L6-v2")
+    folder = shutil.copytree(Path(source.path).parents[1], tmp_path / "minilm", ignore=shutil.ignore_patterns("*_q*"))
+    (folder / "model-config.yaml").write_text("handler: text_embedder")
 
     with Server(folder) as server, ThreadPoolExecutor(len(TEXTS)) as threads:
         apart = list(threads.map(lambda text: server.client.post("/predictions/minilm", content=text).json(), TEXTS))
@@ -50,7 +48,7 @@ def test_sentences_match_a_reference_pipeline(tmp_path):
 
     vocabulary = json.decode((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
     assert len(list(word_pieces(LONG, vocabulary))) > 512
-    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(folder / "onnx/model.onnx", providers=["CPUExecutionProvider"])
     expected = np.array([reference(text, vocabulary, session) for text in TEXTS])
     for served in (apart, together):
         assert np.linalg.norm(served, axis=1) == pytest.approx(1, abs=1e-5)
