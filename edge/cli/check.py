@@ -21,6 +21,7 @@ from edge.repository.spec import ModelSpec
 from edge.repository.state_folder import StateFolder
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
+from edge.serving.proof import try_samples, why_unproved
 from edge.settings import Settings
 from edge.tensors import TensorSpec
 
@@ -117,6 +118,7 @@ async def _load(engine: Engine, spec: ModelSpec) -> Rows | LoadError:
     settings = structs.replace(spec.settings, min_workers=max(1, spec.settings.min_workers))
     try:
         await engine.deploy(_label(spec), [structs.replace(spec, settings=settings)])
+        await try_samples(engine, _label(spec))
     except LoadError as error:
         return error
     threads, _ = engine.machine.share_cores(spec)
@@ -128,7 +130,7 @@ def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
     assert facts is not None
     batching = facts.batching
     devices = (each.device + (f" ({each.fallback_reason})" if each.fallback_reason else "") for each in reports)
-    warnings = (*spec.warnings, *(warning for each in reports for warning in each.warnings))
+    warnings = (*spec.warnings, *(warning for each in reports for warning in each.warnings), why_unproved(deployment))
     held = all(each.known_answers_held for each in reports)
     return [
         *(("input", _tensor(tensor)) for tensor in facts.signature.inputs),
@@ -138,7 +140,7 @@ def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
         ("known answers", "held" if held else "none given; `expected` in a warmup.json would check them"),
         ("load time", f"{deployment.pool.load_s:.2f} s"),
         *(("settings", line) for line in _settings(spec, batching.size, threads)),
-        *(("warning", warning) for warning in dict.fromkeys(warnings)),
+        *(("warning", warning) for warning in dict.fromkeys(warnings) if warning),
     ]
 
 

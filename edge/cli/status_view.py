@@ -94,6 +94,8 @@ def _traffic_cells(model: ModelStatus, old: Totals, seconds: float) -> tuple[str
 def _notes(model: ModelStatus) -> Iterator[str]:
     if model.reason and model.state != "loading":
         yield model.reason
+    if model.unproved_reason:
+        yield model.unproved_reason
     if model.last_restart and model.state != "failed":
         yield f"last restart: a worker {model.last_restart}"
     if model.batching_reason and not model.batch_size:

@@ -53,6 +53,8 @@ class Deployment:
         settings = spec.settings
         self.spec = spec
         self.counters = counters
+        #: A request has succeeded with these files. The counters cannot tell, because they outlive a reload.
+        self.has_answered = False
         self.max_output_bytes = max(DEFAULT_MAX_OUTPUT_BYTES, surroundings.max_model_queue_bytes)
         self.pool = Pool(surroundings.machine, spec, self)
         #: The pool's, except that batching may since have been turned off.
@@ -202,6 +204,7 @@ class Deployment:
             for job in jobs:
                 if job.true_length >= 0:
                     job.outputs = padding.trim(job.outputs, settings, job.true_length)
+        self.has_answered |= bool(jobs)
         self.counters.add_run(jobs, rows, gather_s, report.run_s, now - received, now)
         self._outcomes.deliver(jobs)
 

@@ -12,6 +12,7 @@ from edge._native.counters import LATENCY_BOUNDS_S, Counters
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
 from edge.serving.health import why_not_ready, why_version_not_ready
+from edge.serving.proof import why_unproved
 from edge.settings import Settings
 from edge.tensors import Datatype
 from edge.workers.health import can_infer, why_cannot_infer
@@ -57,6 +58,7 @@ class ModelStatus(Struct, frozen=True):
     reason: Annotated[str, Meta(description="Why it is not ready; empty when it is.")]
     is_default: Annotated[bool, Meta(description="It gets the requests that name no version.")] = False
     handler: str = ""
+    unproved_reason: Annotated[str, Meta(description="Set until a user's handler has answered once.")] = ""
     fallback_reason: Annotated[str, Meta(description="Why `deviceType: auto` ended on the CPU.")] = ""
     batch_size: Annotated[int, Meta(description="Most rows in one run; 0 when batching is off or undecided.")] = 0
     batching_reason: str = ""
@@ -118,6 +120,7 @@ def _model(deployment: Deployment, is_default: bool, now: float) -> ModelStatus:
         reason=reason,
         is_default=is_default,
         handler=spec.settings.handler or "",
+        unproved_reason=why_unproved(deployment),
         fallback_reason=max((each.report.fallback_reason for each in workers if each.report), default=""),
         batch_size=facts.batching.size if facts else 0,
         batching_reason=facts.batching.reason if facts else "",

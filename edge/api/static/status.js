@@ -47,6 +47,7 @@ function modelRows(model) {
     [model.state === "failed" && model.reason, "bad"],
     [model.state === "recovering" && model.reason, "warn"],
     [model.state !== "failed" && model.last_restart && `Last restart: a worker ${model.last_restart}`, "quiet"],
+    [model.unproved_reason, "warn"],
     [!model.batch_size && model.batching_reason && `Batching is off: ${model.batching_reason}`, "quiet"],
   ];
   const row = html(
