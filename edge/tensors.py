@@ -61,6 +61,8 @@ class Signature(Struct, frozen=True):
     text_only: bool = True
     #: `config.pbtxt` has `max_batch_size: 0`, which says that no first axis is a batch axis.
     denies_batch_axis: bool = False
+    #: The outputs whose first axis counts something other than the request's rows, such as detections.
+    rowless_outputs: tuple[str, ...] = ()
 
 
 def pack_strings(elements: Iterable[bytes]) -> bytes:

@@ -21,6 +21,7 @@ from edge.repository.spec import ModelSpec
 from edge.repository.state_folder import StateFolder
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
+from edge.serving.proof import try_samples, why_unproved
 from edge.settings import Settings
 from edge.tensors import TensorSpec
 
@@ -117,6 +118,7 @@ async def _load(engine: Engine, spec: ModelSpec) -> Rows | LoadError:
     settings = structs.replace(spec.settings, min_workers=max(1, spec.settings.min_workers))
     try:
         await engine.deploy(_label(spec), [structs.replace(spec, settings=settings)])
+        await try_samples(engine, _label(spec))
     except LoadError as error:
         return error
     threads, _ = engine.machine.share_cores(spec)
@@ -131,7 +133,7 @@ def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
         each.device + (f" ({note})" if (note := each.fallback_reason or each.placement) else "") for each in reports
     )
     paths = (f"{name} is {f'off: {why}' if why else 'on'}" for each in reports for name, why in each.fast_paths.items())
-    warnings = (*spec.warnings, *(warning for each in reports for warning in each.warnings))
+    warnings = (*spec.warnings, *(warning for each in reports for warning in each.warnings), why_unproved(deployment))
     held = all(each.known_answers_held for each in reports)
     return [
         *(("input", _tensor(tensor)) for tensor in facts.signature.inputs),
@@ -142,7 +144,7 @@ def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
         ("known answers", "held" if held else "none given; `expected` in a warmup.json would check them"),
         ("load time", f"{deployment.pool.load_s:.2f} s"),
         *(("settings", line) for line in _settings(spec, batching.size, threads)),
-        *(("warning", warning) for warning in dict.fromkeys(warnings)),
+        *(("warning", warning) for warning in dict.fromkeys(warnings) if warning),
     ]
 
 

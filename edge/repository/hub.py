@@ -18,6 +18,7 @@ from edge.logs import log
 from edge.program import CHILD_ARGUMENT, PROGRAM
 from edge.repository.hub_address import SCHEME as SCHEME
 from edge.repository.hub_address import Address, choose_graph, is_reduced
+from edge.repository.hub_companions import fetch_companions
 
 _SIDECARS = (
     "config.json", "preprocessor_config.json", "index_to_name.json", "tokenizer.json", "tokenizer_config.json",
@@ -70,6 +71,8 @@ def _from_hub(addresses: Sequence[Address]) -> list[Path]:
     # These come first, so that a cached graph implies that they are cached too.
     if sidecars := files.intersection(name for graph in graphs for name in _sidecars(graph)):
         _fetch(repo, commit, sidecars)
+    for graph in graphs:
+        fetch_companions(repo, info, graph)
     snapshot = _fetch(repo, commit, graphs)
     for address, graph in zip(addresses, graphs, strict=True):
         weights = _weight_files(snapshot, graph)

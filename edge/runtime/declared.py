@@ -33,7 +33,13 @@ def served_signature(graph: Graph, spec: ModelSpec) -> Signature:
     )
     shares_rows = dynamic and (bool(spec.declared_batch_size) or (graph.signature.shares_rows and as_in_graph))
     outputs = outputs or graph.signature.outputs
-    return Signature(inputs, outputs, shares_rows, denies_batch_axis=spec.declared_batch_size == 0)
+    return Signature(
+        inputs,
+        outputs,
+        shares_rows,
+        denies_batch_axis=spec.declared_batch_size == 0,
+        rowless_outputs=graph.signature.rowless_outputs,
+    )
 
 
 def reshapes(declared: Iterable[DeclaredTensor], served: Iterable[TensorSpec]) -> dict[str, tuple[Shape, Shape]]:

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from edge.errors import LoadError, quoted
 from edge.inference import GraphTraits
+from edge.runtime.output_rows import outputs_without_rows
 from edge.runtime.traits import OVERRIDABLE_IR_VERSION, read_traits
 from edge.tensors import Datatype, Signature, TensorSpec
 
@@ -70,7 +71,12 @@ def read_graph(path: Path) -> Graph:
     }
     nodes = list(_all_nodes([*graph.node, *(node for function in model.functions for node in function.node)]))
     return Graph(
-        Signature(tuple(inputs), tuple(outputs.values()), shares_rows=len(first_axes) == 1 and None not in first_axes),
+        Signature(
+            tuple(inputs),
+            tuple(outputs.values()),
+            shares_rows=len(first_axes) == 1 and None not in first_axes,
+            rowless_outputs=outputs_without_rows(graph),
+        ),
         unservable={name: problem for name, problem in problems.items() if problem},
         weight_files=_weight_files(graph, nodes),
         row_mixing_node=next((node.op_type for node in nodes if node.op_type.startswith("DynamicQuantize")), ""),

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from edge.errors import BadRequest, TooLarge, quoted
+from edge.errors import BadRequest, ModelNotFound, TooLarge, quoted
 from edge.repository.spec import ModelSettings
 from edge.serving.registry import Entry
 from edge.wire.framing import read_envelope
@@ -42,7 +42,7 @@ class _Tuning(Struct, frozen=True, kw_only=True):
 
 
 class Registration(_Tuning, frozen=True, kw_only=True):
-    url: str = ""
+    url: str | None = None
     model_name: str = ""
     handler: str = ""
     runtime: str = "python"
@@ -51,8 +51,10 @@ class Registration(_Tuning, frozen=True, kw_only=True):
     s3_sse_kms: bool = False
 
     def changes(self) -> dict[str, Any]:
-        if not self.url:
+        if self.url is None:
             raise BadRequest("Parameter url is required.")
+        if not self.url:
+            raise ModelNotFound("empty url")
         if self.runtime.lower() not in ("python", "python3"):
             raise BadRequest(f"Invalid RuntimeType value: {quoted(self.runtime)}; leave it out")
         if self.s3_sse_kms:
@@ -84,10 +86,10 @@ def read_parameters(kind: type[_T], query: bytes, body: bytes) -> _T:
     if len(body) > MAX_BODY_BYTES:
         raise TooLarge(f"the body is over {MAX_BODY_BYTES} bytes; it holds parameters, and `url` names the model")
     try:
-        given: dict[str, Any] = dict(parse_qsl(query.decode()))
+        given: dict[str, Any] = _form_values(query)
         # Past any byte order mark, so that the JSON reader can drop it or refuse it by name.
         is_json = body.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
-        given |= read_envelope(body, msgspec.json.Decoder(dict)) if is_json else parse_qsl(body.decode("utf-8-sig"))
+        given |= read_envelope(body, msgspec.json.Decoder(dict)) if is_json else _form_values(body)
     except (BadRequest, UnicodeError) as error:
         raise BadRequest(f"the parameters cannot be read: {error}") from None
     fields, values = {field.name: field.type for field in structs.fields(kind)}, {}
@@ -101,6 +103,12 @@ def read_parameters(kind: type[_T], query: bytes, body: bytes) -> _T:
             expected = str(error).partition(", got")[0].replace(" | null", "").replace("Expected", "expected")
             raise BadRequest(f"{key}: {expected}, got {quoted(value)}") from None
     return kind(**values)
+
+
+def _form_values(text: bytes) -> dict[str, str]:
+    """An empty value is as good as none, except for `url`, where TorchServe tells the two apart."""
+    pairs = parse_qsl(text.decode("utf-8-sig"), keep_blank_values=True)
+    return {key: value for key, value in pairs if value or key == "url"}
 
 
 class StatusReply(Struct, frozen=True):
