@@ -11,7 +11,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Without cached bytecode every worker start would compile Edge again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test check docs bench chaos fuzz sanitize
+.PHONY: serve test check docs bench gpu-report chaos fuzz sanitize
 
 serve: $(VENV)/.serve
 	$(BIN)/edge serve $(ARGS)
@@ -32,6 +32,9 @@ docs: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench $(ARGS)
+
+gpu-report: $(VENV)/.dev
+	$(BIN)/python -m bench.gpu_report $(ARGS)
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m bench.chaos $(ARGS)

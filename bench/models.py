@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bench import networks
 from bench.peers.session import Array, Feed, Session
 from bench.samples import Model, Sample, Tensor
 
@@ -78,6 +79,19 @@ def build_maximum(rng: np.random.Generator, path: Path, images: int) -> list[Fee
     return _noise(rng, row, 1)
 
 
+def build_relu(rng: np.random.Generator, path: Path) -> list[Feed]:
+    """16 MiB in and as much out, so that nearly all of the cost is moving them."""
+    width = 4 << 20
+    _save(path, [helper.make_node("Relu", ["x"], ["y"])], [], (width,), width)
+    return _noise(rng, (width,), 2)
+
+
+def build_encoder(rng: np.random.Generator, path: Path, length: int = 128) -> list[Feed]:
+    onnx.save(networks.encoder(rng, length), path)
+    rows = rng.integers(networks.VOCABULARY, size=(4, 1, length))
+    return [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in rows]
+
+
 def fetch_minilm(rng: np.random.Generator, path: Path) -> list[Feed]:
     """Runs of real words, 4 to 16 tokens with [CLS] and [SEP], each length as often. The first has 16."""
     from huggingface_hub import hf_hub_download
@@ -103,6 +117,15 @@ def build(name: str, path: Path) -> list[Feed]:
             return build_mlp(rng, path, (256, 2048, 2048, 10))
         case ["image"]:
             return build_cnn(rng, path)
+        case ["relu"]:
+            return build_relu(rng, path)
+        case ["heavy"]:
+            return build_mlp(rng, path, (4096, 4096, 4096))
+        case ["resnet50"]:
+            onnx.save(networks.resnet50(rng), path)
+            return _noise(rng, IMAGE_SHAPE, 4)
+        case ["bert"]:
+            return build_encoder(rng, path)
         case ["minilm"]:
             return fetch_minilm(rng, path)
         case ["maximum", images]:

@@ -46,13 +46,14 @@ def noting_failure(failures: list[str], what: str) -> Iterator[None]:
         say(f"INVALID {failures[-1]}")
 
 
-def run_command(main: Callable[[], list[str]]) -> NoReturn:
+def run_command(main: Callable[[], list[str]], tools: Sequence[str] = ("wrk",)) -> NoReturn:
     """`main` returns its invalid runs, which fail the command. A missed target does not."""
     # Servers run in sessions of their own, so only unwinding stops them.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        require_tool("wrk")
+        for tool in tools:
+            require_tool(tool)
         allow_many_sockets()
         failures = main()
     except BenchError as error:

@@ -84,8 +84,11 @@ class Running:
         """Includes children that have ended."""
         return self._total(lambda process: sum(process.cpu_times()[:4]))
 
-    def pss_mb(self) -> float:
-        return self._total(lambda process: process.memory_full_info().pss) / 1e6
+    def pss_mb(self, *, with_front: bool = True) -> float:
+        def read(process: psutil.Process) -> float:
+            return process.memory_full_info().pss if with_front or process.pid != self._process.pid else 0
+
+        return self._total(read) / 1e6
 
     def rss_mb(self) -> float:
         """Unlike PSS, it does not move when some other process maps the same libraries, so it shows growth."""
@@ -166,6 +169,14 @@ def serving(server: Server, deployments: list[Deployment]) -> Iterator[Running]:
             yield running
         finally:
             running.stop()
+
+
+def raw_request(port: int, path: str, body: Body | None) -> bytes:
+    lines = [f"{'POST' if body else 'GET'} {path} HTTP/1.1", f"Host: {HOST}:{port}"]
+    if body:
+        lines.append(f"Content-Length: {len(body.content)}")
+        lines += [f"{HEADER_LENGTH}: {body.header_bytes}"] if body.header_bytes else []
+    return "\r\n".join([*lines, "", ""]).encode() + (body.content if body else b"")
 
 
 def _is_alive(process: psutil.Process) -> bool:

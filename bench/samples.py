@@ -48,7 +48,8 @@ class Body(msgspec.Struct, frozen=True):
 
 def load_model(name: str) -> Model:
     """Builds the model in another process, unless it was built by the same code and ONNX Runtime."""
-    recipe = Path(__file__).with_name("models.py").read_bytes() + onnxruntime_requirement().encode()
+    sources = [Path(__file__).with_name(file).read_bytes() for file in ("models.py", "networks.py")]
+    recipe = b"".join([*sources, onnxruntime_requirement().encode()])
     index = BUILD / "models" / name / f"{hashlib.sha256(recipe).hexdigest()[:12]}.msgpack"
     if not index.exists():
         say(f"Building the model {name}")
@@ -83,6 +84,8 @@ def check_reply(sample: Sample, reply: Body) -> None:
     end = reply.header_bytes or content.find(b"\n") + 1 or len(content)
     try:
         (output,) = msgspec.json.decode(content[:end], type=_Reply).outputs
+        if output.shape == sample.output.shape and content[end:] == sample.output.raw:
+            return
         values = list(array("f", content[end:])) if output.data is None else output.data
     except (msgspec.DecodeError, ValueError) as error:
         raise BenchError(f"unreadable answer ({error}): {content[:200]!r}") from None

@@ -23,7 +23,7 @@ ENV PATH=/opt/edge/bin:$PATH HOME=/var/lib/edge EDGE_STATE_DIR=/var/lib/edge/sta
 ENV EDGE_REQUIRE_API_KEY=true
 USER 10001
 EXPOSE 8000 8001 8002
-HEALTHCHECK --interval=10s --start-period=10m \
+HEALTHCHECK --interval=10s --start-period=40m \
     CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', os.environ.get('EDGE_HTTP_PORT', 8000)); c.request('GET', '/v2/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
 ENTRYPOINT ["edge"]
 CMD ["serve"]

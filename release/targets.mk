@@ -8,10 +8,14 @@ CHECK_INSTALL := $(BIN)/python -m release.check_install --python $(PYTHON)
 .PHONY: constraints wheel check-wheel check-packages binary check-binary bundle check-bundle
 
 # The CPU build of ONNX Runtime, which other platforms and the single file use, follows the GPU build's version.
+# The CUDA libraries are only resolved, since most machines that run this do not have them.
 constraints: $(VENV)/.dev
 	{ echo '# The versions that Edge is tested with. `make constraints` writes this from the development environment.'; \
 	  $(BIN)/pip list --format=freeze --exclude edge-infer --exclude pip --exclude uv \
-	    | sed -E 's/^onnxruntime-gpu(==.*)/onnxruntime\1\n&/'; } > constraints.txt
+	    | sed -E -e '/^nvidia-(cu|nv)/d' -e 's/^onnxruntime-gpu(==.*)/onnxruntime\1\n&/'; } > constraints.txt
+	echo '# What `[cuda]` brings.' >> constraints.txt
+	$(BIN)/pip install --dry-run --ignore-installed --constraint constraints.txt 'onnxruntime-gpu[cuda,cudnn]' \
+	    | sed -n 's/^Would install //p' | tr ' ' '\n' | sed -nE 's/^(nvidia-.*)-/\1==/p' >> constraints.txt
 
 # The wheel is built from the sdist, so nothing stale in the checkout gets into it, and the sdist is shown to be whole.
 wheel:

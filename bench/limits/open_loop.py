@@ -3,7 +3,7 @@
 import msgspec
 
 from bench.host import BenchError
-from bench.process import HEADER_LENGTH, HOST
+from bench.process import raw_request
 from bench.samples import Body
 from edge.cli.benchmark.load import NO_REPLY, Target, fixed_rate
 
@@ -19,11 +19,7 @@ class Outcome(msgspec.Struct, frozen=True):
 
 def send_at_rate(port: int, path: str, body: Body | None, rate: float, seconds: float) -> list[Outcome]:
     """Opens another connection whenever all are busy. A request that gets no reply makes the run invalid."""
-    lines = [f"{'POST' if body else 'GET'} {path} HTTP/1.1", f"Host: {HOST}:{port}"]
-    if body:
-        lines.append(f"Content-Length: {len(body.content)}")
-        lines += [f"{HEADER_LENGTH}: {body.header_bytes}"] if body.header_bytes else []
-    request = "\r\n".join([*lines, "", ""]).encode() + (body.content if body else b"")
+    request = raw_request(port, path, body)
     timings = fixed_rate(Target(port, [request], DRAIN_TIMEOUT_S), rate, seconds, MOST_CONNECTIONS)
     if lost := timings.errors.get(NO_REPLY):
         raise BenchError(f"{lost} requests to {path} got no reply")

@@ -14,7 +14,7 @@ from bench.samples import Sample, load_model
 from bench.workloads import BATCH_SIZE
 
 
-def _full_batch(sample: Sample) -> Feed:
+def full_batch(sample: Sample) -> Feed:
     return {
         tensor.name: np.frombuffer(tensor.raw, DTYPES[tensor.datatype]).reshape(tensor.shape).repeat(BATCH_SIZE, 0)
         for tensor in sample.inputs
@@ -24,7 +24,7 @@ def _full_batch(sample: Sample) -> Feed:
 def main(name: str, seconds: float) -> None:
     model = load_model(name)
     session = Session(model.path)
-    batches = [_full_batch(sample) for sample in {s.inputs[0].shape: s for s in model.samples}.values()]
+    batches = [full_batch(sample) for sample in {s.inputs[0].shape: s for s in model.samples}.values()]
     for batch in batches:
         session.run(batch)
     times_s: list[float] = []

@@ -5,13 +5,18 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench.host import ROOT
 from bench.servers.base import Deployment, Launch, Ports, Server, Settings, link_model
 from bench.workloads import Workload
 
 
 class Edge(Server):
-    def __init__(self, name: str = "edge", label: str = "Edge", flags: Sequence[str] = ()) -> None:
-        self.name, self.label, self._flags = name, label, flags
+    """With `checkout`, the Edge that is built there, on this environment's libraries."""
+
+    def __init__(
+        self, name: str = "edge", label: str = "Edge", flags: Sequence[str] = (), checkout: Path = ROOT
+    ) -> None:
+        self.name, self.label, self._flags, self._checkout = name, label, flags, checkout
 
     def configure(self, folder: Path, ports: Ports, deployments: list[Deployment]) -> Launch:
         for deployment in deployments:
@@ -19,7 +24,8 @@ class Edge(Server):
             (link_model(deployment, folder / "models") / "model-config.yaml").write_text(json.dumps(settings))
         command = [sys.executable, "-m", "edge", "serve", str(folder / "models"), *self._flags]
         command += ["--http-port", str(ports.http), "--grpc-port", str(ports.grpc)]
-        return Launch([*command, "--metrics-port", str(ports.spare[0])], {"XDG_STATE_HOME": str(folder / "state")})
+        environment = {"XDG_STATE_HOME": str(folder / "state"), "PYTHONPATH": str(self._checkout)}
+        return Launch([*command, "--metrics-port", str(ports.spare[0])], environment)
 
 
 class PaddingEdge(Edge):

@@ -6,6 +6,7 @@ spec:
   # No `replicas`: applying this file again would undo the autoscaler's choice.
   selector:
     matchLabels: {app.kubernetes.io/name: edge}
+  progressDeadlineSeconds: 2400
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   template:
@@ -49,8 +50,10 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
+          # This waits for downloads only. A model has its own startupTimeout, 30 minutes with TensorRT, and until
+          # it has loaded the pod is live but not ready.
           startupProbe:
-            httpGet: {path: /v2/health/ready, port: http}
+            httpGet: {path: /v2/health/live, port: http}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 300

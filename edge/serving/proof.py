@@ -44,7 +44,7 @@ async def try_samples(engine: Engine, name: str) -> None:
         inputs, _ = decode_body(data, "", deployment.facts.signature, deployment.spec.settings.handler)
         try:
             async with asyncio.timeout(_SAMPLE_TIMEOUT_S):
-                await engine.infer(InferRequest(name, "", inputs, method=HTTP_PREDICTIONS))
+                await engine.infer(InferRequest(name, "", inputs, method=HTTP_PREDICTIONS), _no_reply)
         except TimeoutError:
             return
         except EdgeError as error:
@@ -58,3 +58,7 @@ async def try_samples(engine: Engine, name: str) -> None:
         and re.search("raised (Key|Type)Error", failure := failures.pop())
     ):
         raise LoadError(f"every sample failed: {failure}")
+
+
+async def _no_reply(_: object) -> None:
+    """Only whether a sample is answered matters."""

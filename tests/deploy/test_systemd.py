@@ -11,9 +11,11 @@ import pytest
 
 from edge.cli.flags import flags
 from edge.settings import Settings
+from tests.support.puppets import Puppet
 from tests.support.server import Server
 
 FOLDER = Path(__file__).parents[2] / "deploy/systemd"
+EXTENSION = "EXTEND_TIMEOUT_USEC=60000000"
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
 
@@ -63,10 +65,22 @@ def test_systemd_hears_of_readiness_life_and_shutdown(tmp_path, abstract, log_fo
         channel.bind(address.replace("@", "\0") if abstract else address)
         channel.settimeout(60)
         with Server("--log-format", log_format, wait="listening", env=environment) as server:
-            assert set(receive_until(channel, "READY=1")) <= {"WATCHDOG=1"}
+            assert set(receive_until(channel, "READY=1")) <= {"WATCHDOG=1", EXTENSION}
             assert server.is_ready()
             for _ in range(3):
                 assert receive_until(channel, "WATCHDOG=1") == []
             server.process.send_signal(signal.SIGTERM)
             assert set(receive_until(channel, "STOPPING=1")) <= {"WATCHDOG=1"}
             assert server.process.wait(60) == 0
+
+
+def test_the_start_is_extended_while_a_model_loads(tmp_path):
+    puppet, address = Puppet(tmp_path / "models"), f"edge-{uuid.uuid4()}"
+    puppet.set("hold-load")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+        channel.bind(f"\0{address}")
+        channel.settimeout(60)
+        with Server(tmp_path / "models", wait="listening", env={"NOTIFY_SOCKET": f"@{address}"}):
+            assert receive_until(channel, EXTENSION) == []
+            puppet.clear("hold-load")
+            assert set(receive_until(channel, "READY=1")) <= {EXTENSION}

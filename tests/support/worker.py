@@ -54,7 +54,7 @@ def write_warmup(folder, inputs, expected=None, **more):
 
 
 class Worker:
-    def __init__(self, start, env=None):
+    def __init__(self, start, env=None, emulator=()):
         self._socket, theirs = socket.socketpair()
         self._reader = self._socket.makefile("rb")
         table = create_memory("table", ROW_BYTES)
@@ -66,7 +66,7 @@ class Worker:
         fds = [theirs.fileno(), table, *(slot.fd for slot in self._slots)]
         arguments = map(str, [os.getpid(), *fds[:2], 0, *fds[2:]])
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "edge", CHILD_ARGUMENT, "worker", *arguments], pass_fds=fds, env=env
+            [*emulator, sys.executable, "-m", "edge", CHILD_ARGUMENT, "worker", *arguments], pass_fds=fds, env=env
         )
         theirs.close()
         os.close(table)

@@ -9,6 +9,7 @@ import pytest
 from edge.errors import LoadError
 from edge.ipc.messages import Failed, Loaded, LoadFailed
 from edge.repository.spec import TensorRT
+from edge.runtime.comparison import GPU_TOLERANCES, difference
 from edge.runtime.cuda.libraries import open_gpu
 from tests.support import graphs
 from tests.support.graphs import build, node, value
@@ -45,6 +46,41 @@ def test_changing_input_and_batch_sizes_get_the_cpus_answers(tmp_path):
         for seed, rows in enumerate([10, 10, 2, 10, 32, 1]):
             x = images(rows, seed)
             np.testing.assert_allclose(worker.run(x=x)["y"], reference.run({"x": x})["y"], rtol=1e-2)
+
+
+def in_flight_two_at_a_time(worker, batches):
+    worker.submit(x=batches[0])
+    for following in batches[1:]:
+        worker.submit(x=following)
+        yield worker.collect()
+    yield worker.collect()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("overlaps", "graphs_on"), [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.parametrize("kind", ["mlp", "cnn"])
+def test_no_fast_path_loses_a_race_in_hundreds_of_batches(tmp_path, kind, overlaps, graphs_on, precision):
+    """The rows are large, so that a copy takes about as long as a run."""
+    model = graphs.cnn(("n", 3, 128, 128)) if kind == "cnn" else graphs.mlp((4096, 256, 4096))
+    reference = load_here(model, tmp_path, settings={"device_type": "cpu"}).model
+    random = np.random.default_rng(0)
+    rows = random.standard_normal((48, *reference.signature.inputs[0].shape[1:])).astype(np.float32)
+    # Each row has a scale of its own, or pooling would give them all one answer.
+    rows = (rows.T * np.linspace(0.2, 4, len(rows), dtype=np.float32)).T.copy()
+    expected = reference.run({"x": rows})["y"]
+    picks = [random.choice(len(rows), random.choice([1, 5, 16, 32])) for _ in range(200)]
+    with on_gpu(model, tmp_path, overlap_copies=overlaps, cuda_graphs=graphs_on, precision=precision) as worker:
+        assert set(worker.report.fast_paths.values()) == {""}, worker.report
+        for pick, answer in zip(picks, in_flight_two_at_a_time(worker, [rows[pick] for pick in picks]), strict=True):
+            assert difference(expected[pick], answer["y"], GPU_TOLERANCES[precision]) == ""
+    assert worker.paths.count("graph" if graphs_on else "overlapped" if overlaps else "bound") >= 190
+
+
+def test_negative_indices_are_answered_and_wild_ones_refused(tmp_path):
+    with on_gpu(graphs.gather(), tmp_path) as worker:
+        for indices in ([-10, 9], [3, -1]):
+            np.testing.assert_array_equal(worker.run(x=np.array(indices))["y"], graphs.TABLE[indices])
+        assert worker.run(x=np.array([0, 10])).kind == "rejected"
 
 
 @pytest.mark.parametrize("sizes", [(), (8,)])
@@ -106,6 +142,7 @@ def test_new_weights_under_the_same_name_never_get_the_old_engine(tmp_path):
     for scale in (2, 5):
         with on_gpu(graphs.affine(scale), tmp_path, tensorrt=TensorRT()) as worker:
             assert isinstance(worker.report, Loaded)
-            assert worker.report.device == "tensorrt:0"
+            assert (worker.report.device, worker.report.fast_paths["tensorrtProfile"]) == ("tensorrt:0", "")
+            assert worker.run(x=np.ones((33, 4), np.float32)).kind == "rejected"
             assert worker.run(x=np.ones((1, 4), np.float32))["y"].tolist() == [[scale + 1] * 4]
     assert len(list((tmp_path / "cache" / "tensorrt").iterdir())) == 2
