@@ -76,7 +76,7 @@ class Addresses:
 
 
 class SlotBinder:
-    """A `Binder` for every provider. On a GPU, ONNX Runtime itself copies between the slots and the device."""
+    """A `Binder` for every provider. ONNX Runtime itself copies between the slots and a device's memory."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -105,9 +105,8 @@ class _SlotPlan:
         # A slot that grows is mapped anew. These mappings show the same pages, and stay while they are held.
         self._memory = memory
         source, target = map(address_of, memory)
-        # A GPU copies an input when it is bound, and not when it is run.
-        self._rebound = addresses.arguments(inputs, source, is_input=True) if session.on_gpu else None
-        self._binding = addresses.bind([] if session.on_gpu else inputs, source, outputs, target)
+        self._rebound = addresses.arguments(inputs, source, is_input=True) if session.copies_inputs else None
+        self._binding = addresses.bind([] if session.copies_inputs else inputs, source, outputs, target)
         self._unconfirmed = [target + offset for _, _, offset, _ in outputs]
         self._run, self._options = session.native.run_with_iobinding, session.options
 

@@ -12,7 +12,7 @@ from edge.runtime.comparison import first_difference
 from edge.runtime.cuda.device_binding import DEVICE_ALIGNMENT_BYTES, DeviceBinder
 from edge.runtime.cuda.driver import CudaError, Driver
 from edge.runtime.failures import describe
-from edge.runtime.fast_paths import BINDING, GRAPHS, OPENVINO, OVERLAP, PAGE_LOCKING, FastPaths, Unfit
+from edge.runtime.fast_paths import BINDING, GRAPHS, OVERLAP, PAGE_LOCKING, FastPaths, Unfit
 from edge.runtime.lanes import Lane, Layout, end_of
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.opening import Opened
@@ -42,7 +42,7 @@ class PathChecks:
         """Raises Unfit. What it takes on the device is given back when `held` is closed."""
         paths, session = self._paths, self._session
         # The CPU provider works on the slots themselves. It makes no copy that could be stale.
-        if BINDING not in paths or not (session.on_gpu or OPENVINO in paths):
+        if BINDING not in paths or not session.copies_inputs:
             return self._runner(SlotBinder(session) if BINDING in paths else None)
         if not (samples := varied_inputs(session)):
             paths.turn_off(BINDING, "the model accepts no made-up input to check it with; add a warmup.json")

@@ -14,7 +14,7 @@ from edge.runtime.declared import reshape, reshapes
 from edge.runtime.failures import classify, classify_on_cpu
 from edge.runtime.limits import Limits
 from edge.runtime.model import Arrays, RunFailure
-from edge.runtime.providers import CUDA, TENSORRT
+from edge.runtime.providers import CPU, CUDA, TENSORRT
 from edge.tensors import Shape, Signature, numpy_dtype
 
 _ONNX_BFLOAT16 = 16
@@ -31,6 +31,8 @@ class Session:
         self.limits = limits
         self.tolerance = tolerance
         self.on_gpu = inner.get_providers()[0] in (CUDA, TENSORRT)
+        #: Every provider but the CPU's own has memory of its own, and copies an input there when it is bound.
+        self.copies_inputs = inner.get_providers()[0] != CPU
         #: The Python wrapper repeats the front's checks at twice the cost of a small model, and keeps a rewritten
         #: model's bytes alive.
         self.native = inner._sess
