@@ -1,6 +1,7 @@
 """The bits of HTTP text that every request needs, and that Python's `%` and string methods make too slowly."""
 
 cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from libc.stdint cimport uint64_t
 from libcpp.string cimport string
@@ -73,3 +74,16 @@ cdef class RequestIds:
         self.text.resize(self.prefix_bytes)
         add_number(self.text, self.count)
         return as_bytes(self.text)
+
+
+@cython.final
+cdef class Unfilled:
+    """A `bytes` that has no content yet, and a writable view of it. Only writing to it touches its pages."""
+
+    cdef readonly bytes content
+
+    def __cinit__(self, Py_ssize_t size_bytes):
+        self.content = PyBytes_FromStringAndSize(NULL, size_bytes)
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, PyBytes_AS_STRING(self.content), PyBytes_GET_SIZE(self.content), 0, flags)

@@ -83,6 +83,8 @@ class Connection(asyncio.Protocol):
 
     def read(self, data: bytes) -> None:
         self._reader.feed(data)
+        if self._reader.began:
+            self._reader.receive_directly(self._transport)
         self._open_lane_if_at_rest()
 
     data_received = read

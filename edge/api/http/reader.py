@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ import httptools
 from edge._native.http_text import add_header
 from edge.api.codec_threads import LARGE_BYTES
 from edge.api.http.call import Call
+from edge.api.http.direct_body import DirectBody
 from edge.api.paths import UNREADABLE, read_target
 from edge.errors import (
     BadRequest,
@@ -43,6 +45,7 @@ class Reader:
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
         self._call: Call | None = None
+        self._direct: DirectBody | None = None
         self._head_bytes = 0
         # The parser keeps an unfinished header to itself, so what it has swallowed is counted from outside.
         self._swallowed_bytes = 0
@@ -70,6 +73,16 @@ class Reader:
                     self._give_up(_head_too_large())
                 return
 
+    def receive_directly(self, transport: asyncio.Transport) -> None:
+        """If a large body of known length is under way, has the rest of it go around the parser."""
+        call = self._call
+        if call is None or call.error or not call.chunks or self._server.scheme != "http":
+            return
+        size_bytes = int(call.headers.get(b"content-length", 0))
+        if size_bytes - call.size_bytes > LARGE_BYTES and self._server.set_aside(size_bytes):
+            self._direct = DirectBody(transport, size_bytes, call.chunks, self._on_direct_bytes)
+            call.chunks = []
+
     @property
     def is_between_calls(self) -> bool:
         return not self.began and self._parser is not None
@@ -88,6 +101,7 @@ class Reader:
 
     def stop(self) -> None:
         """Whatever arrives from now on is thrown away."""
+        self._end_direct()
         if self._call:
             self._server.release(self._call)
         self._parser = self._call = None
@@ -139,20 +153,17 @@ class Reader:
                 self._connection.invite_body()
 
     def on_body(self, chunk: bytes) -> None:
-        call, server = self._call, self._server
+        call = self._call
         if call is None:
             return
         self._swallowed_bytes = 0
         call.chunks.append(chunk)
         size_bytes = call.size_bytes = call.size_bytes + len(chunk)
-        if size_bytes > server.max_input_bytes:
+        if size_bytes > self._server.max_input_bytes:
             raise self._body_too_large()
         # Small bodies are bounded by the count of connections, and never wait behind large ones.
-        if size_bytes > LARGE_BYTES:
-            if call.error:
-                raise call.error
-            if not server.hold(call):
-                raise Unavailable("the server holds too many large requests (--max-body-bytes)")
+        if size_bytes > LARGE_BYTES and (error := call.error or self._hold(call)):
+            raise error
 
     def on_message_complete(self) -> None:
         call, self._call = self._call, None
@@ -161,6 +172,31 @@ class Reader:
             if not call.keep_alive:
                 self._parser = None
             self._connection.accept(call)
+
+    def _on_direct_bytes(self, count: int) -> None:
+        call, direct = self._call, self._direct
+        assert call and direct
+        self.last_heard = self._server.now
+        call.size_bytes += count
+        if call.size_bytes > LARGE_BYTES and (error := self._hold(call)):
+            self._give_up(error)
+        elif call.size_bytes == direct.size_bytes:
+            call.chunks = [direct.content]
+            self._end_direct()
+            # The old parser still waits for the body.
+            self._parser = httptools.HttpRequestParser(self)
+            self.on_message_complete()
+
+    def _end_direct(self) -> None:
+        if direct := self._direct:
+            self._direct = None
+            self._server.set_aside(-direct.size_bytes)
+            direct.close()
+
+    def _hold(self, call: Call) -> Unavailable | None:
+        if self._server.hold(call):
+            return None
+        return Unavailable("the server holds too many large requests (--max-body-bytes)")
 
     def _body_too_large(self) -> TooLarge:
         return TooLarge(f"the body is over the limit of {self._server.max_input_bytes} bytes (--http-max-input-size)")

@@ -46,7 +46,7 @@ class HttpServer:
         self._loop = asyncio.get_running_loop()
         self._listeners: list[asyncio.Server] = []
         self._tasks: set[asyncio.Task[None]] = set()
-        self._held_bytes = 0
+        self._held_bytes = self._set_aside_bytes = 0
         self.next_request_id = RequestIds(os.urandom(6).hex().encode() + b"-").next
         self._sweep()
 
@@ -85,6 +85,16 @@ class HttpServer:
         self._held_bytes += call.size_bytes - call.held_bytes
         call.held_bytes = call.size_bytes
         return self._held_bytes <= max(self.context.settings.max_body_bytes, call.held_bytes)
+
+    def set_aside(self, size_bytes: int) -> bool:
+        """Whether a body may have all of its memory before it has come. A negative size gives that back.
+
+        This has a small budget of its own, so that a caller who only announces a body takes nothing from the others.
+        """
+        if self._set_aside_bytes + size_bytes > self.context.settings.max_body_bytes // 4:
+            return False
+        self._set_aside_bytes += size_bytes
+        return True
 
     def release(self, call: Call) -> None:
         self._held_bytes -= call.held_bytes
