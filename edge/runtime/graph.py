@@ -8,8 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from edge.errors import LoadError, quoted
+from edge.runtime.row_analysis import analyse_rows
 from edge.tensors import Datatype, Signature, TensorSpec
 
 #: By `TensorProto.DataType`.
@@ -27,8 +29,8 @@ class Graph(Struct, frozen=True):
     unservable: dict[str, str]
     #: Relative to the model file's folder.
     weight_files: tuple[str, ...]
-    #: A kind of node that makes each row depend on its batch-mates, if there is one.
-    row_mixing_node: str
+    #: Why a row's answer may depend on its batch-mates. Empty when the graph proves that it cannot.
+    row_mixing: str
     #: The model to run in place of the file, where a ZipMap was undone.
     rewritten: bytes | None
 
@@ -68,11 +70,13 @@ def read_graph(path: Path) -> Graph:
         if not problems[value.name]
     }
     nodes = list(_all_nodes([*graph.node, *(node for function in model.functions for node in function.node)]))
+    declared = Signature(tuple(inputs), tuple(outputs.values()), len(first_axes) == 1 and None not in first_axes)
+    findings = analyse_rows(model, declared)
     return Graph(
-        Signature(tuple(inputs), tuple(outputs.values()), shares_rows=len(first_axes) == 1 and None not in first_axes),
+        replace(declared, outputs=findings.outputs),
         unservable={name: problem for name, problem in problems.items() if problem},
         weight_files=_weight_files(graph, nodes),
-        row_mixing_node=next((node.op_type for node in nodes if node.op_type.startswith("DynamicQuantize")), ""),
+        row_mixing=findings.row_mixing,
         rewritten=model.SerializeToString() if classes else None,
     )
 

@@ -45,7 +45,7 @@ class _Source(Struct, frozen=True):
     content_hash: str
     files: tuple[str, ...]
     rewritten: bytes | None
-    row_mixing_node: str = ""
+    row_mixing: str = ""
     #: An earlier worker's verdict, where it still applies.
     batching: Batching | None = None
 
@@ -91,7 +91,7 @@ def _read(start: Start) -> _Source:
     if start.spec.settings.padding:
         check_padding(start.spec.settings.padding, signature)
     files = (path.name, *graph.weight_files)
-    return _Source(signature, contents.content_hash(path.parent, files), files, graph.rewritten, graph.row_mixing_node)
+    return _Source(signature, contents.content_hash(path.parent, files), files, graph.rewritten, graph.row_mixing)
 
 
 def _load_on_best_device(start: Start, source: _Source, warmup: "WarmupFile | None", warnings: list[str]) -> Ready:
@@ -185,7 +185,7 @@ def _decide_batching(
     if settings.batch_size == 0:
         batching = Batching(0, "the batch size is set to 0")
     else:
-        verdict = probe(session, recipe, real, source.row_mixing_node)
+        verdict = probe(session, recipe, real, source.row_mixing)
         # A handler's batch size counts files, and says nothing about the graph's rows.
         batching, warning = decide(None if settings.handler else settings.batch_size, session.signature, verdict)
         warnings += filter(None, [warning])

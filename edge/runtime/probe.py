@@ -67,7 +67,7 @@ def decide(batch_size: int | None, signature: Signature, verdict: Verdict) -> tu
     return Batching(batch_size, "the batch size is configured", splits=True), warning
 
 
-def probe(session: Session, recipe: Recipe | RunFailure | None, real: Arrays | None, row_mixing_node: str) -> Verdict:
+def probe(session: Session, recipe: Recipe | RunFailure | None, real: Arrays | None, row_mixing: str) -> Verdict:
     """`real` is the input of warmup.json. Without a `recipe`, one is looked for."""
     if obstacle := why_no_batch_axis(session.signature):
         return Verdict(False, obstacle)
@@ -80,8 +80,8 @@ def probe(session: Session, recipe: Recipe | RunFailure | None, real: Arrays | N
         groups.append(_made_up_rows(session, recipe))
 
     rows = [group[0] for group in groups]
-    if row_mixing_node:
-        return Verdict(False, f"its {row_mixing_node} node makes each row depend on the others in a batch", rows)
+    if row_mixing:
+        return Verdict(False, row_mixing, rows)
     if not groups:
         return Verdict(None, "the model rejects made-up input; give it real rows in warmup.json")
     verdicts = [_compare(session, group) for group in groups]

@@ -1,0 +1,91 @@
+"""Proves from an ONNX graph that a request's answer is the same in a batch as alone.
+
+It follows the batch axis and the batch size from the inputs to the outputs, with one rule for each operator. `values`
+says what is tracked, `operators` holds the table of rules, and `walk` applies them. A graph that cannot be followed
+counts as one that mixes rows. The proof covers runs that succeed: the requests of a batch that fails are run apart.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from edge.errors import quoted
+from edge.runtime.row_analysis.operators import complaint
+from edge.runtime.row_analysis.sizes import unknown
+from edge.runtime.row_analysis.values import ROWS, Axis, Rows, Value, tensor
+from edge.runtime.row_analysis.walk import Blamed, Walk
+from edge.tensors import Signature, TensorSpec
+
+
+class Findings(Struct, frozen=True):
+    #: Why an answer may depend on the other requests of a batch. Empty when it is proved that none can.
+    row_mixing: str
+    #: The signature's, with the shapes that they really have. Converters declare wrong ones, and runtimes let them.
+    outputs: tuple[TensorSpec, ...]
+
+
+def analyse_rows(model: Any, signature: Signature) -> Findings:
+    """`model` is a `ModelProto`. An optional input counts as left out, since a request that gives one runs alone."""
+    required, defaulted = {}, {}
+    for declared in model.graph.input:
+        spec = next((spec for spec in signature.inputs if spec.name == declared.name), None)
+        if declared.type.HasField("optional_type"):
+            required[declared.name] = Value(None)
+        elif spec and spec.shape and spec.shape[0] == -1:
+            (defaulted if spec.optional else required)[spec.name] = _rows(declared.type.tensor_type.shape.dim)
+        elif spec and not spec.optional:
+            return Findings(f"input {quoted(spec.name)} has no dynamic first axis in the graph", signature.outputs)
+    found = Walk(model).outputs(required)
+    reason = _first_reason(signature, found)
+    # A config can require an input that has a default, which is then batched like the others.
+    if defaulted and not reason:
+        reason = _first_reason(signature, Walk(model).outputs(required | defaulted))
+    # An optional input may change the shapes.
+    if any(spec.optional for spec in signature.inputs):
+        return Findings(reason, signature.outputs)
+    varying = {axis for value in required.values() for axis in value.shape or () if not isinstance(axis, int)}
+    return Findings(reason, tuple(_corrected(spec, found[spec.name], varying) for spec in signature.outputs))
+
+
+def _rows(declared: Iterable[Any]) -> Value:
+    """An input. Axes of different inputs are equal where they have the same name."""
+    seen: Counter[str] = Counter()
+    shape: list[Axis] = [ROWS]
+    for axis in list(declared)[1:]:
+        # Some exporters give every dynamic axis one name.
+        seen[name := axis.dim_param] += 1
+        if axis.HasField("dim_value") and axis.dim_value >= 0:
+            shape.append(axis.dim_value)
+        else:
+            shape.append(unknown(name, seen[name]) if name.isidentifier() else unknown())
+    return tensor(shape)
+
+
+def _first_reason(signature: Signature, found: dict[str, Value | Blamed]) -> str:
+    for spec in signature.outputs:
+        value = found[spec.name]
+        if isinstance(value, Blamed):
+            return str(value)
+        if value.mark is not None:
+            return f"output {quoted(spec.name)} {complaint(value)}"
+        if value.shape is None or value.shape[:1] != (ROWS,):
+            return f"output {quoted(spec.name)} does not have one row for each input row"
+    return ""
+
+
+def _corrected(spec: TensorSpec, value: Value | Blamed, varying: set[Axis]) -> TensorSpec:
+    """Changes only what the graph contradicts. `varying` holds the axes whose lengths a request chooses."""
+    if spec.shape is None or isinstance(value, Blamed) or value.shape is None:
+        return spec
+    if len(value.shape) != len(spec.shape):
+        return replace(spec, shape=tuple(axis if isinstance(axis, int) else -1 for axis in value.shape))
+    shape = list(spec.shape)
+    for index, axis in enumerate(value.shape):
+        if isinstance(axis, Rows) or axis in varying:
+            shape[index] = -1
+        elif isinstance(axis, int) and shape[index] != -1:
+            shape[index] = axis
+    return replace(spec, shape=tuple(shape))
