@@ -6,7 +6,7 @@ counts as one that mixes rows. The proof covers runs that succeed: the requests 
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from edge.errors import quoted
 from edge.runtime.row_analysis.operators import complaint
 from edge.runtime.row_analysis.sizes import unknown
-from edge.runtime.row_analysis.values import ROWS, Axis, Rows, Value, tensor
+from edge.runtime.row_analysis.values import ROWS, Axis, Items, Rows, Value, tensor
 from edge.runtime.row_analysis.walk import Blamed, Walk
 from edge.tensors import Signature, TensorSpec
 
@@ -29,18 +29,21 @@ class Findings(Struct, frozen=True):
 
 def analyse_rows(model: Any, signature: Signature) -> Findings:
     """`model` is a `ModelProto`. An optional input counts as left out, since a request that gives one runs alone."""
-    required, defaulted = {}, {}
+    specs = {spec.name: spec for spec in signature.inputs}
+    required: dict[str, Value] = {}
+    defaulted: dict[str, Value] = {}
     for declared in model.graph.input:
-        spec = next((spec for spec in signature.inputs if spec.name == declared.name), None)
-        if declared.type.HasField("optional_type"):
-            required[declared.name] = Value(None)
-        elif spec and spec.shape and spec.shape[0] == -1:
-            (defaulted if spec.optional else required)[spec.name] = _rows(declared.type.tensor_type.shape.dim)
+        value_type, spec = declared.type, specs.get(declared.name)
+        if value_type.HasField("optional_type"):
+            value_type = value_type.optional_type.elem_type
+            required[declared.name] = Value(None, mark=Items(()))
+        if spec and spec.shape and spec.shape[0] == -1:
+            (defaulted if spec.optional else required)[spec.name] = _rows(value_type.tensor_type.shape.dim)
         elif spec and not spec.optional:
             return Findings(f"input {quoted(spec.name)} has no dynamic first axis in the graph", signature.outputs)
     found = Walk(model).outputs(required)
     reason = _first_reason(signature, found)
-    # A config can require an input that has a default, which is then batched like the others.
+    # A config can require an optional input, which is then batched like the others.
     if defaulted and not reason:
         reason = _first_reason(signature, Walk(model).outputs(required | defaulted))
     # An optional input may change the shapes.
@@ -76,11 +79,11 @@ def _first_reason(signature: Signature, found: dict[str, Value | Blamed]) -> str
     return ""
 
 
-def _corrected(spec: TensorSpec, value: Value | Blamed, varying: set[Axis]) -> TensorSpec:
-    """Changes only what the graph contradicts. `varying` holds the axes whose lengths a request chooses."""
-    if spec.shape is None or isinstance(value, Blamed) or value.shape is None:
+def _corrected(spec: TensorSpec, value: Value | Blamed, varying: Container[Axis]) -> TensorSpec:
+    """Changes only what is left out or contradicted. `varying` holds the axes whose lengths a request chooses."""
+    if isinstance(value, Blamed) or value.shape is None:
         return spec
-    if len(value.shape) != len(spec.shape):
+    if spec.shape is None or len(value.shape) != len(spec.shape):
         return replace(spec, shape=tuple(axis if isinstance(axis, int) else -1 for axis in value.shape))
     shape = list(spec.shape)
     for index, axis in enumerate(value.shape):

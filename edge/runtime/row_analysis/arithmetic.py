@@ -20,7 +20,7 @@ from edge.runtime.row_analysis.values import (
 )
 
 _ELEMENTWISE = """
-    Abs Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Celu Clip Cos Cosh
+    Abs Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Celu Cos Cosh
     Div Elu Equal Erf Exp Expm1 Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less
     LessOrEqual Log Log1p Mean Min Mish Mod Neg Not Or PRelu Pow Reciprocal RegexFullMatch Relu Round Selu Shrink
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor
@@ -38,6 +38,11 @@ def elementwise(node: Node) -> Value:
     if node.opset < _NUMPY_BROADCAST_OPSET and node.attribute("axis") is not None:
         raise Unproved(UNKNOWN_FORM)
     return tensor(broadcast([value.axes for value in operands]))
+
+
+def _clip(node: Node) -> Value:
+    node.require_shared_from(1)
+    return Value(node[0].shape, node[0].batch_axis)
 
 
 def _cast(node: Node) -> Value:
@@ -69,7 +74,7 @@ def _add_or_multiply(node: Node) -> Value:
                 inside = bound == mark.stride or other.is_shared
             if inside:
                 return tensor(result.axes, RowNumber(mark.stride, offset=True))
-    raise Unproved(USES_POSITION)
+    return tensor(result.axes, Positional())
 
 
 def _maximum(node: Node) -> Value:
@@ -172,6 +177,8 @@ def _mat_mul(right: int, bias: int | None = None) -> Rule:
 
 def _packed_mat_mul(node: Node) -> Value:
     node.require_shared_from(1)
+    if not node.attribute("transB", 1):
+        raise Unproved(UNKNOWN_FORM)
     return tensor(_matrix_product(node[0].axes, [unknown(), node.attribute("N")]))
 
 
@@ -189,6 +196,8 @@ def _einsum(node: Node) -> Value:
         for letter, axis in zip(term.replace(".", ""), axes, strict=True):
             letters[letter] = broadcast_axis(letters.get(letter, 1), axis)
     if not arrow:
+        if terms != terms.lower():
+            raise Unproved(UNKNOWN_FORM)
         result = "." + "".join(sorted(letter for letter in letters if terms.count(letter) == 1))
     parts = {letter: (axis,) for letter, axis in letters.items()} | {".": broadcast(dotted)}
     within_rows(axis for letter, axes in parts.items() if letter not in result for axis in axes)
@@ -218,6 +227,7 @@ RULES: dict[str, Rule] = {
     **for_each("Trilu com.microsoft.Trilu", _triangle),
     "Cast": _cast,
     "CastLike": lambda node: Value(node[0].shape, node[0].batch_axis),
+    "Clip": _clip,
     "Det": lambda node: tensor(_along(node[0], [-2, -1]).axes[:-2]),
     "Einsum": _einsum,
     "EyeLike": lambda node: _along(node[0], [0, 1]),

@@ -22,11 +22,11 @@ _ML = "ai.onnx.ml"
 
 def _samples(value: Value) -> Axis:
     """A tensor of one axis is a single sample, so a batch of them would be taken for its features."""
-    if len(value.axes) == 1:
-        within_rows(value.axes)
-        return 1
-    within_rows(value.axes[1:])
-    return value.axes[0]
+    *samples, features = value.axes
+    within_rows([features])
+    if len(samples) > 1:
+        raise Unproved(UNKNOWN_FORM)
+    return samples[0] if samples else 1
 
 
 def _count(node: Node, *names: str) -> int:

@@ -40,9 +40,7 @@ def _loop(node: Node, run: Run) -> list[Value]:
     body, initial = node.attribute("body"), node.given(2)
 
     def step(carried: list[Value]) -> list[Value]:
-        # ONNX Runtime gives these two the rank that the body declares.
-        count, going = (Value((1,) * len(each.type.tensor_type.shape.dim)) for each in body.input[:2])
-        again, *outputs = run(body, [_if_declared(body.input[0], count), _if_declared(body.input[1], going), *carried])
+        again, *outputs = run(body, [*map(_control_input, body.input[:2]), *carried])
         _require_shared(again)
         return outputs
 
@@ -51,8 +49,10 @@ def _loop(node: Node, run: Run) -> list[Value]:
     return final + [_stacked(value, 0, steps) for value in collected]
 
 
-def _if_declared(declaration: Any, value: Value) -> Value:
-    return value if declaration.type.tensor_type.HasField("shape") else Value(None)
+def _control_input(declaration: Any) -> Value:
+    """A loop's step number or condition, which ONNX Runtime gives the rank that the body declares."""
+    declared = declaration.type.tensor_type
+    return Value((1,) * len(declared.shape.dim) if declared.HasField("shape") else None)
 
 
 def _scan(node: Node, run: Run) -> list[Value]:

@@ -5,7 +5,7 @@ This keeps the batch size apart from the lengths that stand beside it in a shape
 
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -24,9 +24,9 @@ def fold(node: Node) -> Value | None:
     """The node's output with its elements, where its operands are small and it is of a kind that can be worked out."""
     if (function := _FOLDS.get(node.operator)) is None:
         return None
-    for value in node.operands:
-        if value is not None and value.elements is None and elements_of(value) is None:
-            return None
+    missing = [value for value in node.given() if value.elements is None]
+    if len(missing) == len(node.given()) or any(elements_of(value) is None for value in missing):
+        return None
     return function(node)
 
 
@@ -115,7 +115,9 @@ def _each(function: Callable[..., Element], node: Node) -> Value | None:
 def _product(node: Node) -> Value | None:
     if len(node[0].axes) != 1 or not _are_known(node, 1) or node.attribute("noop_with_empty_axes", 0):
         return None
-    result = reduce(partial(_arithmetic, multiply), elements_of(node[0]) or (), 1)
+    result: Element = 1
+    for element in elements_of(node[0]) or ():
+        result = _arithmetic(multiply, result, element)
     return literal((1,) * node.attribute("keepdims", 1), [result])
 
 
@@ -127,7 +129,8 @@ def _anything(*operands: Element) -> Element:
 
 def _arithmetic(function: Callable[[Size, Size], Size | None], left: Element, right: Element) -> Element:
     result = None if isinstance(left, float) or isinstance(right, float) else function(left, right)
-    return _anything(left, right) if result is None else result
+    overflows = abs(result) >= 1 << 63 if isinstance(result, int) else result and len(result.unknowns) > MOST_ELEMENTS
+    return _anything(left, right) if result is None or overflows else result
 
 
 def _subtract(left: Size, right: Size) -> Size | None:

@@ -95,8 +95,10 @@ def _addressed(data: Value, indices: Value, skipped: int) -> list[Axis]:
         raise Unproved(UNKNOWN_FORM)
     if indices.mark is None:
         within_rows(data.axes[skipped : skipped + depth])
-    elif skipped or data.axes[0] != ROWS or indices.mark not in (RowNumber(leads=True), depth == 1 and RowNumber()):
-        raise Unproved(USES_POSITION)
+    else:
+        names_its_row = indices.mark == RowNumber(leads=True) or (indices.mark == RowNumber() and depth == 1)
+        if skipped or data.axes[0] != ROWS or not names_its_row:
+            raise Unproved(USES_POSITION)
     for axis, other in zip(data.axes[:skipped], listed, strict=False):
         if axis != other:
             within_rows([axis, other])
@@ -129,6 +131,12 @@ def _compress(node: Node) -> Value:
     return tensor(shape)
 
 
+def _reverse_sequence(node: Node) -> Value:
+    within_rows([node[0].axes[node.attribute("time_axis", 0)]])
+    same_axis(node[0].axes[node.attribute("batch_axis", 1)], node[1].axes[0])
+    return tensor(node[0].axes)
+
+
 def _quantized_gather(node: Node) -> Value:
     node.require_shared(0, 2, 3)
     if node.attribute("gather_axis", 0):
@@ -144,6 +152,7 @@ RULES: dict[str, Rule] = {
     "GatherElements": _gather_elements,
     "GatherND": lambda node: tensor(_addressed(node[0], node[1], node.attribute("batch_dims", 0))),
     "OneHot": _one_hot,
+    "ReverseSequence": _reverse_sequence,
     "ScatterND": _scatter_nd,
     "Slice": _slice,
     "com.microsoft.GatherBlockQuantized": _quantized_gather,

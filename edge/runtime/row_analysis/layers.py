@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from edge.runtime.row_analysis.nodes import Node, Rule, for_each, place
-from edge.runtime.row_analysis.sizes import Size, counts_rows, divide, multiply, unknown
+from edge.runtime.row_analysis.sizes import Size, counts_rows, divide, multiply, total, unknown
 from edge.runtime.row_analysis.values import (
     ACROSS_ROWS,
     UNKNOWN_FORM,
@@ -73,9 +73,18 @@ def _transposed_convolution(node: Node) -> Value:
     node.require_shared_from(1)
     batch, (_, *sides) = _samples(node[0])
     _, filters, *kernel = within_rows(node[1].axes)
-    settings = [(name, str(each)) for name, each in node.attributes().items()]
-    grown = [unknown("transposed", index, side, kernel, settings) for index, side in enumerate(sides)]
-    return tensor([batch, multiply(filters, node.attribute("group", 1)), *grown])
+    rank = len(sides)
+    strides, dilations = node.attribute("strides") or [1] * rank, node.attribute("dilations") or [1] * rank
+    pads, extra = node.attribute("pads") or [0] * 2 * rank, node.attribute("output_padding") or [0] * rank
+    plain = not node.attribute("output_shape") and node.attribute("auto_pad", b"NOTSET") == b"NOTSET"
+    shape = [batch, multiply(filters, node.attribute("group", 1))]
+    for index, (side, width, stride) in enumerate(zip(sides, kernel, strides, strict=True)):
+        if plain and isinstance(width, int):
+            slack = (width - 1) * dilations[index] + 1 - stride + extra[index] - pads[index] - pads[rank + index]
+            shape.append(total([multiply(side, stride), slack]))
+        else:
+            shape.append(unknown())
+    return tensor(shape)
 
 
 def _pool(node: Node) -> Value:
@@ -223,7 +232,9 @@ def _recurrent(node: Node) -> list[Value]:
 def _resize(node: Node) -> Value:
     node.require_shared_from(1)
     data, shape = node[0], list(node[0].axes)
-    plain = node.attribute("coordinate_transformation_mode", b"half_pixel") in _PLAIN_COORDINATES
+    coordinates = node.attribute("coordinate_transformation_mode", b"half_pixel")
+    floors = (coordinates, node.attribute("nearest_mode")) == (b"tf_half_pixel_for_nn", b"floor")
+    plain = coordinates in _PLAIN_COORDINATES or (floors and node.attribute("mode", b"nearest") == b"nearest")
     if not plain or node.attribute("keep_aspect_ratio_policy", b"stretch") != b"stretch":
         raise Unproved(UNKNOWN_FORM)
     # Elsewhere ONNX Runtime interpolates between rows too, and a weight of zero still spreads a NaN.
@@ -270,6 +281,7 @@ RULES: dict[str, Rule] = {
     **for_each("GRU LSTM RNN", _recurrent),
     **for_each("Resize Upsample", _resize),
     **for_each("GridSample com.microsoft.GridSample", _grid_sample),
+    **for_each("BlackmanWindow HammingWindow HannWindow", lambda node: tensor([unknown()])),
     "Attention": _attention,
     "BatchNormalization": _batch_normalization,
     "ConvTranspose": _transposed_convolution,

@@ -100,7 +100,9 @@ def _range(node: Node) -> Value:
             raise Unproved(USES_POSITION)
         return tensor([ROWS], RowNumber())
     if isinstance(start, int) and isinstance(limit, int) and isinstance(step, int):
-        count: Size = len(range(start, limit, step))
+        count: Size = len(steps := range(start, limit, step))
+        if len(steps) <= MOST_ELEMENTS:
+            return literal([len(steps)], steps)
     else:
         count = limit if (start, step) == (0, 1) and is_natural(limit) else unknown()
     return tensor([count], below=limit if is_natural(start) and is_natural(step) else None)
@@ -154,7 +156,8 @@ def _transpose(node: Node) -> Value:
 
 
 def _expand(node: Node) -> Value:
-    return moved(node[0], broadcast([node[0].axes, list(map(axis_of_length, node.sizes(1)))]))
+    own = {length(axis): axis for axis in node[0].axes}
+    return moved(node[0], broadcast([node[0].axes, [own.get(size) or axis_of_length(size) for size in node.sizes(1)]]))
 
 
 def _tile(node: Node) -> Value:
@@ -172,12 +175,19 @@ def _tile(node: Node) -> Value:
 def concatenated(parts: Sequence[Value], axis: int) -> Value:
     index = place(axis, len(parts[0].axes))
     columns = enumerate(zip(*(part.axes for part in parts), strict=True))
-    shape = [total(within_rows(axes)) if at == index else reduce(same_axis, axes) for at, axes in columns]
+    shape = [_joined(axes) if at == index else reduce(same_axis, axes) for at, axes in columns]
     if parts[0].mark is None:
         return tensor(shape)
     if parts[0].mark != RowNumber() or index != len(shape) - 1 or parts[0].axes[-1] != 1:
         raise Unproved(USES_POSITION)
     return tensor(shape, RowNumber(leads=True))
+
+
+def _joined(axes: Sequence[Axis]) -> Axis:
+    runs = [axis for axis in axes if isinstance(axis, Rows)]
+    if len(runs) == len(axes) and len({run.inner for run in runs}) == 1:
+        return Rows(total(run.outer for run in runs), runs[0].inner)
+    return total(within_rows(axes))
 
 
 def _pieces(value: Value, index: int, lengths: Iterable[Size]) -> list[Value]:
@@ -187,8 +197,13 @@ def _pieces(value: Value, index: int, lengths: Iterable[Size]) -> list[Value]:
 def _split(node: Node) -> list[Value]:
     index, count = place(node.attribute("axis", 0), len(node[0].axes)), len(node.proto.output)
     (whole,) = within_rows([node[0].axes[index]])
-    even = divide(whole, count)
-    return _pieces(node[0], index, node.sizes(1, "split") or [even or unknown() for _ in range(count)])
+    if not (lengths := node.sizes(1, "split")):
+        if isinstance(whole, int):
+            step = -(-whole // count)
+            lengths = [*[step] * (count - 1), whole - step * (count - 1)]
+        else:
+            lengths = [divide(whole, count) or unknown() for _ in range(count)]
+    return _pieces(node[0], index, lengths)
 
 
 def _split_to_sequence(node: Node) -> Value:
@@ -213,6 +228,10 @@ def _items(node: Node) -> tuple[Value, ...]:
     if not isinstance(mark := node[0].mark, Items):
         raise Unproved(UNKNOWN_FORM)
     return mark.values
+
+
+def _is_given(node: Node) -> Value:
+    return literal((), [node.optional(0) is not None and node[0].mark != Items(())])
 
 
 def _concat_from_sequence(node: Node) -> Value:
@@ -258,6 +277,8 @@ RULES: dict[str, Rule] = {
     "Flatten": _flatten,
     "Identity": lambda node: node[0],
     "NonZero": _non_zero,
+    "OptionalGetElement": lambda node: node[0],
+    "OptionalHasElement": _is_given,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

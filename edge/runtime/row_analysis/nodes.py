@@ -112,7 +112,7 @@ def elements_of(value: Value) -> tuple[Element, ...] | None:
     lengths = [axis for axis in value.shape if isinstance(axis, int)]
     if len(lengths) < len(value.shape) or prod(lengths) > MOST_ELEMENTS:
         return None
-    return tuple(unknown(signed=True) for _ in range(prod(lengths)))
+    return tuple(unknown(signed=value.below is None) for _ in range(prod(lengths)))
 
 
 def bound_of(value: Value) -> Size | None:

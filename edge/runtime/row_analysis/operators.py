@@ -45,7 +45,7 @@ _TAKERS: dict[type, dict[str, Container[int]]] = {
     },
     Positional: {"Max": range(8), "Shape": (0,)},
     Ragged: {"Flatten": (0,), "TfIdfVectorizer": (0,)},
-    Items: {"ConcatFromSequence": (0,), "SequenceAt": (0,)},
+    Items: {"ConcatFromSequence": (0,), "OptionalHasElement": (0,), "SequenceAt": (0,)},
 }  # fmt: skip
 _COMPLAINTS = {
     BatchSize: USES_BATCH_SIZE,
@@ -55,12 +55,13 @@ _COMPLAINTS = {
     Items: UNKNOWN_FORM,
 }
 #: These may give a result without a batch axis for an operand that has one.
-_KEEP_NO_ROWS = {"CastLike", "SequenceConstruct", "Shape", "Size", "SplitToSequence"}
+_KEEP_NO_ROWS = {"CastLike", "OptionalHasElement", "SequenceConstruct", "Shape", "Size", "SplitToSequence"}
 
 
 def apply(node: Node) -> list[Value]:
     """The node's outputs, or as many of the first as can be proved. Raises Unproved."""
     name = node.operator
+    # It passes on any mark.
     if name == "Identity":
         return [node[0]]
     if name in _RANDOM_OPERATORS or (name == "Dropout" and node.integers(2) not in ([], [0])):
@@ -94,9 +95,8 @@ def complaint(value: Value) -> str:
 
 def _check_marks(node: Node) -> None:
     for position, value in enumerate(node.operands):
-        if value is not None and value.mark is not None:
-            if position not in _TAKERS[type(value.mark)].get(node.operator, ()):
-                raise Unproved(complaint(value))
+        if value and value.mark and position not in _TAKERS[type(value.mark)].get(node.operator, ()):
+            raise Unproved(complaint(value))
 
 
 def _across_rows(node: Node) -> Value:

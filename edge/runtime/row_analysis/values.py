@@ -60,7 +60,7 @@ class Ragged(Struct, frozen=True):
 
 
 class Items(Struct, frozen=True):
-    """Marks a sequence of tensors."""
+    """Marks a sequence of tensors, or with none, an optional input that is left out."""
 
     values: "tuple[Value, ...]"
 
@@ -156,7 +156,9 @@ def broadcast_axis(left: Axis, right: Axis) -> Axis:
 def same_axis(left: Axis, right: Axis) -> Axis:
     """Two axes that an operator lines up, and whose lengths must be equal for the run to succeed."""
     if isinstance(left, Rows) and isinstance(right, Rows):
-        if left.outer != right.outer and left.inner != right.inner:
+        differing = [pair for pair in ((left.outer, right.outer), (left.inner, right.inner)) if pair[0] != pair[1]]
+        # With equal lengths, one part that is equal settles the other.
+        if len(differing) > 1 or any(Product not in map(type, pair) for pair in differing):
             raise Unproved(ACROSS_ROWS)
         return left
     if isinstance(left, Rows) or isinstance(right, Rows):

@@ -85,7 +85,8 @@ class Walk:
             try:
                 results = self._apply(Node(proto, operator, operands, scope.opset, scope.arguments), scope)
             except Blamed as inner:
-                failure = inner
+                # A copy, since a kept traceback would hold the whole model in memory.
+                failure = Blamed(*inner.args)
             except Unproved as problem:
                 failure = _blame(proto, str(problem))
             except operators.MALFORMED:
