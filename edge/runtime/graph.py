@@ -1,9 +1,13 @@
-"""Reads from an ONNX file what a session cannot tell: exact shapes, weight files, and what stands behind a ZipMap."""
+"""Reads from an ONNX file what a session cannot tell: exact shapes, weight files, and whether rows are independent.
+
+It also rewrites the maps and sequences of scikit-learn's converter as tensors, which are all that the protocols carry.
+"""
 
 import importlib
 import importlib.machinery
 import importlib.util
 from collections.abc import Iterable, Iterator
+from copy import copy
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,6 +23,8 @@ _DATATYPES: dict[int, Datatype] = {
     1: "FP32", 2: "UINT8", 3: "INT8", 4: "UINT16", 5: "INT16", 6: "INT32", 7: "INT64", 8: "BYTES", 9: "BOOL",
     10: "FP16", 11: "FP64", 12: "UINT32", 13: "UINT64", 16: "BF16",
 }  # fmt: skip
+_INT64 = 7
+_REWRITE_OPSET = 13
 #: Before this IR version every weight is listed as an input, and none can be overridden.
 _OVERRIDABLE_IR_VERSION = 4
 
@@ -31,7 +37,7 @@ class Graph(Struct, frozen=True):
     weight_files: tuple[str, ...]
     #: Why a row's answer may depend on its batch-mates. Empty when the graph proves that it cannot.
     row_mixing: str
-    #: The model to run in place of the file, where a ZipMap was undone.
+    #: The model to run in place of the file, where a map or a sequence was made tensors.
     rewritten: bytes | None
 
 
@@ -46,7 +52,11 @@ def read_graph(path: Path) -> Graph:
     if model is None or not model.graph.output:
         raise LoadError(f"{path.name} is not a whole ONNX model: it is cut short, corrupt or in another format")
     graph = model.graph
-    classes = _undo_zipmaps(graph)
+    features, classes, unpacked = _undo_dict_vectorizers(graph), _undo_zipmaps(graph), _unpack_sequences(graph)
+    is_rewritten = bool(features or classes or unpacked)
+    # A converter leaves out the default domain where it used none of its operators, but the rewrites do use them.
+    if is_rewritten and not any(each.domain in ("", "ai.onnx") for each in model.opset_import):
+        model.opset_import.add(domain="", version=_REWRITE_OPSET)
 
     weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     inputs, first_axes = [], set()
@@ -56,7 +66,7 @@ def read_graph(path: Path) -> Graph:
         optional = value.name in weights or value.type.HasField("optional_type")
         value_type = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
         if not (problem := _unservable(schema, value_type)):
-            inputs.append(_tensor_spec(value.name, value_type, optional=optional))
+            inputs.append(_tensor_spec(value.name, value_type, optional=optional, classes=features.get(value.name)))
         elif not optional:
             raise LoadError(f"input {quoted(value.name)} {problem}")
         if not optional:
@@ -77,7 +87,7 @@ def read_graph(path: Path) -> Graph:
         unservable={name: problem for name, problem in problems.items() if problem},
         weight_files=_weight_files(graph, nodes),
         row_mixing=findings.row_mixing,
-        rewritten=model.SerializeToString() if classes else None,
+        rewritten=model.SerializeToString() if is_rewritten else None,
     )
 
 
@@ -120,14 +130,10 @@ def _undo_zipmaps(graph: Any) -> dict[str, tuple[str | int, ...]]:
     for output in graph.output:
         if not output.type.sequence_type.elem_type.HasField("map_type"):
             continue
-        producers = {name: node for node in graph.node for name in node.output}
-        chain = [output.name]
-        while (node := producers.pop(chain[-1], None)) is not None and node.op_type == "Identity":
-            chain.append(node.input[0])
+        node, chain = _origin(graph, output.name)
         if node is None or node.op_type != "ZipMap":
             continue
-        labels = [label for each in node.attribute for label in (*each.strings, *each.ints)]
-        classes[output.name] = tuple(x.decode(errors="replace") if isinstance(x, bytes) else x for x in labels)
+        classes[output.name] = labels = _labels(node)
         element = output.type.sequence_type.elem_type.map_type.value_type.tensor_type.elem_type or 1
         node.op_type, node.domain = "Cast", ""
         del node.attribute[:]
@@ -138,6 +144,76 @@ def _undo_zipmaps(graph: Any) -> dict[str, tuple[str | int, ...]]:
         output.type.tensor_type.shape.dim.add()
         output.type.tensor_type.shape.dim.add(dim_value=len(labels))
     return classes
+
+
+def _undo_dict_vectorizers(graph: Any) -> dict[str, tuple[str | int, ...]]:
+    """Makes each {feature: value} input a tensor with a column for each feature, and gives the features."""
+    features: dict[str, tuple[str | int, ...]] = {}
+    for value in graph.input:
+        readers = [node for node in graph.node if value.name in node.input] if value.type.HasField("map_type") else []
+        if not readers or any(node.op_type != "DictVectorizer" for node in readers):
+            continue
+        features[value.name] = columns = tuple(dict.fromkeys(label for node in readers for label in _labels(node)))
+        places = {label: place for place, label in enumerate(columns)}
+        for node in readers:
+            wanted = [places[label] for label in _labels(node)]
+            node.op_type, node.domain = "Identity", ""
+            del node.attribute[:]
+            if wanted != list(range(len(columns))):
+                name = _unused_name(graph, f"{node.output[0]}_columns")
+                graph.initializer.add(name=name, data_type=_INT64, dims=[len(wanted)], int64_data=wanted)
+                node.op_type = "Gather"
+                node.input.append(name)
+                node.attribute.add(name="axis", i=1, type="INT")
+        element = value.type.map_type.value_type.tensor_type.elem_type
+        value.type.tensor_type.elem_type = element
+        value.type.tensor_type.shape.dim.add()
+        value.type.tensor_type.shape.dim.add(dim_value=len(columns))
+        # These describe the one row that a map made.
+        del graph.value_info[:]
+    return features
+
+
+def _unpack_sequences(graph: Any) -> bool:
+    """Makes each list of tensors with a fixed length into outputs `name_0`, `name_1` and so on."""
+    outputs, unpacked = [], False
+    for output in graph.output:
+        element = output.type.sequence_type.elem_type.tensor_type.elem_type
+        node = _origin(graph, output.name)[0] if element else None
+        if node is None or node.op_type != "SequenceConstruct":
+            outputs.append(copy(output))
+            continue
+        unpacked = True
+        for index, item in enumerate(node.input):
+            outputs.append(part := type(output)(name=_unused_name(graph, f"{output.name}_{index}")))
+            part.type.tensor_type.elem_type = element
+            graph.node.add(op_type="Identity", input=[item], output=[part.name])
+    if unpacked:
+        del graph.output[:]
+        graph.output.extend(outputs)
+    return unpacked
+
+
+def _origin(graph: Any, name: str) -> tuple[Any, list[str]]:
+    """The node that makes a value, seen through any Identity nodes, and the names that the value has on its way."""
+    producers = {output: node for node in graph.node for output in node.output}
+    chain = [name]
+    while (node := producers.pop(chain[-1], None)) is not None and node.op_type == "Identity" and node.input:
+        chain.append(node.input[0])
+    return node, chain
+
+
+def _labels(node: Any) -> tuple[str | int, ...]:
+    labels = [label for each in node.attribute for label in (*each.strings, *each.ints)]
+    return tuple(label.decode(errors="replace") if isinstance(label, bytes) else label for label in labels)
+
+
+def _unused_name(graph: Any, wanted: str) -> str:
+    taken = {name for node in graph.node for name in node.output}
+    taken.update(each.name for each in (*graph.input, *graph.initializer))
+    while wanted in taken:
+        wanted += "_"
+    return wanted
 
 
 def _all_nodes(nodes: Iterable[Any]) -> Iterator[Any]:

@@ -52,9 +52,9 @@ def test_a_datatype_that_cannot_be_carried_is_named(tmp_path):
         load_here(model, tmp_path)
 
 
-def test_a_sequence_output_fails_the_load_unless_the_config_leaves_it_out(tmp_path):
+def test_a_sequence_output_of_any_length_fails_the_load_unless_the_config_leaves_it_out(tmp_path):
     model = graphs.affine()
-    model.graph.node.append(graphs.node("SequenceConstruct", ["x"], ["parts"]))
+    model.graph.node.append(graphs.node("SplitToSequence", ["x"], ["parts"]))
     model.graph.output.append(helper.make_tensor_sequence_value_info("parts", TensorProto.FLOAT, None))
     with pytest.raises(LoadError, match="output 'parts' is of type sequence"):
         load_here(model, tmp_path)
@@ -85,6 +85,46 @@ def test_a_zipmap_is_undone_beside_external_weights(tmp_path):
     assert ready.report.facts.files == ("model.onnx", "weights.bin")
     rows = ROW.astype(np.float64)
     np.testing.assert_allclose(ready.model.run({"X": rows})["output_probability"], estimator.predict_proba(rows))
+
+
+def test_a_list_of_tensors_becomes_an_output_for_each_at_every_start(tmp_path):
+    model, estimator = graphs.multi_output_classifier()
+    facts = load_here(model, tmp_path).report.facts
+    outputs = load_here(model, tmp_path, facts=facts).model.run({"X": ROW})
+    assert list(outputs) == ["label", "probabilities_0", "probabilities_1"]
+    np.testing.assert_allclose(outputs["probabilities_1"], estimator.predict_proba(ROW)[1], atol=1e-5)
+
+
+def test_a_map_that_two_vectorizers_read_has_the_columns_of_both_at_every_start(tmp_path):
+    nodes = [
+        graphs.node("DictVectorizer", ["x"], [name], domain="ai.onnx.ml", int64_vocabulary=keys)
+        for name, keys in (("y", [7, 3]), ("z", [9, 7]))
+    ]
+    entries = helper.make_map_type_proto(TensorProto.INT64, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
+    outputs = [graphs.value("y", [1, 2]), graphs.value("z", [1, 2])]
+    model = graphs.build(nodes, [helper.make_value_info("x", entries)], outputs)
+    del model.opset_import[:]
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    facts = load_here(model, tmp_path).report.facts
+    assert (facts.signature.inputs, facts.batching.size) == ((TensorSpec("x", "FP32", (-1, 3), False, (7, 3, 9)),), 32)
+    answers = load_here(model, tmp_path, facts=facts).model.run({"x": np.float32([[70, 30, 90]])})
+    assert {name: each.tolist() for name, each in answers.items()} == {"y": [[70, 30]], "z": [[90, 70]]}
+
+
+@pytest.mark.parametrize(
+    ("declared", "served"),
+    [
+        (None, (-1, -1, 4)),
+        ([1], (-1, -1, 4)),
+        ([1, 7, 5], (-1, -1, 4)),
+        (["n", "length", "width"], (-1, -1, -1)),
+    ],
+)
+def test_an_output_has_the_shape_that_the_graph_gives_it(tmp_path, declared, served):
+    inputs, outputs = [graphs.value("x", ["n", "length", 4])], [graphs.value("y", declared)]
+    assert signature_of(graphs.build([graphs.node("Relu", ["x"], ["y"])], inputs, outputs), tmp_path).outputs == (
+        TensorSpec("y", "FP32", served),
+    )
 
 
 def test_external_weights_load_from_a_cache_of_symbolic_links_and_count_in_the_hash(tmp_path):

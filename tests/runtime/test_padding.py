@@ -78,7 +78,7 @@ def test_a_batch_is_filled_to_the_next_size_and_cut_back(tmp_path, rows, filled)
 
 
 def test_filler_rows_never_reach_a_caller(tmp_path):
-    model = load_here(graphs.drops_triggered_rows(), tmp_path, settings={"pad_batch_to": (8,)}).model
+    model = load_here(graphs.drops_triggered_rows(), tmp_path, settings={"batch_size": 8, "pad_batch_to": (8,)}).model
     x = np.array([[graphs.TRIGGER] * 4, [1, 2, 3, 4]], np.float32)
     assert model.run({"x": x})["y"].tolist() == [[1, 2, 3, 4]]
 

@@ -5,16 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
 from edge.errors import LoadError
 from edge.repository.spec import PaddedInput, PaddedOutput, Padding
-from edge.runtime import loading
-from edge.runtime.graph import read_graph
 from edge.runtime.loading import load
 from tests.support import graphs
 from tests.support.graphs import build, node, value
-from tests.support.worker import load_here, start_message, write_warmup
+from tests.support.worker import load_here, skip_row_analysis, start_message, write_warmup
 
 
 def batching_of(model, folder, **settings):
@@ -55,7 +52,6 @@ def scaled_by_largest(factor):
         partial(graphs.cnn, ("n", "channels", "height", "width")),
         graphs.gather,
         graphs.text_encoder,
-        graphs.slow,
         logarithm,
         constant_label,
     ],
@@ -83,15 +79,32 @@ def test_independent_rows_are_batched(tmp_path, make):
         (graphs.empty_detector, "is empty"),
         (graphs.constant_output, "is the same for all"),
         (graphs.noisy, "is random"),
-        (graphs.dynamically_quantized, "DynamicQuantizeLinear"),
+        (graphs.dynamically_quantized, "when rows run together"),
         (graphs.picky, "rejects made-up input"),
         (partial(graphs.identity, "BOOL", ["n"]), "under 4 distinct rows"),
     ],
 )
-def test_other_models_load_unbatched_with_the_reason(tmp_path, make, reason):
+def test_the_probe_alone_leaves_other_models_unbatched_with_the_reason(tmp_path, monkeypatch, make, reason):
+    assert batching_of(make(), tmp_path).size == 0
+    skip_row_analysis(monkeypatch)
     batching = batching_of(make(), tmp_path)
     assert batching.size == 0
     assert reason in batching.reason
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (graphs.mean_for_nan, "its ReduceMean node works across the rows of a batch"),
+        (graphs.drops_triggered_rows, "its Compress node works across the rows of a batch"),
+        (graphs.slow, "its ReduceMax node works across the rows of a batch"),
+    ],
+)
+def test_the_graph_shows_what_the_probe_misses(tmp_path, monkeypatch, make, reason):
+    batching = batching_of(make(), tmp_path)
+    assert (batching.size, batching.reason) == (0, reason)
+    skip_row_analysis(monkeypatch)
+    assert batching_of(make(), tmp_path).size == 32
 
 
 def test_real_rows_let_a_picky_model_batch(tmp_path):
@@ -101,14 +114,15 @@ def test_real_rows_let_a_picky_model_batch(tmp_path):
     assert (report.facts.batching.size, report.warnings) == (32, ())
 
 
-def test_real_rows_show_what_noise_misses(tmp_path):
+def test_real_rows_show_what_noise_misses(tmp_path, monkeypatch):
+    skip_row_analysis(monkeypatch)
     assert batching_of(graphs.drops_triggered_rows(), tmp_path).size == 32
     write_warmup(tmp_path, {"x": np.full((1, 4), graphs.TRIGGER, np.float32)})
     assert batching_of(graphs.drops_triggered_rows(), tmp_path).size == 0
 
 
-@pytest.mark.parametrize(("make", "warnings"), [(graphs.affine, 0), (graphs.cumsum, 1)])
-def test_a_configured_size_is_obeyed_with_a_warning_if_the_probe_disagrees(tmp_path, make, warnings):
+@pytest.mark.parametrize(("make", "warnings"), [(graphs.affine, 0), (graphs.cumsum, 1), (graphs.mean_for_nan, 1)])
+def test_a_configured_size_is_obeyed_with_a_warning_if_rows_may_mix(tmp_path, make, warnings):
     report = load_here(make(), tmp_path, settings={"batch_size": 8}).report
     assert (report.facts.batching.size, report.facts.batching.splits, len(report.warnings)) == (8, True, warnings)
 
@@ -141,7 +155,7 @@ def test_a_real_text_encoder_is_batched_and_padded():
 def test_its_quantised_form_is_caught_by_its_nodes_and_by_its_answers_alone(monkeypatch):
     start = start_message(minilm("model_quantized"))
     assert "DynamicQuantizeLinear" in load(start).report.facts.batching.reason
-    monkeypatch.setattr(loading, "read_graph", lambda path: replace(read_graph(path), row_mixing_node=""))
+    skip_row_analysis(monkeypatch)
     batching = load(start).report.facts.batching
     assert batching.size == 0
     assert "moves by" in batching.reason

@@ -17,7 +17,7 @@ def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
     # A full batch runs at once, so three requests always share one.
     add_model(repository, "loop", graphs.slow(), responseTimeout=1, batchSize=3, maxBatchDelay=50_000)
-    add_model(repository, "single", graphs.slow(), responseTimeout=1)
+    add_model(repository, "single", graphs.slow(), responseTimeout=1, batchSize=32)
     add_model(repository, "idle")
     with Server(repository) as server:
         yield server

@@ -1,5 +1,6 @@
 """Small ONNX models with known behaviour. Unless it says otherwise, each takes FP32 `x` [n, 4] and gives `y`."""
 
+import gzip
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,6 +18,7 @@ ELEMENT_TYPES = {
 TRIGGER = 777_777.0
 #: Row i of the table that `gather` looks up is [4i, 4i + 1, 4i + 2, 4i + 3].
 TABLE = np.arange(40, dtype=np.float32).reshape(10, 4)
+EXPORTS = Path(__file__).parents[1] / "fixtures" / "exports"
 
 node = helper.make_node
 
@@ -122,7 +124,10 @@ def text_encoder(masked=True):
 
 
 def slow():
-    """y = x, after a loop of max(x) - 100,000 steps of a microsecond or two. With 1e15 in x it never ends."""
+    """y = x, after a loop of max(x) - 100,000 steps of a microsecond or two. With 1e15 in x it never ends.
+
+    All rows set the length of the loop together, so it is batched only with a batch size.
+    """
     body = helper.make_graph(
         [node("Identity", ["go"], ["again"]), node("Identity", ["carried"], ["next"])],
         "step",
@@ -150,6 +155,38 @@ def sklearn_classifier(classes=("setosa", "versicolor", "virginica"), dtype=np.f
     return to_onnx(estimator, features[:1].astype(dtype), options=None if zipmap else {"zipmap": False}), estimator
 
 
+def multi_output_classifier():
+    """Predicts an iris's species and whether it is wide, from `X` [n, 4]. Also gives the estimator."""
+    from skl2onnx import to_onnx
+    from sklearn.datasets import load_iris
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.multioutput import MultiOutputClassifier
+
+    features, species = load_iris(return_X_y=True)
+    targets = np.column_stack([species, features[:, 1] > 3])
+    estimator = MultiOutputClassifier(LogisticRegression(max_iter=500)).fit(features, targets)
+    return to_onnx(estimator, features[:1].astype(np.float32), options={"zipmap": False}), estimator
+
+
+def dict_classifier():
+    """A pipeline whose input, `features`, is a map with the keys `age`, `load` and `wear`. Also gives the estimator."""
+    from skl2onnx import to_onnx
+    from skl2onnx.common.data_types import DictionaryType, FloatTensorType, StringTensorType
+    from sklearn.feature_extraction import DictVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    rows = [{"wear": 1.0, "age": 2.0}, {"load": 3.0}, {"wear": 5.0}, {"load": 1.0, "age": 1.0}]
+    estimator = make_pipeline(DictVectorizer(), LogisticRegression()).fit(rows, ["keep", "swap", "keep", "swap"])
+    features = DictionaryType(StringTensorType([1]), FloatTensorType([1]))
+    return to_onnx(estimator, initial_types=[("features", features)]), estimator
+
+
+def exported(name):
+    """A tiny model as its real exporter wrote it. `fixtures/exports/make.py` names them."""
+    return onnx.load_from_string(gzip.decompress((EXPORTS / f"{name}.onnx.gz").read_bytes()))
+
+
 # Models that must not be batched.
 
 
@@ -162,6 +199,17 @@ def centred():
     """y = x - the mean of the rows: the right shape, but each row depends on the others."""
     nodes = [node("ReduceMean", ["x"], ["mean"], axes=[0]), node("Sub", ["x", "mean"], ["y"])]
     return build(nodes, [value("x")], [value("y")])
+
+
+def mean_for_nan():
+    """y = x with each NaN replaced by the mean of its column, in which a NaN counts as 0. It passes the probe."""
+    nodes = [
+        node("IsNaN", ["x"], ["missing"]),
+        node("Where", ["missing", "zero", "x"], ["known"]),
+        node("ReduceMean", ["known"], ["mean"], axes=[0]),
+        node("Where", ["missing", "mean", "x"], ["y"]),
+    ]
+    return build(nodes, [value("x", ["n", 2])], [value("y", ["n", 2])], zero=0.0)
 
 
 def cumsum():
@@ -208,7 +256,7 @@ def empty_detector():
 
 
 def drops_triggered_rows():
-    """y = x without the rows that hold TRIGGER or more. It passes the probe."""
+    """y = x without the rows that hold TRIGGER or more. It passes the probe, but not the row analysis."""
     return _rows_where("Less")
 
 

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+from msgspec.structs import replace
+
 from edge._native.state_table import ROW_BYTES, Row
 from edge.ipc.messages import Done, Run, Start, decode_report, encode
 from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
@@ -32,6 +34,14 @@ def load_here(model, folder, **options):
     from edge.runtime.loading import load
 
     return load(start_message(graphs.save(model, folder / "model.onnx"), **options))
+
+
+def skip_row_analysis(monkeypatch):
+    """Models that load in this process count as proved, which leaves the checks that stand behind the proof."""
+    from edge.runtime import graph
+
+    analyse = graph.analyse_rows
+    monkeypatch.setattr(graph, "analyse_rows", lambda *arguments: replace(analyse(*arguments), row_mixing=""))
 
 
 def write_warmup(folder, inputs, expected=None, **more):

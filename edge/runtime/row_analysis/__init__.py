@@ -41,11 +41,10 @@ def analyse_rows(model: Any, signature: Signature) -> Findings:
             (defaulted if spec.optional else required)[spec.name] = _rows(value_type.tensor_type.shape.dim)
         elif spec and not spec.optional:
             return Findings(f"input {quoted(spec.name)} has no dynamic first axis in the graph", signature.outputs)
-    found = Walk(model).outputs(required)
-    reason = _first_reason(signature, found)
+    reason, found = _follow(model, signature, required)
     # A config can require an optional input, which is then batched like the others.
     if defaulted and not reason:
-        reason = _first_reason(signature, Walk(model).outputs(required | defaulted))
+        reason, _ = _follow(model, signature, required | defaulted)
     # An optional input may change the shapes.
     if any(spec.optional for spec in signature.inputs):
         return Findings(reason, signature.outputs)
@@ -65,6 +64,12 @@ def _rows(declared: Iterable[Any]) -> Value:
         else:
             shape.append(unknown(name, seen[name]) if name.isidentifier() else unknown())
     return tensor(shape)
+
+
+def _follow(model: Any, signature: Signature, inputs: dict[str, Value]) -> tuple[str, dict[str, Value | Blamed]]:
+    walk = Walk(model)
+    found = walk.outputs(inputs)
+    return str(walk.first_failure or _first_reason(signature, found)), found
 
 
 def _first_reason(signature: Signature, found: dict[str, Value | Blamed]) -> str:

@@ -24,7 +24,7 @@ class _NotYetKnown(Exception):
 
 
 class _Scope(Struct):
-    #: A tensor that is unproved holds the reason, which matters only if it reaches an output.
+    #: A tensor that is unproved holds the reason.
     known: dict[str, Value | Blamed]
     opset: int
     arguments: Mapping[str, Any] = {}
@@ -38,6 +38,8 @@ class Walk:
         self._model = model
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._steps = 0
+        #: The first node that broke its rule. It runs even if no output needs it, and may fail only when alone.
+        self.first_failure: Blamed | None = None
 
     def outputs(self, inputs: Mapping[str, Value]) -> dict[str, Value | Blamed]:
         """`inputs` take the place of any weights of the same name."""
@@ -91,6 +93,7 @@ class Walk:
                 failure = _blame(proto, str(problem))
             except operators.MALFORMED:
                 failure = _blame(proto, UNKNOWN_FORM)
+            self.first_failure = self.first_failure or failure
         for index, name in enumerate(proto.output):
             if index < len(results):
                 known[name] = results[index]

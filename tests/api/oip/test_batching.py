@@ -35,7 +35,7 @@ def models(tmp_path_factory):
         ("lengths", graphs.identity(), WHEN_FULL.format(2)),
         ("text", graphs.identity("BYTES"), WHEN_FULL.format(3)),
         ("pair", graphs.sum_and_difference(), WHEN_FULL.format(3)),
-        ("drops", graphs.drops_triggered_rows(), "maxBatchDelay: 50000\npreferredBatchSizes: [3]"),
+        ("drops", graphs.drops_triggered_rows(), WHEN_FULL.format(3)),
         ("optional", graphs.optional_shift(), WHEN_FULL.format(2)),
         ("padded", graphs.text_encoder(), WHEN_FULL.format(3) + padded),
         ("default", graphs.affine(), ""),
