@@ -61,6 +61,8 @@ class ModelFacts(Struct, frozen=True):
     batching: Batching
     #: The files that the hash covers, relative to the model file's folder.
     files: tuple[str, ...] = ()
+    #: The graph is rewritten before it runs, so every worker must parse it.
+    is_rewritten: bool = False
 
 
 class Outcome(Protocol):

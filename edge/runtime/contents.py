@@ -1,7 +1,6 @@
 """Identifies a model by the contents of its files."""
 
 import hashlib
-import mmap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,8 +26,3 @@ def stamp(path: Path) -> tuple[int, int, int]:
         raise LoadError(f"the file {quoted(path.name)} is missing")
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def may_hold_zipmap(path: Path) -> bool:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(b"ZipMap") >= 0

@@ -79,8 +79,7 @@ def _recall(start: Start) -> _Source | None:
             return None
     except LoadError:
         return None
-    rewrites = any(output.classes for output in facts.signature.outputs) and contents.may_hold_zipmap(path)
-    rewritten = read_graph(path).rewritten if rewrites else None
+    rewritten = read_graph(path).rewritten if facts.is_rewritten else None
     return _Source(facts.signature, facts.content_hash, facts.files, rewritten, batching=facts.batching)
 
 
@@ -135,7 +134,7 @@ def _load_on(backend: providers.Backend, start: Start, source: _Source, warmup: 
     except (LoadError, RunFailure) as error:
         missing = "" if backend == "cpu" else gpu.missing_libraries()
         raise LoadError(f"{error} ({missing})" if missing else str(error)) from None
-    facts = ModelFacts(source.signature, source.content_hash, model.batching, source.files)
+    facts = ModelFacts(source.signature, source.content_hash, model.batching, source.files, bool(source.rewritten))
     device = "cpu" if backend == "cpu" else f"{backend}:{start.device_id}"
     held = bool(warmup and warmup.expected)
     sample = _sample(to_tensors(source.signature.inputs, session.canary or {}))
