@@ -15,7 +15,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edge.errors import LoadError, quoted
-from edge.runtime.row_analysis import analyse_rows
 from edge.tensors import Datatype, Signature, TensorSpec
 
 #: By `TensorProto.DataType`.
@@ -43,6 +42,9 @@ class Graph(Struct, frozen=True):
 
 def read_graph(path: Path) -> Graph:
     from google.protobuf.message import DecodeError
+
+    # Here, because a worker that is told its model's facts seldom reads the graph.
+    from edge.runtime.row_analysis import analyse_rows
 
     schema = _import_schema()
     try:
@@ -180,7 +182,8 @@ def _unpack_sequences(graph: Any) -> bool:
     for output in graph.output:
         element = output.type.sequence_type.elem_type.tensor_type.elem_type
         node = _origin(graph, output.name)[0] if element else None
-        if node is None or node.op_type != "SequenceConstruct":
+        # A name that is not UTF-8 comes as bytes, and cannot be written back.
+        if node is None or node.op_type != "SequenceConstruct" or bytes in map(type, node.input):
             outputs.append(copy(output))
             continue
         unpacked = True

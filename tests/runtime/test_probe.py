@@ -1,5 +1,6 @@
 """Which models are batched, and why not."""
 
+import time
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from edge.errors import LoadError
 from edge.repository.spec import PaddedInput, PaddedOutput, Padding
+from edge.runtime import row_analysis
 from edge.runtime.loading import load
 from tests.support import graphs
 from tests.support.graphs import build, node, value
@@ -149,6 +151,24 @@ def test_a_real_text_encoder_is_batched_and_padded():
     padding = Padding((16, 64), inputs, {"last_hidden_state": PaddedOutput()})
     batching = load(start_message(minilm("model"), settings={"padding": padding})).report.facts.batching
     assert (batching.size, batching.pads) == (32, True)
+
+
+@pytest.mark.hub
+def test_its_row_analysis_adds_under_a_tenth_to_its_load_time(monkeypatch):
+    start, analyse, analysis_s = start_message(minilm("model")), row_analysis.analyse_rows, []
+
+    def timed(*arguments):
+        began = time.thread_time()
+        findings = analyse(*arguments)
+        analysis_s.append(time.thread_time() - began)
+        return findings
+
+    monkeypatch.setattr(row_analysis, "analyse_rows", timed)
+    began = time.thread_time()
+    for _ in range(2):
+        load(start)
+    # The faster of two, since a garbage collection can fall into either.
+    assert min(analysis_s) < (time.thread_time() - began - sum(analysis_s)) / 2 / 10
 
 
 @pytest.mark.hub

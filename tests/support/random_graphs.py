@@ -314,7 +314,9 @@ def _layer(g, x):
         case "norm":
             return g.add("InstanceNormalization", x, g.weights(shape[1]), g.weights(shape[1]))
         case "resize":
-            return g.add("Resize", x, "", g.random.choices([1.0, 1.0, 2.0], k=len(shape)), mode=g.choice("nearest linear"))
+            return g.add(
+                "Resize", x, "", g.random.choices([1.0, 1.0, 2.0], k=len(shape)), mode=g.choice("nearest linear")
+            )
         case "triangle":
             return g.add("Trilu", x)
     return g.add("RNN", x, g.weights(1, 2, shape[-1]), g.weights(1, 2, 2), hidden_size=2)

@@ -38,10 +38,10 @@ def load_here(model, folder, **options):
 
 def skip_row_analysis(monkeypatch):
     """Models that load in this process count as proved, which leaves the checks that stand behind the proof."""
-    from edge.runtime import graph
+    from edge.runtime import row_analysis
 
-    analyse = graph.analyse_rows
-    monkeypatch.setattr(graph, "analyse_rows", lambda *arguments: replace(analyse(*arguments), row_mixing=""))
+    analyse = row_analysis.analyse_rows
+    monkeypatch.setattr(row_analysis, "analyse_rows", lambda *arguments: replace(analyse(*arguments), row_mixing=""))
 
 
 def write_warmup(folder, inputs, expected=None, **more):

@@ -58,7 +58,7 @@ def _rows(declared: Iterable[Any]) -> Value:
     shape: list[Axis] = [ROWS]
     for axis in list(declared)[1:]:
         # Some exporters give every dynamic axis one name.
-        seen[name := axis.dim_param] += 1
+        seen[name := str(axis.dim_param)] += 1
         if axis.HasField("dim_value") and axis.dim_value >= 0:
             shape.append(axis.dim_value)
         else:

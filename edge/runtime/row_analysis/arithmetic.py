@@ -93,6 +93,10 @@ def _quantize(node: Node) -> Value:
     return tensor(data.axes)
 
 
+def _dynamic_quantize(node: Node) -> list[Value]:
+    return [_along(node[0], range(len(node[0].axes))), tensor([]), tensor([])]
+
+
 def _quantized_elementwise(node: Node) -> Value:
     """Operands come in threes: a tensor, its scale and its zero point. The last two are those of the result."""
     node.require_shared(*(index for index in range(len(node.operands)) if index not in (0, 3)))
@@ -229,6 +233,7 @@ RULES: dict[str, Rule] = {
     "CastLike": lambda node: Value(node[0].shape, node[0].batch_axis),
     "Clip": _clip,
     "Det": lambda node: tensor(_along(node[0], [-2, -1]).axes[:-2]),
+    "DynamicQuantizeLinear": _dynamic_quantize,
     "Einsum": _einsum,
     "EyeLike": lambda node: _along(node[0], [0, 1]),
     "LpNormalization": lambda node: _along(node[0], [node.attribute("axis", -1)]),

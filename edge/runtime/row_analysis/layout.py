@@ -183,6 +183,12 @@ def concatenated(parts: Sequence[Value], axis: int) -> Value:
     return tensor(shape, RowNumber(leads=True))
 
 
+def _quantized_concat(node: Node) -> Value:
+    """After the result's scale and zero point come the parts, each with its own two."""
+    node.require_shared(*(index for index in range(len(node.operands)) if index % 3 != 2))
+    return concatenated([node[index] for index in range(2, len(node.operands), 3)], node.attribute("axis"))
+
+
 def _joined(axes: Sequence[Axis]) -> Axis:
     runs = [axis for axis in axes if isinstance(axis, Rows)]
     if len(runs) == len(axes) and len({run.inner for run in runs}) == 1:
@@ -293,4 +299,5 @@ RULES: dict[str, Rule] = {
     "Tile": _tile,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
+    "com.microsoft.QLinearConcat": _quantized_concat,
 }

@@ -23,9 +23,10 @@ from edge.runtime.row_analysis.values import (
 MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 _RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+_RANDOM_OPERATORS = frozenset(_RANDOM.split())
 #: These look at a whole tensor, so they are harmless only on shared ones.
 _WHOLE_TENSOR = """
-    DynamicQuantizeLinear NegativeLogLikelihoodLoss NonMaxSuppression SoftmaxCrossEntropyLoss StringSplit Unique
+    NegativeLogLikelihoodLoss NonMaxSuppression SoftmaxCrossEntropyLoss StringSplit Unique
     com.microsoft.DynamicQuantizeLSTM com.microsoft.DynamicQuantizeMatMul
 """
 #: The operators whose rules handle a mark, and on which operands. To any other, it is a dependence on the batch.
@@ -103,7 +104,6 @@ def _across_rows(node: Node) -> Value:
     raise Unproved(ACROSS_ROWS)
 
 
-_RANDOM_OPERATORS = frozenset(_RANDOM.split())
 RULES: dict[str, Rule] = {
     **arithmetic.RULES,
     **classical.RULES,

@@ -141,5 +141,5 @@ def _default_opset(owner: Any, fallback: int) -> int:
 
 def _blame(proto: Any, problem: str) -> Blamed:
     name = f" {quoted(proto.name)}" if proto.name else ""
-    operator = proto.op_type if proto.op_type.isidentifier() else quoted(proto.op_type)
+    operator = proto.op_type if str(proto.op_type).isidentifier() else quoted(proto.op_type)
     return Blamed(f"its {operator} node{name} {problem}")

@@ -1,5 +1,6 @@
 """What the row analysis decides, and the shapes that it finds, as the callers of a real server see them."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnxruntime
 import pytest
 
 from tests.support import graphs
-from tests.support.server import Server, outputs_of
+from tests.support.server import Server, outputs_of, tensor
 
 # Two requests that may share a run wait for each other, and so always do.
 IN_PAIRS = "maxBatchDelay: 50000\npreferredBatchSizes: [2]"
@@ -44,8 +45,14 @@ def server(tmp_path_factory):
 
 def together(server, model, name, rows):
     """Sends each row as a request of its own. Gives the outputs, joined, and the number of runs that made them."""
+
+    def send(row):
+        # The client's own encoder refuses NaN.
+        body = json.dumps({"inputs": [tensor(name, row[None])]})
+        return outputs_of(server.client.post(f"/v2/models/{model}/infer", content=body))
+
     with ThreadPoolExecutor(len(rows)) as threads:
-        replies = list(threads.map(lambda row: outputs_of(server.infer(model, **{name: row[None]})), rows))
+        replies = list(threads.map(send, rows))
     runs = server.client.get(f"/v2/models/{model}/stats").json()["model_stats"][0]["execution_count"]
     return {output: np.concatenate([reply[output] for reply in replies]) for output in replies[0]}, runs
 
@@ -55,7 +62,7 @@ def metadata(server, model):
 
 
 def shapes(tensors):
-    return {tensor["name"]: tensor["shape"] for tensor in tensors}
+    return {each["name"]: each["shape"] for each in tensors}
 
 
 def test_a_nan_is_never_replaced_by_the_mean_of_other_callers_rows(server):

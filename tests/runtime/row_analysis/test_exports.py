@@ -23,8 +23,10 @@ from tests.support.worker import load_here
 EXPORTS = sorted(path.name.removesuffix(".onnx.gz") for path in graphs.EXPORTS.glob("*.onnx.gz"))
 ESTIMATORS = {
     "pipeline": lambda: make_pipeline(
-        SimpleImputer(),
-        make_column_transformer((preprocessing.StandardScaler(), [0, 1]), (preprocessing.KBinsDiscretizer(), [2, 3])),
+        make_column_transformer(
+            (SimpleImputer(), [0, 1]), (preprocessing.KBinsDiscretizer(encode="onehot-dense"), [2])
+        ),
+        preprocessing.StandardScaler(with_mean=False),
         preprocessing.PolynomialFeatures(),
         linear_model.LogisticRegression(),
     ),
@@ -69,11 +71,12 @@ def test_a_scikit_learn_model_is_proved_and_has_the_shapes_that_it_gives(tmp_pat
 
 
 def test_a_text_pipeline_is_proved_unless_it_counts_the_filler(tmp_path):
-    texts = np.array(["good pump", "bad old pump", "# fine"])
-    for pattern, reason in ((r"\w+", ""), (r"[\w#]+", "counts the filler")):
-        estimator = make_pipeline(TfidfVectorizer(token_pattern=pattern), linear_model.LogisticRegression())
-        found = read(converted(estimator, texts, [0, 1, 0]), tmp_path).row_mixing
-        assert reason in found and bool(found) == bool(reason)
+    texts = np.array(["good pump", "bad old pump", "fine"])
+    model = converted(make_pipeline(TfidfVectorizer(), linear_model.LogisticRegression()), texts, [0, 1, 0])
+    assert read(model, tmp_path).row_mixing == ""
+    (filler,) = (each for node in model.graph.node for each in node.attribute if each.name == "pad_value")
+    filler.s = b"pump"
+    assert "counts the filler" in read(model, tmp_path).row_mixing
 
 
 def test_an_imputer_that_collects_the_rows_with_gaps_is_not_proved(tmp_path):

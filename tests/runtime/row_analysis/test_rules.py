@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, parser
 
-from edge.runtime import graph as graph_module
+from edge.runtime import row_analysis
 from edge.runtime.graph import read_graph
 from edge.runtime.row_analysis import analyse_rows
 from tests.support import graphs
@@ -26,7 +26,9 @@ def why(tmp_path):
     """The reason for a graph from `x` [n, length, 4] to `y`, in ONNX's text form."""
 
     def analyse(body, functions="", opset=18, inputs="float[n, length, 4] x", **weights):
-        model = parser.parse_model(f"{HEADER.format(opset)} g ({inputs}) => (float[] y) <{CONSTANTS}> {{{body}}} {functions}")
+        model = parser.parse_model(
+            f"{HEADER.format(opset)} g ({inputs}) => (float[] y) <{CONSTANTS}> {{{body}}} {functions}"
+        )
         for name, shape in weights.items():
             model.graph.initializer.append(helper.make_tensor(name, TensorProto.FLOAT, shape, np.ones(shape).flat))
         return read_graph(graphs.save(model, tmp_path / "model.onnx")).row_mixing
@@ -160,7 +162,12 @@ def test_the_fused_layers_of_an_optimised_encoder_are_followed(why):
         m = com.microsoft.FusedMatMul <transB = 1> (s, square)
         y = com.microsoft.BiasGelu (m, gain)
     """
-    options = {"inputs": "int32[n, length] ids, int32[n, length] mask", "table": [9, 4], "qkv": [4, 12], "square": [4, 4]}
+    options = {
+        "inputs": "int32[n, length] ids, int32[n, length] mask",
+        "table": [9, 4],
+        "qkv": [4, 12],
+        "square": [4, 4],
+    }
     assert why(body.replace("@", "a"), **options) == ""
     turned = "t = Transpose <perm = [1, 0, 2]> (a)"
     assert "MultiHeadAttention" in why(turned + body.replace("@", "t"), **options)
@@ -192,7 +199,7 @@ def test_the_parsed_model_is_freed_without_the_garbage_collector(tmp_path, monke
             references.append(weakref.ref(self))
 
     references = []
-    monkeypatch.setattr(graph_module, "analyse_rows", lambda model, signature: analyse_rows(Held(model), signature))
+    monkeypatch.setattr(row_analysis, "analyse_rows", lambda model, signature: analyse_rows(Held(model), signature))
     gc.disable()
     try:
         read_graph(graphs.save(make(), tmp_path / "model.onnx"))
