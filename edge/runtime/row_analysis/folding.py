@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edge.runtime.row_analysis import indexing, layout
@@ -17,7 +18,8 @@ from edge.runtime.row_analysis.nodes import INDEX_TYPES, Node, Rule, elements_of
 from edge.runtime.row_analysis.sizes import Product, Size, add, counts_rows, divide, is_natural, multiply, unknown
 from edge.runtime.row_analysis.values import MOST_ELEMENTS, USES_BATCH_SIZE, Element, Unproved, Value, literal
 
-_FLOAT, _BOOL = 1, 9
+_FLOAT, _INT64, _BOOL = 1, 7, 9
+_EXACT_IN_FLOAT = 1 << 24
 
 
 def fold(node: Node) -> Value | None:
@@ -91,18 +93,19 @@ def _filled(node: Node) -> Value | None:
 
 
 def _cast(node: Node) -> Value | None:
-    datatype = node.attribute("to")
+    return _each(partial(_converted, node.attribute("to")), node)
 
-    def convert(element: Element) -> Element:
-        if datatype in INDEX_TYPES and is_natural(element) and isinstance(element, Product):
-            return element
-        if isinstance(element, int) and (datatype == INDEX_TYPES[1] or abs(element) < 1 << 24):
-            known: dict[int, Element] = {_FLOAT: float(element), _BOOL: element != 0}
-            if datatype in known or datatype in INDEX_TYPES:
-                return known.get(datatype, int(element))
-        return element if datatype == _FLOAT and isinstance(element, float) else _anything(element)
 
-    return literal(_array(node[0]).shape, map(convert, elements_of(node[0]) or ()))
+def _converted(datatype: int, element: Element) -> Element:
+    if isinstance(element, Product):
+        if (is_natural(element) or element.is_float) and datatype in (_FLOAT, *INDEX_TYPES):
+            return replace(element, is_float=datatype == _FLOAT)
+    elif abs(element) < _EXACT_IN_FLOAT or (datatype == _INT64 and isinstance(element, int)):
+        if datatype in INDEX_TYPES:
+            return int(element)
+        if datatype in (_FLOAT, _BOOL):
+            return float(element) if datatype == _FLOAT else element != 0
+    return _anything(element)
 
 
 def _each(function: Callable[..., Element], node: Node) -> Value | None:
@@ -128,7 +131,10 @@ def _anything(*operands: Element) -> Element:
 
 
 def _arithmetic(function: Callable[[Size, Size], Size | None], left: Element, right: Element) -> Element:
-    result = None if isinstance(left, float) or isinstance(right, float) else function(left, right)
+    if isinstance(left, float) or isinstance(right, float):
+        return _anything(left, right)
+    floats = any(isinstance(each, Product) and each.is_float for each in (left, right))
+    result = None if floats else function(left, right)
     overflows = abs(result) >= 1 << 63 if isinstance(result, int) else result and len(result.unknowns) > MOST_ELEMENTS
     return _anything(left, right) if result is None or overflows else result
 

@@ -18,6 +18,8 @@ class Product(Struct, frozen=True):
     batch_power: int = 0
     #: For the length of a table that was cut to a request's length: that length, unless the table ran out first.
     cut_to: "Product | None" = None
+    #: It has been cast to a float, as TensorFlow's converter does to a shape that it slices, and so allows no arithmetic.
+    is_float: bool = False
 
 
 Size = int | Product
@@ -37,7 +39,7 @@ def counts_rows(size: object) -> bool:
 def is_natural(size: object) -> bool:
     """Whether it is sure to be a whole number from zero up."""
     if isinstance(size, Product):
-        return size.factor > 0 and (not size.unknowns or size.unknowns[0] > 0)
+        return size.factor > 0 and not size.is_float and (not size.unknowns or size.unknowns[0] > 0)
     return isinstance(size, int) and size >= 0
 
 

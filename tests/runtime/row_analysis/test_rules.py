@@ -65,7 +65,16 @@ def why(tmp_path):
         ("u = Unsqueeze (x, second) y = Squeeze (u@)", ", second", "", "when there is one row"),
         ("no = Not (yes) y = Dropout (x, unit, @)", "no", "yes", "is random"),
         ("q, s, z = DynamicQuantizeLinear (@) y = Mul (x, s)", "gain", "x", ACROSS),
-        ('s = Constant <value_floats = [1.0, 1.0, 2.0]> () y = Resize <mode = "@"> (x, "", s)', "nearest", "linear", ACROSS),
+        (
+            's = Constant <value_floats = [1.0, 1.0, 2.0]> () y = Resize <mode = "@"> (x, "", s)',
+            "nearest", "linear", ACROSS,
+        ),
+        # TensorFlow's converter slices a shape as floats.
+        (
+            "s = Shape (x) f = Cast <to = 1> (s) n = Slice (f, first, second) i = Cast <to = 7> (n) "
+            "t = Concat <axis = 0> (i, rest) r = Reshape (x, t) y = Mul (r, @)",
+            "unit", "n", SIZE,
+        ),
         ("y = BatchNormalization <training_mode = @> (x, gain, gain, gain, gain)", "0", "1", ACROSS),
         ("y = @ (x)", "Relu", "local.Mystery", "does not know its operator 'local.Mystery'"),
         ("y = Identity (@)", "x", "gain", "'y' does not have one row for each input row"),
@@ -104,7 +113,8 @@ def test_a_place_that_can_be_negative_may_lie_in_the_row_before(why):
     body = f"""
         {ROWS} n = Squeeze (size) rows = Range (zero, n, one) length = Shape <start = 1, end = 2> (x)
         flat = Flatten <axis = 2> (x) start = Mul (rows, length) scores = ReduceSum <keepdims = 0> (x, two)
-        best = ArgMax <axis = 1, keepdims = 0> (scores) before = Sub (best, one) at = Add (start, @) y = Gather (flat, at)
+        best = ArgMax <axis = 1, keepdims = 0> (scores) before = Sub (best, one)
+        at = Add (start, @) y = Gather (flat, at)
     """
     assert why(body.replace("@", "best")) == ""
     assert POSITION in why(body.replace("@", "before"))
