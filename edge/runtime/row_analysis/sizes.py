@@ -18,7 +18,7 @@ class Product(Struct, frozen=True):
     batch_power: int = 0
     #: For the length of a table that was cut to a request's length: that length, unless the table ran out first.
     cut_to: "Product | None" = None
-    #: It has been cast to a float, as TensorFlow's converter does to a shape that it slices, and so allows no arithmetic.
+    #: It has been cast to a float, as some converters do to a shape that it slices, and so allows no arithmetic.
     is_float: bool = False
 
 

@@ -69,7 +69,7 @@ def why(tmp_path):
             's = Constant <value_floats = [1.0, 1.0, 2.0]> () y = Resize <mode = "@"> (x, "", s)',
             "nearest", "linear", ACROSS,
         ),
-        # TensorFlow's converter slices a shape as floats.
+        # Some converters slice a shape as floats.
         (
             "s = Shape (x) f = Cast <to = 1> (s) n = Slice (f, first, second) i = Cast <to = 7> (n) "
             "t = Concat <axis = 0> (i, rest) r = Reshape (x, t) y = Mul (r, @)",
@@ -138,6 +138,17 @@ def test_a_loop_is_followed_past_its_first_step(why):
     """
     assert why(body.replace("@", "Mul")) == ""
     assert "CumSum" in why(body.replace("@", "Sub"))
+
+
+def test_a_loop_may_not_take_its_course_from_the_batch(why):
+    body = f"""
+        {ROWS} positive = Greater (x, unit)
+        y = Loop (@, x) <body = b (int64 i, bool go, float[] v) => (bool again, float[] w) {{
+            again = Identity (go) w = Add (v, v)}}>
+    """
+    assert why(body.replace("@", "four, yes")) == ""
+    assert SIZE in why(body.replace("@", "size, yes"))
+    assert "one course for all the rows" in why(body.replace("@", "four, positive"))
 
 
 def test_a_scan_may_not_step_through_the_rows(why):
