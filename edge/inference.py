@@ -80,6 +80,8 @@ class ModelFacts(Struct, frozen=True):
     #: Covers the other files that a worker reads, such as a handler and its labels. Empty if there are none.
     sidecar_hash: str = ""
     traits: GraphTraits = GraphTraits()
+    #: The graph is rewritten before it runs, so every worker must parse it.
+    is_rewritten: bool = False
 
 
 class Outcome(Protocol):

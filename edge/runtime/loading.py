@@ -112,7 +112,13 @@ def _try(backend: Backend, gpu: Gpu | None, start: Start, source: Source, lanes:
         runner = PathChecks(opened, proof, source.spec.settings, lanes, paths).best_runner(opener.held, warnings)
         held = opener.held.pop_all()
     facts = ModelFacts(
-        source.signature, source.content_hash, proof.model.batching, source.files, source.sidecar_hash, source.traits
+        source.signature,
+        source.content_hash,
+        proof.model.batching,
+        source.files,
+        source.sidecar_hash,
+        source.traits,
+        bool(source.rewritten),
     )
     report = Loaded(
         facts,

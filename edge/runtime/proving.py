@@ -110,7 +110,7 @@ def _decide_batching(
     if settings.batch_size == 0:
         batching = Batching(0, source.spec.unbatched_reason or "the batch size is set to 0")
     else:
-        verdict = probe(session, recipe, real, source.row_mixing_node)
+        verdict = probe(session, recipe, real, source.row_mixing)
         # A handler's batch size counts files, and says nothing about the graph's rows.
         batching, warning = decide(None if settings.handler else settings.batch_size, session.signature, verdict)
         warnings += filter(None, [warning])

@@ -27,7 +27,7 @@ class Source(Struct, frozen=True):
     content_hash: str
     sidecar_hash: str
     rewritten: bytes | None
-    row_mixing_node: str = ""
+    row_mixing: str = ""
     #: The first worker's verdict.
     batching: Batching | None = None
     snapshot: Snapshot | None = None
@@ -88,7 +88,7 @@ def _read(spec: ModelSpec, graph: Graph, hashes: tuple[str, str]) -> Source:
     if spec.settings.padding:
         check_padding(spec.settings.padding, signature)
     files = (Path(spec.path).name, *graph.weight_files)
-    return Source(spec, signature, graph.traits, files, *hashes, graph.rewritten, graph.row_mixing_node)
+    return Source(spec, signature, graph.traits, files, *hashes, graph.rewritten, graph.row_mixing)
 
 
 def _recall(spec: ModelSpec, facts: ModelFacts) -> Source:
@@ -96,6 +96,5 @@ def _recall(spec: ModelSpec, facts: ModelFacts) -> Source:
     # A handler's facts say nothing of the graph inside it.
     if spec.settings.handler:
         return _read(spec, read_graph(path), hashes)
-    rewrites = any(output.classes for output in facts.signature.outputs) and contents.may_hold_zipmap(path)
-    rewritten = read_graph(path).rewritten if rewrites else None
+    rewritten = read_graph(path).rewritten if facts.is_rewritten else None
     return Source(spec, facts.signature, facts.traits, facts.files, *hashes, rewritten, batching=facts.batching)

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+from msgspec.structs import replace
+
 from edge._native.state_table import ROW_BYTES, Row
 from edge.ipc.messages import Done, Run, Start, decode_report, encode
 from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
@@ -39,6 +41,14 @@ def load_file(path, **options):
 
     start = start_message(path, **options)
     return load(start, [Lane(Slot(), Slot(), start.max_output_bytes) for _ in range(2)])
+
+
+def skip_row_analysis(monkeypatch):
+    """Models that load in this process count as proved, which leaves the checks that stand behind the proof."""
+    from edge.runtime import row_analysis
+
+    analyse = row_analysis.analyse_rows
+    monkeypatch.setattr(row_analysis, "analyse_rows", lambda *arguments: replace(analyse(*arguments), row_mixing=""))
 
 
 def write_warmup(folder, inputs, expected=None, **more):
