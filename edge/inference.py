@@ -95,7 +95,7 @@ class Outcome(Protocol):
 
     @property
     def outputs(self) -> list[Tensor]:
-        """All of the model's outputs, in signature order, whichever were asked for. Empty after an error."""
+        """In signature order: all of the model's, unless some that were not asked for failed. Empty after an error."""
 
     @property
     def version(self) -> str:

@@ -34,7 +34,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = ()
     max_archive_size: Annotated[int, _flag("Largest download or unpacked archive.", "BYTES", ge=1)] = 8192 * MIB
     state_dir: Annotated[
-        str, _flag("For saved state, archives, spools and engines. Default: under `XDG_STATE_HOME`.", "DIR")
+        str, _flag("For saved state, copies of models, spools and engines. Default: under `XDG_STATE_HOME`.", "DIR")
     ] = ""
     config_snapshots: Annotated[bool, _flag("Save what the APIs change, and restore it at start.")] = True
 

@@ -40,6 +40,8 @@ class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):
     slots: int = 0
     #: The next batch may well follow this one's answer within microseconds.
     expects_next: bool = False
+    #: Where it is one whole request that asks for only some outputs: those, which are all it gets if others fail.
+    wanted: list[str] | None = None
 
 
 class Loaded(Struct, frozen=True, tag=True, array_like=True):
@@ -75,7 +77,7 @@ class RowFailure(Struct, frozen=True, array_like=True):
 
 
 class Done(Struct, frozen=True, tag=True, array_like=True, gc=False):
-    #: In the output slot: every output, in signature order.
+    #: In the output slot: every output, or only those that were wanted, in signature order.
     outputs: list[Placement]
     run_s: float
     row_failures: tuple[RowFailure, ...] = ()

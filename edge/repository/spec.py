@@ -47,7 +47,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = field(default=300, name="idleTimeout")
     batch_size: Annotated[
         Annotated[int, Meta(ge=0, le=65536)] | None,
-        Meta(description="Most rows in one run; 0 turns batching off. Default: 32 if the probe passes, else off."),
+        Meta(description="Most rows in one run; 0 turns batching off. Default: 32 if rows are independent."),
     ] = None
     max_batch_delay_ms: Annotated[
         float, Meta(ge=0, description="Milliseconds that a partial batch may wait, from its oldest request.")

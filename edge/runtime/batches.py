@@ -2,18 +2,19 @@
 
 import traceback
 
-from edge.ipc.messages import Done, Failed, decode_run, encode
+from edge.ipc.messages import Done, Failed, Run, decode_run, encode
 from edge.ipc.parent import Parent
 from edge.runtime.failures import classify
 from edge.runtime.lanes import Lane
+from edge.runtime.loading import Ready
 from edge.runtime.model import RunFailure
-from edge.runtime.runner import FileRunner, Pending, TensorRunner
+from edge.runtime.runner import Pending
 
 #: Nothing can wait for both a device and a socket, so they are asked in turn, this often.
 _POLL_S = 0.00005
 
 
-def serve(parent: Parent, runner: TensorRunner | FileRunner, lanes: list[Lane], may_spin: bool) -> bool:
+def serve(parent: Parent, ready: Ready, lanes: list[Lane], may_spin: bool) -> bool:
     """Until the front says to stop (True) or the device breaks (False)."""
     row = parent.row
     result: Done | Failed | Pending
@@ -24,7 +25,7 @@ def serve(parent: Parent, runner: TensorRunner | FileRunner, lanes: list[Lane], 
         try:
             batch = decode_run(message)
             expects_next = batch.expects_next
-            result = runner.start(lanes[batch.slots], batch.inputs) if is_wanted else Done([], 0.0)
+            result = _start(ready, lanes[batch.slots], batch) if is_wanted else Done([], 0.0)
         except Exception as error:
             result = _failed(error)
         # The front sends a third batch only when it has the answer to the first.
@@ -40,6 +41,15 @@ def serve(parent: Parent, runner: TensorRunner | FileRunner, lanes: list[Lane], 
         if not _answer(parent, result):
             return False
     return pending is None or _answer(parent, _finish(pending))
+
+
+def _start(ready: Ready, lane: Lane, batch: Run) -> Done | Pending:
+    try:
+        return ready.runner.start(lane, batch.inputs)
+    except RunFailure as failure:
+        if not (failure.kind == "rejected" and batch.wanted and ready.heads):
+            raise
+        return ready.heads.run(lane, batch.inputs, batch.wanted, failure)
 
 
 def _is_overtaken(pending: Pending, parent: Parent) -> bool:

@@ -15,6 +15,7 @@ from edge.runtime.cuda.architectures import why_unsupported
 from edge.runtime.cuda.libraries import Gpu, NoGpu, missing_libraries, open_gpu
 from edge.runtime.cuda.placement import BetterOnCpu
 from edge.runtime.fast_paths import FastPaths, Unfit
+from edge.runtime.heads import Heads
 from edge.runtime.lanes import Lane
 from edge.runtime.model import Model, RunFailure
 from edge.runtime.opening import Opener
@@ -36,6 +37,8 @@ class Ready(Struct, frozen=True):
     session: Session
     model: Model
     runner: TensorRunner | FileRunner
+    #: None behind a handler, whose outputs are not the graph's.
+    heads: Heads | None
     #: Keeps what the runner has taken on its device.
     held: object = None
 
@@ -129,7 +132,7 @@ def _try(backend: Backend, gpu: Gpu | None, start: Start, source: Source, lanes:
         fast_paths=paths.states,
         placement=opened.placement,
     )
-    return Ready(report, opened.session, proof.model, runner, held)
+    return Ready(report, opened.session, proof.model, runner, Heads(start, source), held)
 
 
 def _cause(gpu: Gpu, failure: str) -> str:
@@ -157,7 +160,7 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
         pass_warmup_file(warmup, start.spec.name, handled.signature, answer, ready.session.tolerance)
         report = replace(report, known_answers_held=bool(warmup.expected))
     facts = replace(report.facts, signature=handled.signature, batching=handled.batching)
-    return replace(ready, report=replace(report, facts=facts), runner=FileRunner(handled))
+    return replace(ready, report=replace(report, facts=facts), runner=FileRunner(handled), heads=None)
 
 
 def _sample(inputs: list[Tensor]) -> tuple[tuple[str, Shape, bytes | None], ...]:

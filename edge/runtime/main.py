@@ -46,7 +46,7 @@ def _work(parent: Parent) -> bool:
         return False
     _settle_memory()
     parent.send(encode(ready.report))
-    return serve(parent, ready.runner, lanes, start.may_spin)
+    return serve(parent, ready, lanes, start.may_spin)
 
 
 def _explain(error: Exception) -> str:

@@ -82,7 +82,7 @@ def _index_ranges(graph: Any, inputs: list[Any]) -> dict[str, tuple[int, int]]:
     carried: defaultdict[str, set[str]] = defaultdict(set)
     carried |= {value.name: {value.name} for value in inputs if value.type.tensor_type.elem_type in _INTEGER_TYPES}
     ranges: dict[str, tuple[int, int]] = {}
-    for node in _needed_nodes(graph) if carried else ():
+    for node in needed_nodes(graph) if carried else ():
         kind, attributes = node.op_type, {attribute.name: attribute for attribute in node.attribute}
         if node.domain not in _KNOWN_DOMAINS:
             continue
@@ -113,7 +113,7 @@ def _lookups(node: Any, attributes: dict[str, Any], tables: dict[str, Any]) -> I
                 yield node.input[ids], 0, shape[0] - 1
 
 
-def _needed_nodes(graph: Any) -> list[Any]:
+def needed_nodes(graph: Any) -> list[Any]:
     """Those that an output depends on, in order."""
     wanted, needed = {value.name for value in graph.output}, []
     for node in reversed(graph.node):

@@ -161,6 +161,7 @@ class Deployment:
             self.fail(job, Unavailable(reason))
         self._set_timer(math.inf)
         self._notify()
+        await self.pool.remove_snapshot()
 
     def facts_changed(self) -> None:
         waiting = self.batcher.drain()

@@ -86,7 +86,7 @@ def _raw_shape(spec: TensorSpec, size_bytes: int) -> Shape:
 def encode_response(
     request: InferRequest, version: str, outputs: list[Tensor], signature: Signature
 ) -> tuple[list[bytes | memoryview], int | None]:
-    """The reply's chunks, and the length of its JSON if binary tensors follow. `outputs` are all of the model's."""
+    """The reply's chunks, and the length of its JSON if binary tensors follow. `outputs` are as in `Outcome`."""
     if wanted := request.outputs:
         outputs = select_outputs(request, outputs, signature)
     entries: list[InferenceTensor] = []

@@ -11,13 +11,13 @@ MAX_CLASSIFICATION_ELEMENTS = 1_000_000
 
 
 def select_outputs(request: InferRequest, outputs: list[Tensor], signature: Signature) -> list[Tensor]:
-    """Picks from all of the model's outputs, in the request's order."""
+    """Picks from the outputs that were computed, in the request's order."""
     if not request.outputs:
         return outputs
-    selected = []
+    selected, computed = [], {tensor.name: tensor for tensor in outputs}
     for wanted in request.outputs:
         position = output_position(wanted, request.model, signature)
-        tensor = outputs[position]
+        tensor = computed[wanted.name]
         if wanted.classification:
             tensor = classify(tensor, signature.outputs[position], wanted.classification, signature.denies_batch_axis)
         selected.append(tensor)

@@ -37,7 +37,7 @@ def decode_json(body: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
             body, [(spec.name, spec.datatype) for spec in specs], required[0] if len(required) == 1 else -1
         )
     except ValueError as error:
-        raise BadRequest(_explained(error, body)) from None
+        raise BadRequest(error) from None
     tensors, one_row = [], False
     for index, shape, data in given:
         spec = specs[index]
@@ -103,12 +103,7 @@ def check_json(body: bytes) -> None:
     try:
         bare_json.check(body)
     except ValueError as error:
-        raise BadRequest(f"the body is not valid JSON: {_explained(error, body)}") from None
-
-
-def _explained(error: ValueError, body: bytes) -> str:
-    is_wide = body.startswith((b"\xff\xfe", b"\xfe\xff")) or (len(body) > 1 and body[:2].count(0) == 1)
-    return "the text is UTF-16; send JSON as UTF-8" if is_wide else str(error)
+        raise BadRequest(f"the body is not valid JSON: {error}") from None
 
 
 def wrap_file(data: bytes, signature: Signature) -> tuple[list[Tensor], Form]:

@@ -104,6 +104,9 @@ class Pool:
             worker.kill(None)
         await asyncio.gather(*(worker.gone.wait() for worker in self.leaving))
         self._machine.pools.discard(self)
+
+    async def remove_snapshot(self) -> None:
+        """After `close`. Large files take a while to remove."""
         if self._snapshot_dir:
             await asyncio.to_thread(shutil.rmtree, self._snapshot_dir, ignore_errors=True)
 

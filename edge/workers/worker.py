@@ -31,6 +31,8 @@ class _Sent(Struct, eq=False, gc=False):
     since: float
     rows: int = 0
     gather_s: float = 0.0
+    #: As in `Run`.
+    wanted: list[str] | None = None
 
 
 class Owner(Protocol):
@@ -108,7 +110,9 @@ class Worker(Seat):
         # uses, and gRPC's own threads always need them.
         was_lone, self._was_lone = self._was_lone, len(batch) == 1
         expects_next = was_lone and self._was_lone and batch[0].request.method in (HTTP_INFER, HTTP_PREDICTIONS)
-        self.child.send(messages.encode(Run(placements, sent.slots, expects_next)))
+        if batch[0].request.outputs and len(batch) == 1 and batch[0].whole is None:
+            sent.wanted = self._fewer_outputs(batch[0])
+        self.child.send(messages.encode(Run(placements, sent.slots, expects_next, sent.wanted)))
 
     def recall(self) -> list[Job]:
         """Takes back the second batch, unless the worker has begun it."""
@@ -142,10 +146,12 @@ class Worker(Seat):
             if not sent.batch:
                 report = _RECALLED
             elif isinstance(report, Done):
+                self.runs_by_path[report.path] += 1
+                if sent.wanted and len(report.outputs) < len(outputs):
+                    outputs = tuple(spec for spec in outputs if spec.name in sent.wanted)
                 if not scatter(sent.batch, self._slots[2 * sent.slots + 1], report.outputs, outputs):
                     report = _UNSPLITTABLE
                 self.rows, self.gather_s, self.idle_since = sent.rows, sent.gather_s, received
-                self.runs_by_path[report.path] += 1
                 self.held_s = self.working_since - sent.since
             del self._sent[0]
             self.end_work(received if self._sent else 0.0)
@@ -168,6 +174,14 @@ class Worker(Seat):
             self._slots.pop().close()
         held, self._sent = [(sent.batch, self.row.runs_begun >= sent.number) for sent in self._sent], []
         self._owner.stopped(self, held, death)
+
+    def _fewer_outputs(self, job: Job) -> list[str] | None:
+        assert self.report
+        specs = self.report.facts.signature.outputs
+        if len(job.request.outputs) == len(specs):
+            return None
+        asked = {output.name for output in job.request.outputs}
+        return [spec.name for spec in specs if spec.name in asked]
 
     def _fail_unsent(self, sent: _Sent, report: Failed) -> None:
         if sent in self._sent:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support import graphs
-from tests.support.puppets import add_model, worker_of
+from tests.support.puppets import add_model, spoil, worker_of
 from tests.support.raw_http import request
 from tests.support.scrape import metric
 from tests.support.server import Server, outputs_of, tensor, wait_until
@@ -46,7 +46,7 @@ def test_traffic_leaves_a_server_whose_model_breaks_and_returns_when_it_is_mende
     body = {"inputs": [tensor("x", np.zeros((1, 4), np.float32))]}
     log_path = tmp_path / "haproxy.log"
     with (
-        Server(tmp_path / "1", "--access-log") as first,
+        Server(tmp_path / "1", "--access-log", "--state-dir", tmp_path / "state") as first,
         Server(tmp_path / "2") as second,
         balancing([first, second], log_path) as client,
     ):
@@ -57,7 +57,7 @@ def test_traffic_leaves_a_server_whose_model_breaks_and_returns_when_it_is_mende
 
         wait_until(lambda: who_answers() == {1, 2}, "both to get traffic")
         worker = worker_of(first, "model")
-        path.write_bytes(b"no model")
+        spoil(path, tmp_path / "state")
         os.kill(worker, signal.SIGKILL)
         wait_until(lambda: who_answers() and "edge1 is DOWN, reason: Layer7 wrong status" in log_path.read_text())
         client.post("/v2/models/model/infer", json=body, headers={"x-request-id": "while-it-is-down"})

@@ -22,6 +22,13 @@ def add_model(repository, name, graph=None, **settings):
     return path
 
 
+def spoil(path, state):
+    """Leaves a loaded model unable to start a worker: its file is overwritten, and the server's copy is lost."""
+    path.write_bytes(b"no model")
+    (copy,) = state.glob(f".snapshots/*/*/files{path}")
+    copy.unlink()
+
+
 def is_gone(pid):
     """A process whose parent has died may stay a zombie where PID 1 does not reap."""
     try:

@@ -279,7 +279,7 @@ def test_a_raw_request_that_fits_no_shape_is_refused(shapes, message):
 
 def test_a_warmup_file_may_hold_answers():
     plain = load_warmup(CLEAN)
-    assert (plain.inputs, plain.expected, plain.tolerance) == ([X_TENSOR], [], 1e-4)
+    assert (plain.inputs, plain.expected, plain.tolerance) == ([X_TENSOR], [], None)
     full = load_warmup(json.dumps({"expected": [X], "inputs": [], "tolerance": 0}).encode())
     assert (full.expected, full.tolerance) == ([X_TENSOR], 0)
     with pytest.raises(BadRequest, match=r"'expect'.*expected, tolerance"):

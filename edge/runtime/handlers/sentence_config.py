@@ -77,7 +77,7 @@ class SentenceConfig:
 
         transformer = _transformer_config(self.transformer_files)
         self.lower_case = bool(transformer and transformer.do_lower_case)
-        self.tokenizer_overrides = transformer and (transformer.tokenizer_args or transformer.processor_kwargs)
+        self.tokenizer_overrides = (transformer.tokenizer_args or transformer.processor_kwargs) if transformer else None
         length = transformer and transformer.max_seq_length
         if transformer is None and (inherited := _transformer_config(base)):
             self.lower_case = bool(inherited.do_lower_case)

@@ -22,6 +22,7 @@ from tests.support.control import (
     put_model,
     scale_of,
 )
+from tests.support.puppets import spoil
 from tests.support.server import Server
 
 
@@ -130,7 +131,7 @@ def test_scaling_and_settings_changes_lose_no_request(server, root):
 def test_workers_that_cannot_be_added_are_reported_and_can_be_taken_back(server, root):
     file = put_model(root / "store/spoiled", 5)
     call(server, "POST", "", url="spoiled")
-    file.write_bytes(b"not a model")
+    spoil(file, root / "state")
     assert "in progress" in call(server, "PUT", "/spoiled", 206, min_worker=2, synchronous="true")["status"]
     call(server, "PUT", "/spoiled", 500, batch_size=2)
     call(server, "PUT", "/spoiled", min_worker=1, synchronous="true")
@@ -191,9 +192,9 @@ def test_a_download_keeps_no_signature_and_is_removed_with_its_model(server, roo
     for action in ("unload", "load"):
         assert control(server, action, "fetched").status_code == 200
     assert scale_of(server, "fetched") == 6
-    assert len(list(root.glob("state/*/*"))) == 2
+    assert len(list(root.glob("state/[!.]*/*"))) == 2
     call(server, "DELETE", "/fetched")
-    assert list(root.glob("state/*/*")) == []
+    assert list(root.glob("state/[!.]*/*")) == []
     call(server, "POST", "", 403, url=f"{web}/closed.mar")
 
 

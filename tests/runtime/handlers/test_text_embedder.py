@@ -191,9 +191,14 @@ def vocabulary(words, encoding="utf-8", line_end="\n"):
     return {"tokenizer.json": None, "vocab.txt": line_end.join([*words, "", ""]).encode(encoding)}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_vocabulary_is_tokenizer_enough_however_it_was_saved(embedder, encoding):
     assert embedder(vocabulary(WORDS, encoding, "\r\n")).post(b"A c") == [expected("a c")]
+
+
+def test_a_vocabulary_in_utf_16_is_refused_by_that_name(embedder):
+    with pytest.raises(LoadError, match=r"vocab\.txt: looks like UTF-16"):
+        embedder(vocabulary(WORDS, "utf-16", "\r\n"))
 
 
 def test_a_long_text_keeps_its_end_where_the_tokenizer_cuts_on_the_left(embedder):
