@@ -65,7 +65,7 @@ class ModelStatus(Struct, frozen=True):
     is_default: Annotated[bool, Meta(description="It gets the requests that name no version.")] = False
     handler: str = ""
     unproved_reason: Annotated[str, Meta(description="Set until a user's handler has answered once.")] = ""
-    fallback_reason: Annotated[str, Meta(description="Why `deviceType: auto` ended on the CPU.")] = ""
+    fallback_reason: Annotated[str, Meta(description="Why it ended on the CPU, unless that was asked for.")] = ""
     placement: Annotated[str, Meta(description="On a GPU, which nodes compute on the CPU all the same.")] = ""
     batch_size: Annotated[int, Meta(description="Most rows in one run; 0 when batching is off or undecided.")] = 0
     batching_reason: str = ""
