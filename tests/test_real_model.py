@@ -48,4 +48,6 @@ def test_concurrent_sentences_of_mixed_lengths_are_batched_and_equal_onnx_runtim
     ):
         list(threads.map(call, range(CALLERS)))
         (statistics,) = server.client.get(f"/v2/models/{NAME}/stats").json()["model_stats"]
+        (worker,) = server.client.get("/status").json()["models"][0]["workers"]
+    assert worker["runs_by_path"]["bound"] > 0
     assert statistics["execution_count"] < statistics["inference_count"] == CALLERS * 8
