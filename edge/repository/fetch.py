@@ -58,7 +58,7 @@ def _in_store(name: str, stores: Sequence[str]) -> Path:
             inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(os.path.expanduser(store)))
             if inside and _is_model(path):
                 return path
-    raise ModelNotFound(f"the model store has no archive, .onnx file or model folder named {quoted(name)}")
+    raise ModelNotFound(f"the model store has no archive, model file or model folder named {quoted(name)}")
 
 
 def _without_secrets(url: str) -> str:
@@ -96,7 +96,7 @@ def _local_file(url: str, allowed_urls: Sequence[str]) -> Path:
     if real != path and not any(re.fullmatch(pattern, real.as_uri()) for pattern in allowed_urls):
         raise Forbidden(f"{_shown(url)} is a link to a place that matches none of the patterns in --allowed-urls")
     if not _is_model(path):
-        raise ModelNotFound(f"there is no archive, .onnx file or model folder at {_shown(url)}")
+        raise ModelNotFound(f"there is no archive, model file or model folder at {_shown(url)}")
     return path
 
 
@@ -175,7 +175,7 @@ def _file_name(url: str, start: bytes) -> str:
     path = Path(unquote(urlsplit(url).path))
     stem = safe_name(archive_stem(path) or path.stem)
     if folders.is_graph(path):
-        return f"{stem}.onnx"
+        return stem + path.suffix.lower()
     if start in (b"PK", b"\x1f\x8b"):
         return f"{stem}.mar"
-    raise BadRequest(f"{_shown(url)} gave no model archive, and its name does not end in .onnx")
+    raise BadRequest(f"{_shown(url)} gave no model archive, and its name does not end in .onnx or .ort")

@@ -1,12 +1,18 @@
-"""What a folder holds: whether it is a model, its versions, and each one's `.onnx` file."""
+"""What a folder holds: whether it is a model, its versions, and each one's graph, an `.onnx` or `.ort` file."""
 
 import os
 import re
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from edge.errors import LoadError, quoted
 
+_P = TypeVar("_P", bound=PurePath)
+
 GRAPH_FILE = "model.onnx"
+#: The names that make a graph its folder's model, whatever lies beside it. The first wins.
+GRAPH_FILES = (GRAPH_FILE, "model.ort")
 MANIFEST_FILE = "MAR-INF/MANIFEST.json"
 TRITON_FILE = "config.pbtxt"
 YAML_FILES = ("model-config.yaml", "model-config.yml")
@@ -20,6 +26,7 @@ _CLUTTER = re.compile(
     re.DOTALL,
 )
 _VERSION = re.compile(r"(0|[1-9][0-9]{0,17})(\.[0-9]{1,9}){0,3}")
+_RUNTIME_OPTIMISED = ".with_runtime_opt"
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".pt2", ".plan", ".h5", ".keras", ".savedmodel")
 
 
@@ -36,8 +43,30 @@ def visible_entries(folder: Path) -> list[Path]:
         return []
 
 
-def is_graph(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
+def is_graph(path: PurePath) -> bool:
+    return path.suffix.lower() == ".onnx" or is_ort(path)
+
+
+def is_ort(path: PurePath) -> bool:
+    return path.suffix.lower() == ".ort"
+
+
+def distinct_graphs(paths: Iterable[_P]) -> list[_P]:
+    """The graphs among `paths`, without the other forms of one that ONNX Runtime's converter writes beside it."""
+    graphs = [path for path in paths if is_graph(path)]
+    present = set(graphs)
+
+    def is_copy(path: _P) -> bool:
+        stem = path.stem.removesuffix(_RUNTIME_OPTIMISED)
+        return is_ort(path) and any(path.with_name(stem + end) in present - {path} for end in (".onnx", ".ort"))
+
+    return [path for path in graphs if not is_copy(path)]
+
+
+def candidate_graphs(paths: Iterable[_P]) -> list[_P]:
+    """Those that could be one model's graph. `.ort` files count only where there is no `.onnx` file."""
+    graphs = distinct_graphs(paths)
+    return [path for path in graphs if not is_ort(path)] or graphs
 
 
 def holds_graph(folder: Path) -> bool:
@@ -81,7 +110,7 @@ def is_one_model(folder: Path) -> bool:
 
 
 def _is_part_of_model(entry: Path) -> bool:
-    if entry.name == GRAPH_FILE:
+    if entry.name in GRAPH_FILES:
         return True
     if entry.name != "onnx" and not is_version(entry):
         return False
@@ -100,24 +129,26 @@ def version_folders(folder: Path, *, triton_rules: bool) -> dict[str, Path]:
     if not triton_rules:
         if "1" in versions and folder / GRAPH_FILE in inside:
             raise LoadError(f"both {GRAPH_FILE} and the folder 1/ would be version 1; remove one of them")
-        if folder / GRAPH_FILE in inside or sum(map(is_graph, inside)) == 1 or holds_graph(folder / "onnx"):
+        graphs = candidate_graphs(inside)
+        if len(graphs) == 1 or any(graph.name in GRAPH_FILES for graph in graphs) or holds_graph(folder / "onnx"):
             versions.setdefault("1", folder)
     return versions
 
 
 def find_graph(folder: Path, root: Path, file_name: str = "") -> Path:
-    """The `.onnx` file of the version in `folder`. Errors name files relative to `root`, the model's folder."""
+    """The graph of the version in `folder`. Errors name files relative to `root`, the model's folder."""
     if file_name not in ("", GRAPH_FILE):
         found = folder / file_name
     else:
-        graphs = [entry for entry in entries(folder) if is_graph(entry)]
-        graphs = graphs or [entry for entry in visible_entries(folder / "onnx") if is_graph(entry)]
+        found_in = candidate_graphs([*entries(folder), *visible_entries(folder / "onnx")])
+        graphs = [graph for graph in found_in if graph.parent == folder] or found_in
         if not graphs:
             raise LoadError(_no_graph(folder, root))
-        found = next((graph for graph in graphs if graph.name == GRAPH_FILE), graphs[0])
-        if len(graphs) > 1 and found.name != GRAPH_FILE:
+        found = next((graph for graph in graphs if graph.name in GRAPH_FILES), graphs[0])
+        if len(graphs) > 1 and found.name not in GRAPH_FILES:
             listed = ", ".join(quoted(graph.relative_to(root)) for graph in graphs[:6])
-            raise LoadError(f"several model files ({listed}); name one of them {GRAPH_FILE}, or serve it by its path")
+            name = GRAPH_FILES[is_ort(found)]
+            raise LoadError(f"several model files ({listed}); name one of them {name}, or serve it by its path")
     if found.is_dir():
         return find_graph(found, root)
     check_graph(found, quoted(found.relative_to(root)))
@@ -152,4 +183,4 @@ def _no_graph(folder: Path, root: Path) -> str:
             return f"{label} holds a model but is not a version folder; name it with a number, such as 1"
         if entry.suffix in _OTHER_FORMATS:
             return export_advice(label)
-    return f"no .onnx file in {'the model folder' if folder == root else quoted(folder.relative_to(root))}"
+    return f"no .onnx or .ort file in {'the model folder' if folder == root else quoted(folder.relative_to(root))}"

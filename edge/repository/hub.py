@@ -16,8 +16,9 @@ from pathlib import Path, PurePosixPath
 from edge.errors import StartupError, quoted
 from edge.logs import log
 from edge.program import CHILD_ARGUMENT, PROGRAM
+from edge.repository.folders import is_graph, is_ort
 from edge.repository.hub_address import SCHEME as SCHEME
-from edge.repository.hub_address import Address, choose_graph, is_reduced
+from edge.repository.hub_address import Address, choose_graph, is_second_choice
 from edge.repository.hub_companions import fetch_companions
 
 _SIDECARS = (
@@ -134,8 +135,8 @@ def _cached_graph(address: Address, snapshot: Path) -> Path:
     """Raises OSError or StartupError unless the snapshot has all that the address needs."""
     files = {str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()}
     graph = choose_graph(address.text, files, address.wanted)
-    # The cache holds only what was fetched, so a quantised file alone there need not be the repository's model.
-    is_doubtful = is_reduced(graph) and not address.wanted.endswith(".onnx")
+    # The cache holds only what was fetched, so a quantised or .ort file alone there need not be the repository's model.
+    is_doubtful = is_second_choice(graph) and not is_graph(PurePosixPath(address.wanted))
     if is_doubtful and _cached_snapshot(address.repo, _whole_ref(address)) != snapshot:
         raise FileNotFoundError(graph)
     _cached_snapshot(address.repo, snapshot.name, _sidecars(graph))
@@ -147,7 +148,7 @@ def _cached_graph(address: Address, snapshot: Path) -> Path:
 def _weight_files(snapshot: Path, graph: str) -> list[str]:
     """Their paths in the repository. A child process finds them, because the front parses no graph."""
     path = snapshot / graph
-    if not path.stat().st_size:
+    if is_ort(path) or not path.stat().st_size:
         return []
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         # Every external tensor has this key, so most graphs need no child.

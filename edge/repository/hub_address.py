@@ -3,12 +3,13 @@
 import posixpath
 import re
 from collections.abc import Collection, Sequence
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 from msgspec import Struct
 
 from edge.errors import StartupError
-from edge.repository.folders import GRAPH_FILE
+from edge.repository.folders import GRAPH_FILES, candidate_graphs, is_graph, is_ort
 from edge.repository.names import safe_name
 
 SCHEME = "hf://"
@@ -40,27 +41,35 @@ def parse(text: str) -> Address:
     return Address(text, match[1], revision, (match[3] or "").strip("/"))
 
 
-def is_reduced(graph: str) -> bool:
+def is_second_choice(graph: str) -> bool:
+    """Whether another file of its repository would be served before this one."""
+    return _is_reduced(graph) or is_ort(PurePosixPath(graph))
+
+
+def _is_reduced(graph: str) -> bool:
     """Whether a graph's name says that it is quantised or optimised."""
     return bool(_REDUCED.search(posixpath.basename(graph)))
 
 
 def choose_graph(address: str, files: Collection[str], wanted: str) -> str:
     """The file that was asked for, or else the full-precision model, in the folder that was asked for if any."""
-    graphs = sorted(file for file in files if file.endswith(".onnx"))
+    graphs = sorted(file for file in files if is_graph(PurePosixPath(file)))
     if not graphs:
-        raise StartupError(f"{address}: the repository has no .onnx file; export the model, or use an ONNX copy of it")
+        raise StartupError(f"{address}: the repository has no .onnx or .ort file; export the model, or use an ONNX copy of it")
     prefix = f"{wanted}/" if wanted else ""
-    for choice in (wanted, f"onnx/{wanted}", prefix + GRAPH_FILE, f"{prefix}onnx/{GRAPH_FILE}"):
+    for choice in (wanted, f"onnx/{wanted}"):
         if choice in graphs:
             return choice
-    inside = [graph for graph in graphs if graph.startswith(prefix)]
-    floats = [graph for graph in inside if not is_reduced(graph)]
+    inside = [str(path) for path in candidate_graphs(PurePosixPath(each) for each in graphs if each.startswith(prefix))]
+    for choice in (prefix + folder + name for name in GRAPH_FILES for folder in ("", "onnx/")):
+        if choice in inside:
+            return choice
+    floats = [graph for graph in inside if not _is_reduced(graph)]
     if len(floats) == 1 or len(inside) == 1:
         return (floats or inside)[0]
     offered = inside or graphs
     listed = ", ".join(offered[:8]) + (", ..." if len(offered) > 8 else "")
-    problem = "several models" if inside else "no such .onnx file"
+    problem = "several models" if inside else "no such model file"
     raise StartupError(f"{address}: {problem}; name one as hf://owner/repo/FILE, from {listed}")
 
 

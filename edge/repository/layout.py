@@ -15,7 +15,7 @@ from edge.repository.spec import ModelSpec
 
 class ModelSource(Struct, frozen=True):
     name: str
-    #: Absolute: a model's folder, an `.onnx` file or an archive.
+    #: Absolute: a model's folder, a graph or an archive.
     path: str
     #: What the user gave; for a repository's model, its file name there. TorchServe shows it as `modelUrl`.
     origin: str
@@ -53,7 +53,7 @@ def resolve_each(paths: Sequence[str]) -> list[list[ModelSource]]:
 
 def _discover_local(path: str) -> list[ModelSource]:
     if "://" in path and not os.path.exists(path):
-        raise StartupError(f"{path}: expected a folder, an .onnx or .mar file, or hf://owner/repo[/file]")
+        raise StartupError(f"{path}: expected a folder, an .onnx, .ort or .mar file, or hf://owner/repo[/file]")
     return discover(path)
 
 
@@ -68,7 +68,7 @@ def discover(path: str, known_names: Mapping[str, str] | None = None) -> list[Mo
             raise StartupError(f"{path or repr(path)}: no such file or folder")
         if not place.is_dir():
             if not folders.is_graph(place) and archive.archive_stem(place) is None:
-                raise StartupError(f"{path}: expected a folder, an .onnx file or a model archive (.mar, .tar.gz)")
+                raise StartupError(f"{path}: expected a folder, an .onnx or .ort file or a model archive (.mar, .tar.gz)")
             return [source_at(place, path, known_names)]
         if folders.is_one_model(place):
             return [source_at(place, path, known_names)]
@@ -76,8 +76,9 @@ def discover(path: str, known_names: Mapping[str, str] | None = None) -> list[Mo
     except OSError as error:
         raise StartupError(f"{path}: {error.strerror}") from None
     found: dict[str, ModelSource] = {}
+    graphs = set(folders.distinct_graphs(inside))
     for entry in inside:
-        if folders.is_graph(entry) or entry.suffix.lower() == ".mar" or folders.is_meant_as_model(entry):
+        if entry in graphs or entry.suffix.lower() == ".mar" or folders.is_meant_as_model(entry):
             source = source_at(entry, entry.name, known_names)
             if first := found.get(source.name):
                 source = structs.replace(first, namesakes=(*first.namesakes, source.path))

@@ -156,7 +156,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     name: str
     version: str
-    #: The absolute path of the `.onnx` file. Symbolic links are kept, so that external weights are found beside it.
+    #: The absolute path of the graph's file. Symbolic links are kept, so that external weights are found beside it.
     path: str
     #: What the user gave to name its folder, file or archive.
     origin: str = ""

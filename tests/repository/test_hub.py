@@ -166,8 +166,8 @@ def test_the_float_model_is_chosen_unless_another_is_named(files, wanted, chosen
     ("files", "wanted", "cause"),
     [
         (["encoder.onnx", "decoder.onnx"], "", "several models.*decoder.onnx, encoder.onnx"),
-        (["model.onnx"], "other.onnx", "no such .onnx file"),
-        (["model.safetensors"], "", "has no .onnx file"),
+        (["model.onnx"], "other.onnx", "no such model file"),
+        (["model.safetensors"], "", "has no .onnx or .ort file"),
     ],
 )
 def test_no_clear_choice_is_an_error(files, wanted, cause):

@@ -78,7 +78,7 @@ def test_unsafe_names_are_mapped_or_refused(tmp_path):
         ({"m/model.onnx": GRAPH, "m/1/model.onnx": GRAPH}, "would be version 1"),
         ({"m/model.onnx": GRAPH, "m.onnx": GRAPH}, "'m' and 'm.onnx' are all named m"),
         ({"m/v1/model.onnx": GRAPH}, "'v1' holds a model but is not a version"),
-        ({"m/1/model.onnx": GRAPH, "m/2/notes.txt": ""}, "no .onnx file in '2'"),
+        ({"m/1/model.onnx": GRAPH, "m/2/notes.txt": ""}, "no .onnx or .ort file in '2'"),
         ({"m/1/model.pt": "x"}, "torch.onnx.export"),
         ({"m/model.onnx": ""}, "is empty"),
         ({"m/model.onnx": "version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
