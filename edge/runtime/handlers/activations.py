@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.runtime.handlers.sidecars import cannot_apply
+from edge.runtime.model_file import read_model_file
 
 Activation = Callable[[NDArray[Any]], NDArray[Any]]
 
@@ -38,17 +39,16 @@ def choose_activation(
 
 
 def _ends_in_probabilities(path: Path, output_name: str) -> bool:
-    if path.suffix.lower() == ".ort":
-        # That format has no reader here, which leaves the samples' word.
-        return True
-    import onnx
-
-    graph = onnx.ModelProto.FromString(path.read_bytes()).graph
+    graph = read_model_file(path).graph
     producers = {name: node for node in graph.node for name in node.output}
     node = producers.get(output_name)
     while node is not None and node.op_type in _PASSING:
         node = producers.get(node.input[0])
-    return node is not None and node.op_type in ("Sigmoid", "HardSigmoid", "Softmax")
+    if node is None:
+        return False
+    # An optimised graph has the activation inside the operator before it.
+    fused = [each.s.decode(errors="replace") for each in node.attribute if each.name == "activation"]
+    return any(kind in ("Sigmoid", "HardSigmoid", "Softmax") for kind in (node.op_type, *fused))
 
 
 def _unchanged(scores: NDArray[Any]) -> NDArray[Any]:
