@@ -24,7 +24,7 @@ from edge.settings import Settings
 def command(paths: tuple[str, ...], **given: Any) -> None:
     """Serve models over HTTP and gRPC.
 
-    A PATH is a repository, one model's folder, an .onnx or .mar file, or hf://owner/repo[/file]. With none, the
+    A PATH is a repository, one model's folder, an .onnx, .ort or .mar file, or hf://owner/repo[/file]. With none, the
     examples are served. Every flag has a variable: --http-port is EDGE_HTTP_PORT. --no-FLAG turns a boolean off.
     """
     # Not SIG_IGN, which the programs that handlers start would inherit.
