@@ -55,7 +55,9 @@ def choose_graph(address: str, files: Collection[str], wanted: str) -> str:
     """The file that was asked for, or else the full-precision model, in the folder that was asked for if any."""
     graphs = sorted(file for file in files if is_graph(PurePosixPath(file)))
     if not graphs:
-        raise StartupError(f"{address}: the repository has no .onnx or .ort file; export the model, or use an ONNX copy of it")
+        raise StartupError(
+            f"{address}: the repository has no .onnx or .ort file; export the model, or use an ONNX copy of it"
+        )
     prefix = f"{wanted}/" if wanted else ""
     for choice in (wanted, f"onnx/{wanted}"):
         if choice in graphs:

@@ -68,7 +68,9 @@ def discover(path: str, known_names: Mapping[str, str] | None = None) -> list[Mo
             raise StartupError(f"{path or repr(path)}: no such file or folder")
         if not place.is_dir():
             if not folders.is_graph(place) and archive.archive_stem(place) is None:
-                raise StartupError(f"{path}: expected a folder, an .onnx or .ort file or a model archive (.mar, .tar.gz)")
+                raise StartupError(
+                    f"{path}: expected a folder, an .onnx or .ort file or a model archive (.mar, .tar.gz)"
+                )
             return [source_at(place, path, known_names)]
         if folders.is_one_model(place):
             return [source_at(place, path, known_names)]

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from edge.errors import LoadError, quoted
 from edge.repository import archive, folders, stamps
+from edge.repository.op_libraries import EXTENSIONS, library_paths, refuse_absolute
 from edge.repository.settings import Layer, combine, unbatched_reason, yaml_layer
 from edge.repository.spec import ModelSpec
 
@@ -53,6 +54,8 @@ def read_graph(name: str, graph: Path, config_json: str | None, *, trusted: bool
     folders.check_graph(graph, quoted(graph.name))
     triton = _triton_config(name, places[-1], config_json) if trusted or config_json is not None else None
     spec = ModelSpec(name=name, version="1", path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
+    if triton and not trusted and set(triton.layer.values.get("customOps", ())) - {EXTENSIONS}:
+        raise LoadError(f"{triton.layer.label}: a model from the hub may use no operator library but {EXTENSIONS}")
     return _configure(spec, triton, _yaml_layers(places, places[-1]) if trusted else [])
 
 
@@ -71,7 +74,11 @@ def read_archived(name: str, root: Path, config_json: str | None) -> ModelSpec:
     spec = ModelSpec(
         name=name, version=manifest.model_version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp
     )
-    return _configure(spec, _triton_config(name, root, config_json), layers)
+    triton = _triton_config(name, root, config_json)
+    for layer in [*layers, triton.layer] if triton else layers:
+        if isinstance(names := layer.values.get("customOps"), list):
+            refuse_absolute(names, f"{layer.label}: an archive")
+    return _configure(spec, triton, layers)
 
 
 def _manifest_layer(manifest: archive.Manifest, root: Path) -> Layer:
@@ -133,4 +140,7 @@ def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]
     places = [Path(folder) for folder in spec.folders]
     warnings = (*(text for layer in layers for text in layer.warnings), *_misnamed(places, places[-1]))
     spec = structs.replace(spec, settings=settings, warnings=warnings, unbatched_reason=unbatched_reason(layers))
+    if libraries := library_paths(settings.custom_ops, spec.folders):
+        # They may lie outside all that the stamp covers.
+        spec = structs.replace(spec, op_libraries=libraries, stamp=spec.stamp + stamps.stamp_of(map(Path, libraries)))
     return triton.describe(spec) if triton else spec

@@ -14,6 +14,7 @@ from msgspec import Struct, inspect, structs
 from edge.errors import BadRequest, LoadError, quoted
 from edge.repository.handler_names import resolve_handler
 from edge.repository.names import stays_inside
+from edge.repository.op_libraries import library_problem
 from edge.repository.spec import ModelSettings, ModelSpec
 
 _BUILT_IN_HANDLERS = ("image_classifier", "text_embedder")
@@ -132,6 +133,9 @@ def _checked(values: dict[str, Any], folders: Sequence[str], why_unbatched: str)
         raise _Invalid(key, problem)
     if settings.handler is not None:
         _check_handler(settings.handler, folders)
+    for name in settings.custom_ops:
+        if fault := library_problem(name, folders):
+            raise _Invalid("customOps", f"customOps: {fault}")
     return settings
 
 
@@ -221,6 +225,8 @@ def _expected(schema: inspect.Type) -> str:
             return f"{noun} {start} to {schema.le or LARGEST_NUMBER}"
         case inspect.LiteralType():
             return "one of " + ", ".join(map(str, schema.values))
+        case inspect.VarTupleType(item_type=inspect.StrType()):
+            return "a list of names, in square brackets"
         case inspect.VarTupleType():
             return "a list such as [1, 2]"
         case inspect.StructType():

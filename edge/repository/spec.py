@@ -93,6 +93,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Threads per worker. Default: the usable cores, shared out among all workers."),
     ] = None
+    custom_ops: Annotated[
+        tuple[str, ...],
+        Meta(description="Operator libraries: `.so` files beside the model, or `extensions`, from that extra."),
+    ] = ()
     handler: Annotated[
         str | None, Meta(description="`image_classifier`, `text_embedder` or a `.py` file beside the model.")
     ] = None
@@ -141,6 +145,17 @@ class Warmup(Struct, frozen=True):
     count: int = 1
 
 
+class Checksum(Struct, frozen=True):
+    """A parameter of the `checksum` agent of `config.pbtxt`."""
+
+    #: As the config has it, such as `MD5:1/model.onnx`.
+    key: str
+    algorithm: str
+    #: Absolute. It names the original even where a worker loads a copy.
+    path: str
+    digest: str
+
+
 class SessionOptions(Struct, frozen=True):
     graph_level: Literal["all", "extended", "basic", "disabled"] = "all"
     inter_op_threads: int | None = None
@@ -171,6 +186,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     unbatched_reason: str = ""
     warmups: tuple[Warmup, ...] = ()
     session: SessionOptions = SessionOptions()
+    #: The absolute paths of the files that `customOps` names.
+    op_libraries: tuple[str, ...] = ()
+    checksums: tuple[Checksum, ...] = ()
+    #: What the names of external weight files start from, if not the graph's folder. Only a worker sets it.
+    weights_folder: str = ""
     #: The `ModelConfig` message that was read, serialised, so that `/config` can give back what clients rely on.
     triton_config: bytes = b""
     #: Changes whenever one of this version's files does (names, sizes and times, not contents).

@@ -2,14 +2,27 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from edge.repository.folders import CONFIG_FILES, entries, holds_graph, is_graph, is_version
+from edge.repository.folders import (
+    CONFIG_FILES,
+    entries,
+    holds_graph,
+    is_graph,
+    is_meant_as_model,
+    is_version,
+    visible_entries,
+)
+from edge.repository.hub_companions import BASE_MODEL_FOLDER
+from edge.repository.op_libraries import is_library
 
 # Also ends a loop of links.
 _DEPTH = 5
 _COMPANION_SUFFIXES = (".json", ".yaml", ".yml", ".pbtxt", ".py", ".txt", ".bin", ".data", ".pb", ".weights")
+#: sentence-transformers' modules, such as `2_Dense`, Triton's warm-up data, and a hub model's base model.
+_COMPANION_FOLDER = re.compile(rf"\d+_[A-Za-z]\w*|warmup|{BASE_MODEL_FOLDER}")
 
 
 def stamp_of(paths: Iterable[Path]) -> str:
@@ -27,18 +40,29 @@ def version_files(root: Path, folder: Path) -> list[Path]:
 
 
 def companions(graph: Path) -> list[Path]:
-    """A lone `.onnx` file and what may belong to it, in a folder that can hold anything else too."""
+    """A lone graph and what may belong to it, in a folder that can hold anything else too."""
     found = [graph]
     for folder in sidecar_folders(graph):
-        try:
-            beside = entries(folder)
-        except OSError:
-            continue
+        beside = visible_entries(folder)
+        is_configured = any(entry.name in CONFIG_FILES for entry in beside)
         for entry in beside:
-            named_after_it = entry != graph and entry.name.startswith(graph.name)
-            if named_after_it or (entry.suffix in _COMPANION_SUFFIXES and ".onnx" not in entry.name):
+            if (entry != graph and entry.name.startswith(graph.name)) or _is_companion(entry):
                 found.append(entry)
+            elif os.path.isdir(entry):
+                found += _companions_in(entry, is_configured)
     return found
+
+
+def _is_companion(path: Path) -> bool:
+    return is_library(path) or (path.suffix in _COMPANION_SUFFIXES and ".onnx" not in path.name)
+
+
+def _companions_in(folder: Path, is_configured: bool) -> list[Path]:
+    """A config can name a file in any folder, but a folder may as well be a large data set or another model."""
+    is_known = _COMPANION_FOLDER.fullmatch(folder.name) or (is_configured and os.path.exists(folder / "__init__.py"))
+    if not (is_known or is_configured) or is_meant_as_model(folder):
+        return []
+    return [folder] if is_known else list(filter(_is_companion, visible_entries(folder)))
 
 
 def sidecar_folders(graph: Path) -> list[Path]:

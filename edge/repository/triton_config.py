@@ -1,6 +1,7 @@
 """Reads Triton's model configuration: which files and versions, and the tensors and warm-ups that it declares."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,11 +12,13 @@ from msgspec import Struct, structs
 
 from edge.errors import LoadError, quoted
 from edge.repository import triton_tuning
+from edge.repository.folders import TRITON_FILE
 from edge.repository.names import version_order
+from edge.repository.op_libraries import refuse_absolute
 from edge.repository.settings import Layer, nearest_key
-from edge.repository.spec import DeclaredTensor, ModelSpec, SessionOptions, Warmup, WarmupInput
+from edge.repository.spec import Checksum, DeclaredTensor, ModelSpec, SessionOptions, Warmup, WarmupInput
 from edge.repository.text_file import read_text
-from edge.repository.triton_files import check_file_name, read_labels, verify_checksums
+from edge.repository.triton_files import check_file_name, read_checksums, read_labels, verify
 from edge.tensors import ITEM_BYTES, Datatype, Shape
 from edge.triton_messages import model_config_pb2
 
@@ -32,6 +35,7 @@ class TritonConfig(Struct, frozen=True, kw_only=True):
     inputs: tuple[DeclaredTensor, ...]
     outputs: tuple[DeclaredTensor, ...]
     warmups: tuple[Warmup, ...]
+    checksums: tuple[Checksum, ...]
 
     @property
     def file_name(self) -> str:
@@ -54,9 +58,8 @@ class TritonConfig(Struct, frozen=True, kw_only=True):
 
     def describe(self, spec: ModelSpec) -> ModelSpec:
         """Adds all that is not a setting."""
-        spec = structs.replace(
-            spec, session=self.session, triton_config=self.message.SerializeToString(deterministic=True)
-        )
+        message = self.message.SerializeToString(deterministic=True)
+        spec = structs.replace(spec, session=self.session, checksums=self.checksums, triton_config=message)
         # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
         if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
             return spec
@@ -71,14 +74,17 @@ class TritonConfig(Struct, frozen=True, kw_only=True):
 
 
 def from_file(file: Path, name: str) -> TritonConfig:
+    return _read(_parse(file), file.name, name, file.parent, is_override=False)
+
+
+def _parse(file: Path) -> Any:
     text = read_text(file, file.name)
     try:
-        message = text_format.Parse(text, model_config_pb2.ModelConfig())
+        return text_format.Parse(text, model_config_pb2.ModelConfig())
     except text_format.ParseError as error:
         number = error.GetLine()
         where = f", line {number}" if number else ""
         raise LoadError(f"{file.name}{where}: {_explain(error, text)}") from None
-    return _read(message, file.name, name, file.parent, is_override=False)
 
 
 def _explain(error: text_format.ParseError, text: str) -> str:
@@ -104,7 +110,15 @@ def from_json(text: str, name: str, root: Path) -> TritonConfig:
         message = json_format.Parse(text, model_config_pb2.ModelConfig())
     except json_format.ParseError as error:
         raise LoadError(f"{label}: {_one_line(str(error))}") from None
+    # What `/config` shows can be sent back, with the paths that the operator wrote.
+    if outside := [path for path in _libraries(message) if os.path.isabs(path)]:
+        own = _libraries(_parse(root / TRITON_FILE)) if (root / TRITON_FILE).is_file() else []
+        refuse_absolute((path for path in outside if path not in own), label)
     return _read(message, label, name, root, is_override=True)
+
+
+def _libraries(message: Any) -> list[str]:
+    return list(message.model_operations.op_library_filename)
 
 
 def _one_line(text: str) -> str:
@@ -119,12 +133,16 @@ def _read(message: Any, label: str, name: str, root: Path, *, is_override: bool)
         if message.max_batch_size < 0:
             raise LoadError(f"max_batch_size: expected 0 or more, got {message.max_batch_size}")
         check_file_name("default_model_filename", message.default_model_filename)
-        verify_checksums(message, root)
+        checksums = read_checksums(message, root)
+        for checksum in checksums:
+            verify(checksum, Path(checksum.path))
         policy = message.version_policy
         # Written out, so that `/config` shows it even for an empty file.
         if policy.WhichOneof("policy_choice") in (None, "latest"):
             policy.latest.num_versions = policy.latest.num_versions or 1
         values, session, warnings = triton_tuning.read(message)
+        if libraries := _libraries(message):
+            values["customOps"] = libraries
         if message.name and message.name != name:
             warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
         warmups = tuple(_warmups(message, root, warnings))
@@ -138,6 +156,7 @@ def _read(message: Any, label: str, name: str, root: Path, *, is_override: bool)
             inputs=inputs,
             outputs=outputs,
             warmups=warmups,
+            checksums=checksums,
         )
     except LoadError as error:
         raise LoadError(f"{label}: {error}") from None
@@ -163,7 +182,6 @@ def _unsupported(message: Any) -> Iterator[str]:
         "batch_input": message.batch_input,
         "batch_output": message.batch_output,
         "cc_model_filenames": message.cc_model_filenames,
-        "model_operations": message.model_operations.op_library_filename,
         "model_transaction_policy.decoupled": message.model_transaction_policy.decoupled,
     }
     yield from (field for field, value in used.items() if value)

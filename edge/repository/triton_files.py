@@ -7,6 +7,7 @@ from typing import Any
 
 from edge.errors import LoadError, quoted
 from edge.repository.names import stays_inside
+from edge.repository.spec import Checksum
 from edge.repository.text_file import read_text
 from edge.tensors import Shape
 
@@ -47,8 +48,9 @@ def read_labels(root: Path, file_name: str, dims: Shape, warnings: list[str]) ->
     return tuple(named)
 
 
-def verify_checksums(message: Any, root: Path) -> None:
-    """Does the work of Triton's checksum agent, whose parameters map `MD5:1/model.onnx` to a digest."""
+def read_checksums(message: Any, root: Path) -> tuple[Checksum, ...]:
+    """The parameters of Triton's checksum agent, which map `MD5:1/model.onnx` to a digest."""
+    checksums = []
     for agent in message.model_repository_agents.agents:
         if agent.name != _AGENT:
             raise LoadError(
@@ -56,20 +58,26 @@ def verify_checksums(message: Any, root: Path) -> None:
                 f"differently without it; Edge has only '{_AGENT}'"
             )
         for key, digest in sorted(agent.parameters.items()):
-            _verify(root, key, digest.strip().lower())
+            algorithm, _, file_name = (part.strip() for part in key.partition(":"))
+            if algorithm.lower() not in _ALGORITHMS or not file_name:
+                known = ", ".join(_ALGORITHMS).upper()
+                raise LoadError(f"{_subject(key)}: expected a key such as 'MD5:1/model.onnx', with one of {known}")
+            check_file_name(_subject(key), file_name)
+            checksums.append(Checksum(key, algorithm.lower(), str(root / file_name), digest.strip().lower()))
+    return tuple(checksums)
 
 
-def _verify(root: Path, key: str, expected: str) -> None:
-    subject = f"the checksum {quoted(key, 200)}"
-    algorithm, _, file_name = (part.strip() for part in key.partition(":"))
-    if algorithm.lower() not in _ALGORITHMS or not file_name:
-        known = ", ".join(_ALGORITHMS).upper()
-        raise LoadError(f"{subject}: expected a key such as 'MD5:1/model.onnx', with one of {known}")
-    check_file_name(subject, file_name)
-    if not (root / file_name).is_file():
+def verify(checksum: Checksum, path: Path) -> None:
+    """`path` is the file that it names, or a copy of that. Raises LoadError."""
+    subject, expected = _subject(checksum.key), checksum.digest
+    if not path.is_file():
         raise LoadError(f"{subject}: the file is missing")
-    with (root / file_name).open("rb") as file:
+    with path.open("rb") as file:
         # Without the flag, a system in FIPS mode refuses MD5.
-        found = hashlib.file_digest(file, lambda: hashlib.new(algorithm.lower(), usedforsecurity=False)).hexdigest()
+        found = hashlib.file_digest(file, lambda: hashlib.new(checksum.algorithm, usedforsecurity=False)).hexdigest()
     if found != expected:
         raise LoadError(f"{subject} does not match: expected {quoted(expected, 128)}, but the file has '{found}'")
+
+
+def _subject(key: str) -> str:
+    return f"the checksum {quoted(key, 200)}"

@@ -16,6 +16,7 @@ from edge.triton_messages import model_config_pb2
 # What the file said in these is in effect as it stands. All else is rebuilt, or was ignored and must not be claimed.
 _KEPT_FIELDS = (
     "version_policy", "default_model_filename", "parameters", "optimization", "model_warmup", "model_repository_agents",
+    "model_operations",
 )  # fmt: skip
 _KINDS = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "gpu": "KIND_GPU"}
 

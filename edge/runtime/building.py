@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from edge.errors import LoadError
 from edge.ipc.messages import Start
+from edge.runtime import custom_ops
 from edge.runtime.failures import describe
 from edge.runtime.providers import CPU, TENSORRT, Provider
 
@@ -50,8 +51,11 @@ def create(start: Start, build: Build) -> Any:
         session = onnxruntime.InferenceSession(
             build.model or str(path), options, providers, enable_fallback=0, disabled_optimizers=_UNSAFE_OPTIMIZERS
         )
+    except LoadError:
+        raise
     except Exception as error:
-        raise LoadError(f"ONNX Runtime cannot load {path.name}: {describe(error)}") from None
+        reason = describe(error)
+        raise LoadError(f"ONNX Runtime cannot load {path.name}: {reason}{custom_ops.advice(reason)}") from None
     session.disable_fallback()
     # A provider whose library does not load is skipped without an exception, whatever the fallback setting.
     if session.get_providers()[0] != first:
@@ -79,11 +83,13 @@ def _session_options(start: Start, build: Build) -> Any:
     if has_other_provider:
         entries["session.record_ep_graph_assignment_info"] = "1"
     if isinstance(build.model, bytes):
-        entries["session.model_external_initializers_file_folder_path"] = str(Path(start.spec.path).parent)
+        folder = start.spec.weights_folder or str(Path(start.spec.path).parent)
+        entries["session.model_external_initializers_file_folder_path"] = folder
     if build.save_to:
         options.optimized_model_filepath = str(build.save_to)
         entries["session.optimized_model_external_initializers_file_name"] = "weights.bin"
         entries["session.save_external_prepacked_constant_initializers"] = "1"
     for key, value in (entries | wanted.session_entries).items():
         options.add_session_config_entry(key, value)
+    custom_ops.register(options, start.spec)
     return options

@@ -80,7 +80,9 @@ def _in_running_order(nodes: list[Any]) -> list[Any]:
     """ONNX requires that order. The file has the nodes as they were made, so fused ones come last."""
     makers = {name: index for index, node in enumerate(nodes) for name in _items(node, "Outputs") if name}
     needs = {
-        index: [makers[name] for field in ("Inputs", "ImplicitInputs") for name in _items(node, field) if name in makers]
+        index: [
+            makers[name] for field in ("Inputs", "ImplicitInputs") for name in _items(node, field) if name in makers
+        ]
         for index, node in enumerate(nodes)
     }
     return [nodes[index] for index in TopologicalSorter(needs).static_order()]

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from edge.errors import LoadError
 from edge.repository.folders import entries, is_graph, is_version
+from edge.repository.op_libraries import is_library
 from edge.repository.spec import ModelSpec
 from edge.runtime import contents
 
@@ -47,8 +48,13 @@ class Snapshot:
                 replace(x, source=str(self.place(x.source))) if os.path.isabs(x.source) else x for x in warmup.inputs
             ]
             warmups.append(replace(warmup, inputs=tuple(inputs)))
-        folders = tuple(str(self.place(folder)) for folder in spec.folders)
-        return replace(spec, path=str(self.place(spec.path)), folders=folders, warmups=tuple(warmups))
+        return replace(
+            spec,
+            path=str(self.place(spec.path)),
+            folders=tuple(str(self.place(folder)) for folder in spec.folders),
+            op_libraries=tuple(str(self.place(library)) for library in spec.op_libraries),
+            warmups=tuple(warmups),
+        )
 
     def begin(self) -> None:
         """What an attempt that failed has copied is set aside, so that a broken model is not copied at every try."""
@@ -79,10 +85,10 @@ class Snapshot:
             os.utime(target, ns=(stamp[3], stamp[3]))
 
     def finish(self, spec: ModelSpec) -> None:
-        """A handler may read anything near it, `../` too, so what was not copied is linked."""
+        """A handler or an operator library may read anything near it, `../` too, so what was not copied is linked."""
         for folder in spec.folders:
             self.place(folder).mkdir(parents=True, exist_ok=True)
-        for copy, _, _ in list(os.walk(self._files)) if spec.settings.handler else ():
+        for copy, _, _ in list(os.walk(self._files)) if spec.settings.handler or spec.op_libraries else ():
             original = Path("/", os.path.relpath(copy, self._files))
             with contextlib.suppress(PermissionError), os.scandir(original) as listing:
                 for entry in islice(listing, _MOST_FILES):
@@ -107,13 +113,17 @@ def sidecar_files(spec: ModelSpec) -> list[Path]:
         names.append(Path(str(table)).name)
     files = {Path(folder, name) for folder in spec.folders for name in names}
     files |= {Path(each.source) for warmup in spec.warmups for each in warmup.inputs if os.path.isabs(each.source)}
+    if homes := {Path(library).parent for library in spec.op_libraries}:
+        # A library may need others that lie beside it, or one folder down.
+        found = (path for _, path in islice(_walk(spec), _MOST_FILES) if is_library(path))
+        files |= {path for path in found if not homes.isdisjoint(path.parents[:2])}
     if handler := spec.settings.handler:
         is_own = handler.endswith(".py")
         room_bytes = _OWN_HANDLER_BYTES if is_own else _BUILT_IN_HANDLER_BYTES
         for size_bytes, path in sorted(islice(_walk(spec), _MOST_FILES)):
             if (is_own or not is_graph(path)) and (room_bytes := room_bytes - size_bytes) >= 0:
                 files.add(path)
-    return sorted(path for path in files - {Path(spec.path)} if path.is_file())
+    return sorted({path for path in files - {Path(spec.path)} if path.is_file()} | set(map(Path, spec.op_libraries)))
 
 
 def _walk(spec: ModelSpec) -> Iterator[tuple[int, Path]]:

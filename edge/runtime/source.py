@@ -1,5 +1,7 @@
 """Finds the files that a worker must load, and what is known of the model before it has a session."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,10 +11,12 @@ from edge.errors import LoadError
 from edge.inference import Batching, GraphTraits, ModelFacts
 from edge.ipc.messages import Start
 from edge.repository.spec import ModelSpec
+from edge.repository.triton_files import verify
 from edge.runtime import contents
 from edge.runtime.declared import served_signature
 from edge.runtime.graph import Graph, read_graph
 from edge.runtime.padding_probe import check_padding
+from edge.runtime.rewrites import move_weights
 from edge.runtime.snapshot import Snapshot, sidecar_files
 from edge.tensors import Signature
 
@@ -51,7 +55,7 @@ def open_source(start: Start) -> Source:
             "its files have changed since it was loaded, and Edge has no copy of the old ones; "
             "put them back, or load the model again to serve the new ones"
         )
-    return _recall(start.spec, start.facts)
+    return _past_links(_recall(start.spec, start.facts))
 
 
 def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
@@ -62,7 +66,8 @@ def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
             snapshot.begin()
             snapshot.add([path])
             graph = read_graph(snapshot.place(path))
-            snapshot.add([*(path.parent / name for name in graph.weight_files), *sidecar_files(spec)])
+            snapshot.add(others := _other_files(spec, graph))
+            _verify_checksums(spec, [path, *others], snapshot.place)
             snapshot.finish(spec)
         except OSError as error:
             snapshot.discard()
@@ -72,8 +77,37 @@ def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
             return replace(_read(copy, graph, _hashes(copy, (path.name, *graph.weight_files))), snapshot=snapshot)
     contents.stamp(path)
     graph = read_graph(path)
+    source = _read(spec, graph, _hashes(spec, (path.name, *graph.weight_files)))
+    _verify_checksums(spec, [path, *_other_files(spec, graph)], Path)
     warning = f"Edge cannot keep a copy of its files ({problem}), so no worker can start again if they change"
-    return replace(_read(spec, graph, _hashes(spec, (path.name, *graph.weight_files))), warnings=(warning,))
+    return _past_links(replace(source, warnings=(warning,)))
+
+
+def _other_files(spec: ModelSpec, graph: Graph) -> list[Path]:
+    return [*(Path(spec.path).parent / name for name in graph.weight_files), *sidecar_files(spec)]
+
+
+def _verify_checksums(spec: ModelSpec, originals: list[Path], place: Callable[[Path], Path]) -> None:
+    """The front has verified them too, but the files may have changed since: an on-demand model can wait for days."""
+    for original in originals if spec.checksums else ():
+        for checksum in spec.checksums:
+            if os.path.realpath(checksum.path) == os.path.realpath(original):
+                verify(checksum, place(original))
+
+
+def _past_links(source: Source) -> Source:
+    """ONNX Runtime refuses a weight file that is a link out of the graph's folder, as in the hub's cache.
+
+    A snapshot has no such links. Without one, the graph is made to name the files that they lead to.
+    """
+    graph, *weights = source.paths
+    targets = [path.resolve() for path in weights]
+    if all(target.is_relative_to(graph.parent.resolve()) for target in targets):
+        return source
+    folder = os.path.commonpath([target.parent for target in targets])
+    places = {name: str(target.relative_to(folder)) for name, target in zip(source.files[1:], targets, strict=True)}
+    rewritten = move_weights(source.rewritten or graph.read_bytes(), places)
+    return replace(source, spec=replace(source.spec, weights_folder=folder), rewritten=rewritten)
 
 
 def _hashes(spec: ModelSpec, files: tuple[str, ...]) -> tuple[str, str]:
@@ -88,7 +122,11 @@ def _read(spec: ModelSpec, graph: Graph, hashes: tuple[str, str]) -> Source:
     if spec.settings.padding:
         check_padding(spec.settings.padding, signature)
     files = (Path(spec.path).name, *graph.weight_files)
-    return Source(spec, signature, graph.traits, files, *hashes, graph.rewritten, graph.row_mixing)
+    traits = graph.traits
+    # A library may add operators to any domain, the standard one too.
+    if spec.op_libraries and not traits.shaping_node:
+        traits = replace(traits, shaping_node="custom")
+    return Source(spec, signature, traits, files, *hashes, graph.rewritten, graph.row_mixing)
 
 
 def _recall(spec: ModelSpec, facts: ModelFacts) -> Source:

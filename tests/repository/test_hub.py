@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +15,7 @@ from tests.support import graphs
 from tests.support.control import scale_of
 from tests.support.hub import Hub
 from tests.support.model_folders import GRAPH, write
+from tests.support.ort_files import as_ort
 from tests.support.server import Server
 
 # The client reads its variables as it is imported, so it runs in a process of its own: a line in, a line out.
@@ -128,10 +131,29 @@ def test_revisions_and_files_of_one_repository_are_served_side_by_side(hub):
     one, two, three = (graphs.affine(scale, 0).SerializeToString() for scale in (1, 2, 3))
     hub.push({"model.onnx": one}, ref="release/1")
     hub.push({"model.onnx": two, "onnx/small[1].onnx": three})
+    hub.push({"onnx/model.ort": as_ort(graphs.affine(4, 0))}, repo="owner/mobile")
     addresses = ("hf://owner/net@release%2F1", "hf://owner/net", "hf://owner/net/onnx/small[1].onnx")
-    with Server(*addresses, "--no-allow-grpc", env=hub.environment) as server:
-        assert [scale_of(server, name) for name in ("net-release_1", "net", "net-small_1")] == [1, 2, 3]
+    with Server(*addresses, "hf://owner/mobile", "--no-allow-grpc", env=hub.environment) as server:
+        assert [scale_of(server, name) for name in ("net-release_1", "net", "net-small_1", "mobile")] == [1, 2, 3, 4]
         assert "Fetching" not in server.log
+
+
+@pytest.mark.parametrize("has_snapshot", [True, False])
+def test_external_weights_are_served_from_the_clients_shared_blobs(hub, resolved, tmp_path, has_snapshot):
+    folder = snapshot(tmp_path, hub.push(with_weights(tmp_path, 2))) / "onnx"
+    resolved("hf://owner/net")
+    hub.share_blobs()
+    with pytest.raises(Exception, match="escapes"):
+        onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    if not has_snapshot:
+        write(tmp_path / "state/.snapshots", "")
+    with Server("hf://owner/net", "--state-dir", tmp_path / "state", "--no-allow-grpc", env=hub.environment) as server:
+        assert ("cannot keep a copy" not in server.log) == has_snapshot
+        assert scale_of(server, "net") == 2
+        (first,) = server.worker_pids("net")
+        os.kill(first, signal.SIGKILL)
+        server.wait_until(lambda: set(server.worker_pids("net")) - {first})
+        assert scale_of(server, "net") == 2
 
 
 @pytest.mark.parametrize(
@@ -155,6 +177,9 @@ def test_a_model_is_named_after_its_repository_and_what_sets_it_apart(names):
         (["onnx/model_fp16.onnx", "onnx/model.onnx"], "", "onnx/model.onnx"),
         (["net_quantized.onnx", "net.onnx"], "", "net.onnx"),
         (["onnx/model_q4.onnx", "onnx/model.onnx"], "model_q4.onnx", "onnx/model_q4.onnx"),
+        (["model.ort", "net.onnx"], "", "net.onnx"),
+        (["model.ort", "model.onnx"], "model.ort", "model.ort"),
+        (["net.with_runtime_opt.ort", "net.ort"], "", "net.ort"),
         (["en/a.onnx", "de/b.onnx"], "de", "de/b.onnx"),
     ],
 )

@@ -28,6 +28,9 @@ def names(path):
         (["10/model.onnx", "9/net.onnx", "01/model.onnx"], {"9": "9/net.onnx", "10": "10/model.onnx"}),
         (["1.10/model.onnx", "1.9/model.onnx"], {"1.9": "1.9/model.onnx", "1.10": "1.10/model.onnx"}),
         (["model.onnx", "2/model.onnx"], {"1": "model.onnx", "2": "2/model.onnx"}),
+        (["net.ort", "net.with_runtime_opt.ort"], {"1": "net.ort"}),
+        (["model.ort", "onnx/net.onnx"], {"1": "onnx/net.onnx"}),
+        (["model.ort", "other.ort", "2/model.ort"], {"1": "model.ort", "2": "2/model.ort"}),
         (["net.onnx", "._net.onnx", ".old/model.onnx"], {"1": "net.onnx"}),
     ],
 )
@@ -130,6 +133,30 @@ def test_a_lone_file_is_stamped_with_its_weights_but_not_its_neighbours(tmp_path
     second = stamp(source)
     os.unlink(source.path)
     assert len({first, second, stamp(source)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("file", "is_configured", "counts"),
+    [
+        ("2_Dense/model.safetensors", False, True),
+        ("edge_base_model/1_Pooling/config.json", False, True),
+        ("libops.so.1", False, True),
+        ("lib/libops.so", True, True),
+        ("data/labels.txt", True, True),
+        ("data/labels.txt", False, False),
+        ("photos/cat.jpg", True, False),
+        ("2_stage/model.onnx", True, False),
+    ],
+)
+def test_a_lone_file_is_stamped_with_the_folders_that_it_may_read(tmp_path, file, is_configured, counts):
+    graph = lay_out(tmp_path, "a.onnx") / "a.onnx"
+    if is_configured:
+        write(tmp_path / "model-config.yaml", "")
+    write(tmp_path / file, "old")
+    (source,) = discover(str(graph))
+    first, (spec,) = stamp(source), read(graph)
+    write(tmp_path / file, "newer")
+    assert (stamp(source) != first, read(graph) != [spec]) == (counts, counts)
 
 
 def test_a_plain_model_is_read_without_the_slow_imports():

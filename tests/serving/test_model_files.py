@@ -77,6 +77,57 @@ def test_a_model_is_served_only_while_its_checksum_holds(server, store, load):
     assert scale_of(server, "summed") == 2
 
 
+def test_a_checksum_holds_for_the_files_that_an_on_demand_model_loads_later(tmp_path):
+    files = {"graph": tmp_path / "graph/1/model.onnx", "weights": tmp_path / "weights/1/weights.bin"}
+    for name, path in files.items():
+        graphs.save(graphs.affine(2, 0), path.with_name("model.onnx"), external=True)
+        digest = hashlib.md5(path.read_bytes()).hexdigest()
+        agent = f'name: "checksum" parameters {{key: "MD5:1/{path.name}" value: "{digest}"}}'
+        write(tmp_path / name / "config.pbtxt", f"model_repository_agents {{agents {{{agent}}}}}")
+        write(tmp_path / name / "model-config.yaml", "minWorkers: 0")
+    good = files["weights"].read_bytes()
+    with Server(tmp_path, "--no-allow-grpc", wait="loaded") as server:
+        put_model(tmp_path / "graph", 3, version="1")
+        write(files["weights"], good[::-1])
+        for name, path in files.items():
+            assert f"'MD5:1/{path.name}' does not match" in ask(server, name).text
+        write(files["weights"], good)
+        server.wait_until(lambda: ask(server, "weights").status_code == 200)
+        assert scale_of(server, "weights") == 2
+
+
+def text_model(**attributes):
+    nodes = [graphs.node("StringNormalizer", ["x"], ["y"], case_change_action="LOWER", **attributes)]
+    return graphs.build(nodes, [graphs.value("x", ["n"], "BYTES")], [graphs.value("y", ["n"], "BYTES")])
+
+
+@pytest.mark.parametrize(("name", "attributes"), [("usual", {}), ("absent", {"locale": "xx_XX.UTF-8"})])
+def test_text_is_lowered_whichever_locales_the_machine_has(server, store, load, name, attributes):
+    graphs.save(text_model(**attributes), store / name / "model.onnx")
+    load(name)
+    reply = server.infer(name, x=np.array(["Good PUMP", "ÉTÉ Größe ЖУК"], object))
+    assert outputs_of(reply)["y"].tolist() == ["good pump", "été größe жук"]
+
+
+def test_a_locale_with_case_rules_of_its_own_is_never_replaced(server, store):
+    graphs.save(text_model(locale="tr_XX.UTF-8"), store / "turkish/model.onnx")
+    assert "tr_XX.UTF-8" in control(server, "load", "turkish").json()["error"]
+
+
+def test_tf_idf_answers_as_scikit_learn_does(server, store, load):
+    from skl2onnx import to_onnx
+    from skl2onnx.common.data_types import StringTensorType
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    vectorizer = TfidfVectorizer().fit(["good pump", "bad valve", "good valve"])
+    model = to_onnx(vectorizer, initial_types=[("x", StringTensorType([None, 1]))], target_opset=17)
+    graphs.save(model, store / "tfidf/model.onnx")
+    load("tfidf")
+    texts = ["Good PUMP", "BAD pump Valve"]
+    (scores,) = outputs_of(server.infer("tfidf", x=np.array(texts, object)[:, None])).values()
+    np.testing.assert_allclose(scores, vectorizer.transform(texts).toarray(), rtol=1e-5)
+
+
 def test_rows_past_the_largest_preferred_size_run_at_once(server, store, load):
     put_model(store / "preferring", 2, version="1")
     batching = "preferred_batch_size: [2, 6] max_queue_delay_microseconds: 600000000"

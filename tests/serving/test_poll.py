@@ -4,6 +4,7 @@ import time
 import pytest
 
 from tests.support.control import Traffic, ask, index, pids, put_archive, put_model, scale_of
+from tests.support.model_folders import GRAPH, write
 from tests.support.server import Server
 
 
@@ -37,6 +38,18 @@ def test_models_and_versions_come_and_go_with_their_files(server, store):
     shutil.rmtree(store / "m")
     server.wait_until(lambda: not index(server, "m"))
     assert ask(server, "m").status_code == 404
+
+
+def test_a_lone_file_follows_a_module_folder_beside_it(server, store):
+    config = write(store / "2_Dense/config.json", "{}")
+    graph = write(store / "lone.onnx", GRAPH)
+    server.wait_until(lambda: server.is_ready("lone"))
+    first = pids(server, "lone")
+    write(config, '{"bias": false}')
+    server.wait_until(lambda: pids(server, "lone") - first)
+    graph.unlink()
+    server.wait_until(lambda: not index(server, "lone"))
+    assert not index(server, "2_Dense")
 
 
 def test_a_copy_that_stalls_leaves_the_old_version_serving_and_says_so(server, store, tmp_path):

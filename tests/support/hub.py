@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 _ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.+))?)?")
@@ -42,6 +43,17 @@ class Hub(ThreadingHTTPServer):
         self.commits[commit] = files
         self.refs[repo, ref] = self.refs[repo, commit] = commit
         return commit
+
+    def share_blobs(self):
+        """Lays the cache out as the client does by default for large files, which come by a protocol of their own."""
+        from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+
+        cache = Path(self.environment["HF_HUB_CACHE"])
+        for blob in list(cache.glob("models--*/blobs/*")):
+            size = blob.stat().st_size
+            assert publish_blob_to_shared_store(
+                blob_path=str(blob), xet_hash=blob.name, cache_dir=cache, expected_size=size
+            )
 
 
 class _Handler(BaseHTTPRequestHandler):
