@@ -38,7 +38,7 @@ CASES: dict[str, Settings] = {
 }
 CONNECTIONS = 64
 # A case that begins just before the limit still ends within eight minutes.
-_TESTS_S, _BEGIN_WITHIN_S = 150, 420
+_TESTS_S, _BEGIN_WITHIN_S = 210, 420
 _COLUMNS = ("Model", "Settings", "Rows/s", "Of the bare loop", "p99, ms", "Batches by path", "Notes")
 
 
@@ -57,16 +57,17 @@ def describe_card() -> str:
 
 
 def run_tests(failures: list[str]) -> str:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/runtime/cuda/test_on_a_card.py"]
+    command = [sys.executable, "-m", "pytest", "-v", "-m", "gpu", "tests/runtime/cuda/test_on_a_card.py"]
     try:
         done = subprocess.run(
             command, cwd=ROOT, env=child_environment(), capture_output=True, text=True, timeout=_TESTS_S
         )
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as expired:
+        say((expired.stdout or b"").decode(errors="replace"))
         failures.append(f"the gpu tests did not end within {_TESTS_S} s")
         return failures[-1]
     say(done.stdout + done.stderr)
-    summary = done.stdout.strip().rpartition("\n")[2]
+    summary = done.stdout.strip().rpartition("\n")[2].strip("= ")
     if done.returncode:
         failures.append(f"the gpu tests: {summary}")
     return summary

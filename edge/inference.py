@@ -77,8 +77,8 @@ class ModelFacts(Struct, frozen=True):
     batching: Batching
     #: The files that the hash covers, relative to the model file's folder.
     files: tuple[str, ...] = ()
-    #: Covers the other files that a worker reads, such as a handler and its labels. Empty if there are none.
-    sidecar_hash: str = ""
+    #: By path, the other files that a load reads, such as a handler and its labels.
+    sidecar_hashes: dict[str, str] = {}
     traits: GraphTraits = GraphTraits()
     #: The graph is rewritten before it runs, so every worker must parse it.
     is_rewritten: bool = False

@@ -5,8 +5,8 @@ It prints the rows a second. This is the ceiling for a server with the same sess
 
 import sys
 import time
-from pathlib import Path
 
+import onnx
 import onnxruntime
 
 from bench.peers.bare_loop import full_batch
@@ -23,7 +23,7 @@ _RUNS_BETWEEN_WAITS = 8
 def main(name: str, precision: str, seconds: float) -> None:
     open_gpu("cuda", 0)
     model = load_model(name)
-    graph = convert_to_fp16(Path(model.path), None) if precision == "fp16" else model.path
+    graph = convert_to_fp16(onnx.load(model.path), "") if precision == "fp16" else model.path
     session = onnxruntime.InferenceSession(graph, providers=choose_providers("cuda", ModelSettings(), 0))
     if session.get_providers()[0] != CUDA:
         sys.exit(f"ONNX Runtime could not start its {CUDA}")

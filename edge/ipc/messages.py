@@ -30,6 +30,8 @@ class Start(Struct, frozen=True, tag=True):
     max_output_bytes: int = DEFAULT_MAX_OUTPUT_BYTES
     #: Where the deployment's copy of its files is, or is to be made. Empty if there is no place for one.
     snapshot_dir: str = ""
+    #: The deployment has other workers now.
+    has_siblings: bool = False
 
 
 class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):

@@ -32,7 +32,7 @@ class Slot:
 
     def writable(self, size_bytes: int) -> memoryview:
         """The whole slot, grown to at least this size. Pages cost memory only once they are written."""
-        if size_bytes >= len(self._view):
+        if size_bytes > len(self._view):
             if size_bytes > os.fstat(self.fd).st_size:
                 os.ftruncate(self.fd, 1 << size_bytes.bit_length())
             self._map()

@@ -23,7 +23,7 @@ class Unfit(Exception):
 class FastPaths:
     """Those that apply to one model on one backend. `name in paths` says that it is on."""
 
-    def __init__(self, source: Source, backend: Backend) -> None:
+    def __init__(self, source: Source, backend: Backend, *, has_siblings: bool) -> None:
         settings = source.spec.settings
         asked = {
             BINDING: True,
@@ -33,7 +33,7 @@ class FastPaths:
             FP16: settings.precision == "fp16",
             OPENVINO: backend == "cpu" and settings.cpu_accelerator == "openvino",
             PROFILE: backend == "tensorrt",
-            SHARED_WEIGHTS: backend == "cpu" and settings.worker_limit > 1 and not settings.cpu_accelerator
+            SHARED_WEIGHTS: backend == "cpu" and has_siblings and not settings.cpu_accelerator
             and sum(path.stat().st_size for path in source.paths) >= _LEAST_SHARED_BYTES,
         }  # fmt: skip
         #: As in `Loaded`.

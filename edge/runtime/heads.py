@@ -83,16 +83,10 @@ class Heads:
         return Session(inner, spec, replace(source.signature, outputs=outputs), part.limits, CPU_TOLERANCE)
 
     def _pruned(self, names: list[str]) -> tuple[Any, set[str]]:
-        import onnx
-        from google.protobuf.message import DecodeError
-
         source, path = self._source, Path(self._source.spec.path)
         if source.snapshot is None and content_hash(path.parent, source.files) != source.content_hash:
             raise LoadError("its files are no longer those that this worker runs")
-        try:
-            model = onnx.load_from_string(source.rewritten or path.read_bytes())
-        except DecodeError:
-            raise LoadError("its graph cannot be read") from None
+        model = source.read_model()
         graph, dropped = model.graph, set()
         for index in reversed(range(len(graph.output))):
             if graph.output[index].name not in names:

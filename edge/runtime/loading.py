@@ -15,6 +15,7 @@ from edge.runtime.cuda.architectures import why_unsupported
 from edge.runtime.cuda.libraries import Gpu, NoGpu, missing_libraries, open_gpu
 from edge.runtime.cuda.placement import BetterOnCpu
 from edge.runtime.fast_paths import FastPaths, Unfit
+from edge.runtime.handler_files import HandlerFiles
 from edge.runtime.heads import Heads
 from edge.runtime.lanes import Lane
 from edge.runtime.model import Model, RunFailure
@@ -25,7 +26,7 @@ from edge.runtime.providers import Backend, backends_to_try
 from edge.runtime.proving import is_for_handler, prove
 from edge.runtime.runner import FileRunner, TensorRunner
 from edge.runtime.session import Session
-from edge.runtime.source import Source, open_source
+from edge.runtime.source import Source, open_source, sidecar_hashes
 from edge.runtime.warmup import WrongAnswer, pass_warmup_file, read_warmup_file
 from edge.tensors import Shape, Tensor
 
@@ -57,7 +58,12 @@ def load(start: Start, lanes: list[Lane]) -> Ready:
     for path, stamp in stamps.items():
         if contents.stamp(path) != stamp:
             raise LoadError(f"{path.name} changed while it was being loaded")
-    return _with_handler(start, ready) if start.spec.settings.handler else ready
+    handler = start.spec.settings.handler or ""
+    own_files = HandlerFiles(source.snapshot) if handler.endswith(".py") else None
+    ready = _with_handler(start, ready) if handler else ready
+    files_read = own_files.files_read() if own_files else None
+    hashes = start.facts.sidecar_hashes if start.facts else sidecar_hashes(source, files_read)
+    return replace(ready, report=replace(ready.report, facts=replace(ready.report.facts, sidecar_hashes=hashes)))
 
 
 def _load_on_best_device(start: Start, source: Source, lanes: list[Lane], warnings: list[str]) -> Ready:
@@ -85,7 +91,7 @@ def _load_on_best_device(start: Start, source: Source, lanes: list[Lane], warnin
 def _load_on(backend: Backend, start: Start, source: Source, lanes: list[Lane]) -> Ready:
     wraps = start.spec.settings.device_ids == "all"
     gpu = None if backend == "cpu" else open_gpu(backend, start.device_id, wraps=wraps)
-    paths = FastPaths(source, backend)
+    paths = FastPaths(source, backend, has_siblings=start.has_siblings)
     while True:
         try:
             return _try(backend, gpu, start, source, lanes, paths)
@@ -119,9 +125,8 @@ def _try(backend: Backend, gpu: Gpu | None, start: Start, source: Source, lanes:
         source.content_hash,
         proof.model.batching,
         source.files,
-        source.sidecar_hash,
-        source.traits,
-        bool(source.rewritten),
+        traits=source.traits,
+        is_rewritten=bool(source.rewritten),
     )
     report = Loaded(
         facts,

@@ -1,10 +1,13 @@
 """Reads a model file, in ONNX's format or ONNX Runtime's, into a `ModelProto`, and finds things at any depth of one."""
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
 import importlib.util
 from collections.abc import Iterable, Iterator
+from copy import copy
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +31,30 @@ def read_model_file(path: Path) -> Any:
     if not model.graph.output:
         kind = "ORT" if is_ort(path) else "ONNX"
         raise LoadError(f"{path.name} is not a whole {kind} model: it is cut short, corrupt or in another format")
+    _sort_nodes(model.graph)
     return model
+
+
+def names_read(node: Any) -> Iterator[str]:
+    """Its inputs, and all that its subgraphs read."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from names_read(inner)
+
+
+def _sort_nodes(graph: Any) -> None:
+    """Puts each node after those that it reads. ONNX demands that, but ONNX Runtime's own files do not keep to it."""
+    for body in (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        _sort_nodes(body)
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    needs = [{makers[name] for name in names_read(node) if name in makers} for node in graph.node]
+    if any(max(needed, default=-1) > index for index, needed in enumerate(needs)):
+        # ONNX Runtime reports a cycle.
+        with contextlib.suppress(CycleError):
+            nodes = [copy(graph.node[index]) for index in TopologicalSorter(dict(enumerate(needs))).static_order()]
+            del graph.node[:]
+            graph.node.extend(nodes)
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Opens a model's session on one backend, with those fast paths that are part of a session."""
 
 import contextlib
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -84,7 +83,8 @@ class Opener:
         if FP16 in paths:
             answers, precision = self._answers(FP16, self._placed(create(self._start, build), build, gpu).session), FP16
             try:
-                build = replace(build, model=convert_to_fp16(Path(source.spec.path), source.rewritten))
+                folder = source.spec.weights_folder or str(source.paths[0].parent)
+                build = replace(build, model=convert_to_fp16(source.read_model(), folder))
             except Exception as error:
                 raise Unfit(FP16, f"the graph cannot be converted: {describe(error)}") from None
         own_stream = None

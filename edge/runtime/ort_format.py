@@ -11,7 +11,6 @@ import os
 import struct
 import sys
 from collections.abc import Iterator
-from graphlib import TopologicalSorter
 from typing import Any
 
 from edge.errors import LoadError
@@ -68,24 +67,12 @@ def _graph(stored: Any, graph: Any) -> None:
         sparse = graph.sparse_initializer.add(dims=_items(each, "Dims"))
         _tensor(each.Values(), sparse.values)
         _tensor(each.Indices(), sparse.indices)
-    for each in _in_running_order(list(_items(stored, "Nodes"))):
+    for each in _items(stored, "Nodes"):
         node = graph.node.add(name=each.Name(), op_type=each.OpType(), domain=each.Domain())
         node.input.extend(_items(each, "Inputs"))
         node.output.extend(_items(each, "Outputs"))
         for attribute in _items(each, "Attributes"):
             _attribute(attribute, node.attribute.add(name=attribute.Name(), type=attribute.Type()))
-
-
-def _in_running_order(nodes: list[Any]) -> list[Any]:
-    """ONNX requires that order. The file has the nodes as they were made, so fused ones come last."""
-    makers = {name: index for index, node in enumerate(nodes) for name in _items(node, "Outputs") if name}
-    needs = {
-        index: [
-            makers[name] for field in ("Inputs", "ImplicitInputs") for name in _items(node, field) if name in makers
-        ]
-        for index, node in enumerate(nodes)
-    }
-    return [nodes[index] for index in TopologicalSorter(needs).static_order()]
 
 
 def _attribute(stored: Any, attribute: Any) -> None:

@@ -1,6 +1,5 @@
 """Takes one batch from a lane's input slot, through the model, to the lane's output slot."""
 
-import re
 import sys
 from collections import OrderedDict
 from time import perf_counter
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from edge.ipc.messages import Done, Placement
 from edge.runtime.binding import Binder, Completion, Plan, Unbindable
+from edge.runtime.failures import describe
 from edge.runtime.filling import FilledModel
 from edge.runtime.lanes import Lane, Layout, end_of
 from edge.runtime.session import Session
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from edge.runtime.handlers.pipeline import HandledModel
 
 MOST_PLANS = 512
-#: How a run may complain that an output has not the shape that was bound. A model's own refusal may sound the same.
-_WRONG_SHAPE = re.compile("shape|mismatch", re.IGNORECASE)
 
 
 class TensorRunner:
@@ -84,11 +82,11 @@ class TensorRunner:
         return plan
 
     def _recover(self, error: Exception, lane: Lane, placements: list[Placement]) -> Done:
-        """Where the binding may be at fault and not the input, a plain run decides."""
-        if not isinstance(error, Unbindable) and not _WRONG_SHAPE.search(str(error)):
-            raise self._session.diagnose(error) from None
+        """A refusal may be the binding's fault, as where a graph declares a wrong shape, so a plain run decides."""
+        if not isinstance(error, Unbindable) and (failure := self._session.diagnose(error)).kind != "rejected":
+            raise failure from None
         done = self._run_plainly(lane, placements)
-        self._stop_binding(str(error) if isinstance(error, Unbindable) else "the shape of an output depends on values")
+        self._stop_binding(describe(error))
         return done
 
     def _stop_binding(self, reason: str) -> None:

@@ -1,7 +1,7 @@
 """A private copy of a version's files, so that every worker loads the same ones whatever happens to the originals.
 
 The deployment's first worker makes it, and the front removes it with the deployment. Each file lies under its whole
-original path, so that paths relative to one another hold.
+original path, behind the same links, so that paths relative to one another hold.
 """
 
 import contextlib
@@ -30,8 +30,9 @@ CALIBRATION_TABLE = "trt_int8_calibration_table_name"
 
 class Snapshot:
     def __init__(self, folder: str) -> None:
-        self.folder = Path(folder)
+        self.folder = Path(folder).resolve()
         self._files, self._earlier, self._complete = (self.folder / name for name in ("files", "earlier", "complete"))
+        self._real_paths = {Path("/"): Path("/")}
 
     @property
     def is_complete(self) -> bool:
@@ -39,6 +40,9 @@ class Snapshot:
 
     def place(self, original: str | Path) -> Path:
         return self._files / os.path.abspath(original).lstrip("/")
+
+    def original_of(self, path: Path) -> Path | None:
+        return "/" / path.relative_to(self._files) if path.is_relative_to(self._files) else None
 
     def view(self, spec: ModelSpec) -> ModelSpec:
         """The spec, with every path leading into the copy."""
@@ -69,7 +73,7 @@ class Snapshot:
     def add(self, originals: Iterable[Path]) -> None:
         """Raises OSError if there is no room, and LoadError for a file that is missing or being written."""
         for original in originals:
-            stamp, target = contents.stamp(original), self.place(original)
+            stamp, target = contents.stamp(original), self._follow(original)
             if target.exists():
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -87,11 +91,11 @@ class Snapshot:
     def finish(self, spec: ModelSpec) -> None:
         """A handler or an operator library may read anything near it, `../` too, so what was not copied is linked."""
         for folder in spec.folders:
-            self.place(folder).mkdir(parents=True, exist_ok=True)
+            self._follow(Path(folder)).mkdir(parents=True, exist_ok=True)
         for copy, _, _ in list(os.walk(self._files)) if spec.settings.handler or spec.op_libraries else ():
             original = Path("/", os.path.relpath(copy, self._files))
             with contextlib.suppress(PermissionError), os.scandir(original) as listing:
-                for entry in islice(listing, _MOST_FILES):
+                for entry in listing:
                     with contextlib.suppress(FileExistsError):
                         Path(copy, entry.name).symlink_to(entry.path)
         shutil.rmtree(self._earlier, ignore_errors=True)
@@ -104,6 +108,21 @@ class Snapshot:
         disk = shutil.disk_usage(self.folder)
         if disk.free - size_bytes < min(_RESERVE_BYTES, disk.total // 10):
             raise OSError(errno.ENOSPC, "its disk is nearly full")
+
+    def _follow(self, original: Path) -> Path:
+        """Makes each link on the way to a file again in the copy, and gives the place that they lead to."""
+        return self.place(self._real(Path(os.path.abspath(original))))
+
+    def _real(self, path: Path) -> Path:
+        if path not in self._real_paths:
+            real = self._real(path.parent) / path.name
+            if real.is_symlink():
+                link, real = self.place(real), real.resolve()
+                link.parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    link.symlink_to(self.place(real))
+            self._real_paths[path] = real
+        return self._real_paths[path]
 
 
 def sidecar_files(spec: ModelSpec) -> list[Path]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from edge.repository.triton_files import verify
 from edge.runtime import contents
 from edge.runtime.declared import served_signature
 from edge.runtime.graph import Graph, read_graph
+from edge.runtime.model_file import onnx_schema, read_model_file
 from edge.runtime.padding_probe import check_padding
 from edge.runtime.rewrites import move_weights
 from edge.runtime.snapshot import Snapshot, sidecar_files
@@ -29,7 +31,6 @@ class Source(Struct, frozen=True):
     #: As in `ModelFacts`.
     files: tuple[str, ...]
     content_hash: str
-    sidecar_hash: str
     rewritten: bytes | None
     row_mixing: str = ""
     #: The first worker's verdict.
@@ -42,6 +43,10 @@ class Source(Struct, frozen=True):
         """The graph, then its weight files."""
         return [Path(self.spec.path).parent / name for name in self.files]
 
+    def read_model(self) -> Any:
+        """The `ModelProto` that is run, without its external weights. Raises LoadError."""
+        return onnx_schema().ModelProto.FromString(self.rewritten) if self.rewritten else read_model_file(self.paths[0])
+
 
 def open_source(start: Start) -> Source:
     """Raises LoadError."""
@@ -49,13 +54,23 @@ def open_source(start: Start) -> Source:
     if start.facts is None:
         return _first(start.spec, snapshot)
     if snapshot and snapshot.is_complete and (copy := snapshot.view(start.spec)) and Path(copy.path).exists():
-        return replace(_recall(copy, start.facts), snapshot=snapshot)
-    if _hashes(start.spec, start.facts.files) != (start.facts.content_hash, start.facts.sidecar_hash):
+        return _past_links(replace(_recall(copy, start.facts), snapshot=snapshot))
+    changed = [Path(path).name for path, known in start.facts.sidecar_hashes.items() if _hash_of(Path(path)) != known]
+    if changed or _content_hash(start.spec, start.facts.files) != start.facts.content_hash:
         raise LoadError(
-            "its files have changed since it was loaded, and Edge has no copy of the old ones; "
-            "put them back, or load the model again to serve the new ones"
+            f"{changed[0] if changed else Path(start.spec.path).name} has changed since the model was loaded, and Edge "
+            "has no copy of the old one; put it back, or load the model again to serve the new one"
         )
     return _past_links(_recall(start.spec, start.facts))
+
+
+def sidecar_hashes(source: Source, read_by_handler: set[Path] | None) -> dict[str, str]:
+    """For `ModelFacts`. Of a user's handler's folder, only code and what it read count: the rest may be logs."""
+    hashes = {}
+    for path in sidecar_files(source.spec):
+        if read_by_handler is None or path.resolve() in read_by_handler or path.suffix in (".py", ".so"):
+            hashes[str((source.snapshot and source.snapshot.original_of(path)) or path)] = _hash_of(path)
+    return hashes
 
 
 def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
@@ -74,10 +89,11 @@ def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
             problem = error.strerror or problem
         else:
             copy = snapshot.view(spec)
-            return replace(_read(copy, graph, _hashes(copy, (path.name, *graph.weight_files))), snapshot=snapshot)
+            source = _read(copy, graph, _content_hash(copy, (path.name, *graph.weight_files)))
+            return _past_links(replace(source, snapshot=snapshot))
     contents.stamp(path)
     graph = read_graph(path)
-    source = _read(spec, graph, _hashes(spec, (path.name, *graph.weight_files)))
+    source = _read(spec, graph, _content_hash(spec, (path.name, *graph.weight_files)))
     _verify_checksums(spec, [path, *_other_files(spec, graph)], Path)
     warning = f"Edge cannot keep a copy of its files ({problem}), so no worker can start again if they change"
     return _past_links(replace(source, warnings=(warning,)))
@@ -98,7 +114,7 @@ def _verify_checksums(spec: ModelSpec, originals: list[Path], place: Callable[[P
 def _past_links(source: Source) -> Source:
     """ONNX Runtime refuses a weight file that is a link out of the graph's folder, as in the hub's cache.
 
-    A snapshot has no such links. Without one, the graph is made to name the files that they lead to.
+    So the graph is made to name the files that they lead to.
     """
     graph, *weights = source.paths
     targets = [path.resolve() for path in weights]
@@ -110,14 +126,15 @@ def _past_links(source: Source) -> Source:
     return replace(source, spec=replace(source.spec, weights_folder=folder), rewritten=rewritten)
 
 
-def _hashes(spec: ModelSpec, files: tuple[str, ...]) -> tuple[str, str]:
-    """Of the graph with its weights, and of the other files."""
-    sidecars = [str(path) for path in sidecar_files(spec)]
-    content_hash = contents.content_hash(Path(spec.path).parent, files)
-    return content_hash, contents.content_hash(Path("/"), sidecars) if sidecars else ""
+def _content_hash(spec: ModelSpec, files: tuple[str, ...]) -> str:
+    return contents.content_hash(Path(spec.path).parent, files)
 
 
-def _read(spec: ModelSpec, graph: Graph, hashes: tuple[str, str]) -> Source:
+def _hash_of(path: Path) -> str:
+    return contents.content_hash(path.parent, [path.name])
+
+
+def _read(spec: ModelSpec, graph: Graph, content_hash: str) -> Source:
     signature = served_signature(graph, spec)
     if spec.settings.padding:
         check_padding(spec.settings.padding, signature)
@@ -126,13 +143,13 @@ def _read(spec: ModelSpec, graph: Graph, hashes: tuple[str, str]) -> Source:
     # A library may add operators to any domain, the standard one too.
     if spec.op_libraries and not traits.shaping_node:
         traits = replace(traits, shaping_node="custom")
-    return Source(spec, signature, traits, files, *hashes, graph.rewritten, graph.row_mixing)
+    return Source(spec, signature, traits, files, content_hash, graph.rewritten, graph.row_mixing)
 
 
 def _recall(spec: ModelSpec, facts: ModelFacts) -> Source:
-    path, hashes = Path(spec.path), (facts.content_hash, facts.sidecar_hash)
+    path, content_hash = Path(spec.path), facts.content_hash
     # A handler's facts say nothing of the graph inside it.
     if spec.settings.handler:
-        return _read(spec, read_graph(path), hashes)
+        return _read(spec, read_graph(path), content_hash)
     rewritten = read_graph(path).rewritten if facts.is_rewritten else None
-    return Source(spec, facts.signature, facts.traits, facts.files, *hashes, rewritten, batching=facts.batching)
+    return Source(spec, facts.signature, facts.traits, facts.files, content_hash, rewritten, batching=facts.batching)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from edge.inference import GraphTraits
+from edge.runtime.model_file import names_read
 
 #: By `TensorProto.DataType`.
 _INTEGER_TYPES, _INDEX_TYPES, _HALF_TYPES = (2, 3, 4, 5, 6, 7, 12, 13), (6, 7), {16: "bf16", 10: "fp16"}
@@ -119,12 +120,5 @@ def needed_nodes(graph: Any) -> list[Any]:
     for node in reversed(graph.node):
         if not wanted.isdisjoint(node.output):
             needed.append(node)
-            wanted.update(_names_read(node))
+            wanted.update(names_read(node))
     return needed[::-1]
-
-
-def _names_read(node: Any) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _names_read(inner)

@@ -121,7 +121,15 @@ class Pool:
         self._snapshot_dir = self._snapshot_dir or self._machine.snapshots.new_folder()
         cache_dir, max_output_bytes = self._machine.cache_dir, self._consumer.max_output_bytes
         return Start(
-            self.spec, self.facts, device_id, threads, may_spin, cache_dir, max_output_bytes, self._snapshot_dir
+            self.spec,
+            self.facts,
+            device_id,
+            threads,
+            may_spin,
+            cache_dir,
+            max_output_bytes,
+            self._snapshot_dir,
+            len(self.workers) > 1,
         )
 
     def loaded(self, worker: Worker, report: Loaded) -> None:

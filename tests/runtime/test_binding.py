@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from edge.inference import GraphTraits
 from edge.ipc.messages import Failed
 from edge.repository.spec import DeclaredTensor
+from edge.runtime.graph import read_graph
 from edge.runtime.runner import MOST_PLANS
 from edge.runtime.traits import read_traits
 from tests.support import graphs
-from tests.support.graphs import build, value
+from tests.support.graphs import build, node, value
 from tests.support.worker import Worker, start_message
 
 
@@ -146,3 +147,18 @@ def test_a_table_that_a_request_may_replace_bounds_nothing():
 def test_a_shape_depends_on_values_only_where_they_reach_an_operand_that_shapes(body, kind):
     function = '<domain: "own", opset_import: ["" : 17]> Spread (a, b) => (c) { c = Tile(a, b) }'
     assert traits_of(body, functions=function).shaping_node == kind
+
+
+@pytest.mark.parametrize("declared", [[1, 4], ["n", 4, 1]])
+def test_a_wrongly_declared_output_is_never_held_against_a_caller(tmp_path, declared):
+    with started(build([node("Relu", ["x"], ["y"])], [value("x")], [value("y", declared)]), tmp_path) as worker:
+        for seed in range(3):
+            np.testing.assert_array_equal(worker.run(x=(x := numbers(2, 4, seed=seed)))["y"], np.maximum(x, 0))
+
+
+def test_nodes_out_of_order_are_read_like_any_others(tmp_path):
+    model = graphs.text_encoder()
+    in_order = read_graph(graphs.save(model, tmp_path / "model.onnx"))
+    model.graph.node.reverse()
+    assert read_graph(graphs.save(model, tmp_path / "model.onnx")) == in_order
+    assert (in_order.traits.index_ranges, in_order.row_mixing) == ({"ids": (-10, 9)}, "")

@@ -25,8 +25,24 @@ class Labelled(Handler):
         return {"x": np.ones((1, 4), np.float32)}
 
     def postprocess(self, outputs):
+        (self.context.folder / "records").mkdir(exist_ok=True)
+        for name in ("audit.csv", "records/new.csv"):
+            with (self.context.folder / name).open("a") as audit:
+                audit.write("call\\n")
         files = (self.context.folder / name for name in ("data/label.txt", "../outside.txt"))
         return " ".join(["old", WORD, *(file.read_text() for file in files)])
+"""
+LINKED_HANDLER = """
+import os, pathlib, numpy
+from edge.handler import Handler
+
+class Linked(Handler):
+    def preprocess(self, data):
+        return {"x": numpy.ones((1, 4), numpy.float32)}
+
+    def postprocess(self, outputs):
+        folders = pathlib.Path(__file__).resolve().parent, self.context.folder / ".."
+        return [*((each / "word.txt").read_text() for each in folders), len(os.listdir(self.context.folder / "items"))]
 """
 HARMS = {
     "gone": lambda path: shutil.rmtree(path.parent),
@@ -40,6 +56,7 @@ def add_labelled(repository):
     folder = add_model(repository, "labelled", handler="handler.py").parent
     (folder / "data").mkdir()
     files = {"handler.py": HANDLER, "words.py": "WORD = 'old'", "data/label.txt": "old", "../outside.txt": "outside"}
+    files["audit.csv"] = "header\n"
     for name, text in files.items():
         (folder / name).write_text(text)
     return folder
@@ -94,6 +111,14 @@ def test_so_it_does_with_a_handler_its_modules_and_its_labels(repository, server
     assert server.client.post("/predictions/labelled", content=b"?").text == "old old old outside"
 
 
+def test_what_a_handler_writes_beside_itself_reaches_the_models_own_folder(repository, server):
+    before = (repository / "labelled/audit.csv").read_text()
+    for _ in range(2):
+        assert server.client.post("/predictions/labelled", content=b"?").status_code == 200
+    assert (repository / "labelled/audit.csv").read_text() == before + "call\n" * 2
+    assert (repository / "labelled/records/new.csv").read_text().endswith("call\n" * 2)
+
+
 def test_weights_behind_links_are_served_and_may_be_overwritten(repository, server):
     x = np.ones((1, 16), np.float32)
     before = outputs_of(server.infer("linked", x=x))["y"]
@@ -112,11 +137,14 @@ def test_without_a_copy_changed_files_are_refused_until_they_are_back(tmp_path):
     }
     with Server(tmp_path / "models", "--state-dir", tmp_path / "state", "--no-allow-grpc") as server:
         assert "plain/1: Edge cannot keep a copy of its files" in server.log
+        # Neither a new file nor the handler's own log is a change to the model.
+        (files["labelled"].parent / "notes.json").touch()
+        assert server.client.post("/predictions/labelled", content=b"?").status_code == 200
         for model, path in files.items():
             old = path.read_bytes()
             path.write_bytes(graphs.affine(scale=10).SerializeToString() if model == "plain" else b"WORD = 'new'")
             replace_worker(server, model)
-            server.wait_for_log(f"{model}/1 worker 0 cannot load: its files have changed since it was loaded")
+            server.wait_for_log(f"{model}/1 worker 0 cannot load: {path.name} has changed since the model was loaded")
             assert server.client.get(f"/v2/models/{model}/ready").status_code == 503
             path.write_bytes(old)
             worker_of(server, model)
@@ -153,3 +181,19 @@ def test_workers_map_one_copy_of_large_weights_and_answer_as_one_worker_does(tmp
             for name in ("one", "three")
         )
         assert max(sharing) < alone - 0.7 * weight_bytes
+
+
+def test_a_handler_finds_what_lies_beside_its_links_and_every_one_of_many_files(tmp_path):
+    folder = add_model(tmp_path / "store", "m", handler="handler.py").parent
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/m").symlink_to(folder)
+    (folder / "items").mkdir()
+    for number in range(10_100):
+        (folder / "items" / str(number)).touch()
+    (tmp_path / "code").mkdir()
+    (folder / "handler.py").symlink_to("../../code/handler.py")
+    (tmp_path / "code/handler.py").write_text(LINKED_HANDLER)
+    (tmp_path / "code/word.txt").write_text("code")
+    (tmp_path / "store/word.txt").write_text("store")
+    with Server(tmp_path / "models", "--no-allow-grpc") as server:
+        assert server.client.post("/predictions/m", content=b"?").json() == ["code", "store", 10_100]

@@ -27,7 +27,9 @@ def start_message(path, *, facts=None, settings=None, snapshot=True, **spec_fiel
         **spec_fields,
     )
     folders = {"cache_dir": str(path.parent / "cache"), "snapshot_dir": str(path.parent / ".snapshot") * snapshot}
-    return Start(spec, facts, device_id=0, threads=1, may_spin=False, **folders)
+    return Start(
+        spec, facts, device_id=0, threads=1, may_spin=False, has_siblings=spec.settings.min_workers > 1, **folders
+    )
 
 
 def load_here(model, folder, **options):

@@ -5,6 +5,7 @@ step before it, and each lane has its own buffers, so one lane's copies run whil
 is used again only after its copy out was waited for, so nothing else needs ordering.
 """
 
+from itertools import count
 from typing import Any
 
 from msgspec import Struct
@@ -19,6 +20,8 @@ from edge.tensors import Shape
 
 #: What CUDA's own allocations have. Some kernels are faster for it.
 DEVICE_ALIGNMENT_BYTES = 256
+#: ONNX Runtime frees the locked memory in which kernels stage their arguments only after a run that it waits for.
+_RUNS_BETWEEN_WAITS = 256
 
 _Shapes = tuple[tuple[str, Shape], ...]
 #: The target, the source and the size in bytes.
@@ -67,6 +70,7 @@ class DeviceBinder:
             _Streams(driver.new_stream(), stream, driver.new_stream()) if overlaps else _Streams(*[stream] * 3)
         )
         self._options = session.run_options(waits=False)
+        self._runs = count(1)
         assert lanes[0].locked
         self._sizes = len(lanes[0].locked[0]), len(lanes[0].locked[1])
         self._buffers = {lanes[0]: self._new_buffers()}
@@ -161,7 +165,9 @@ class DeviceBinder:
             for copy in plan.fills:
                 driver.copy_on_device(*copy, streams.copy_in)
             buffers.copied_in.link(streams.copy_in, streams.compute)
-            self._session.native.run_with_iobinding(plan.computation.binding, plan.computation.options)
+            waits = plan.path != "graph" and next(self._runs) % _RUNS_BETWEEN_WAITS == 0
+            options = self._session.options if waits else plan.computation.options
+            self._session.native.run_with_iobinding(plan.computation.binding, options)
             buffers.computed.link(streams.compute, streams.copy_out)
             for copy in plan.copies_out:
                 driver.copy_out(*copy, streams.copy_out)

@@ -115,6 +115,17 @@ def test_with_overlap_the_second_batch_is_queued_on_other_streams_before_the_fir
     assert copy_in["locked"] == copy_out["locked"] == 1
 
 
+def test_with_overlap_a_run_is_waited_for_now_and_then_so_that_staged_arguments_are_freed(tmp_path):
+    rig = Rig(tmp_path)
+    with on_rig(rig, tmp_path, overlap_copies=True) as worker:
+        warm(worker, 2)
+        rig.calls()
+        for seed in range(256):
+            outputs = worker.run(x=rows(2, seed))
+        assert_right(outputs, rows(2, 255))
+        assert 1 <= len(rig.calls("synchronize")) <= 2
+
+
 def test_graphs_are_captured_at_load_and_a_batch_between_sizes_is_filled_on_the_card(tmp_path):
     rig = Rig(tmp_path)
     with on_rig(rig, tmp_path, cuda_graphs=True) as worker:
@@ -241,3 +252,10 @@ def test_on_the_cpu_each_gpu_path_says_that_it_is_off(tmp_path):
         reason = "is off: it needs CUDA, and the model runs on the CPU"
         assert worker.report.warnings == tuple(f"{name} {reason}" for name in ("overlapCopies", "cudaGraphs", "fp16"))
         assert_right(worker.run(x=rows(2, 1)), rows(2, 1), atol=1e-6)
+
+
+def test_fp16_takes_a_model_with_external_weights(tmp_path):
+    path = graphs.save(graphs.mlp(), tmp_path / "model.onnx", external=True)
+    with Worker(start_message(path, settings={"precision": "fp16"}), Rig(tmp_path).env) as worker:
+        assert worker.report.fast_paths["fp16"] == ""
+        assert_right(worker.run(x=rows(2, 1)), rows(2, 1), atol=2e-2)
