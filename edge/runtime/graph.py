@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from edge.errors import LoadError, quoted
 from edge.inference import GraphTraits
 from edge.runtime.model_file import onnx_schema, read_model_file, weight_locations
-from edge.runtime.output_rows import outputs_without_rows
 from edge.runtime.rewrites import rewrite
 from edge.runtime.traits import OVERRIDABLE_IR_VERSION, read_traits
 from edge.tensors import Datatype, Signature, TensorSpec
@@ -36,7 +35,8 @@ class Graph(Struct, frozen=True):
 
 def read_graph(path: Path) -> Graph:
     # Here, because a worker that is told its model's facts seldom reads the graph.
-    from edge.runtime.row_analysis import analyse_rows
+    from edge.runtime.repairs import apply_repairs
+    from edge.runtime.row_analysis import analyse_rows, rowless_outputs
 
     model = read_model_file(path)
     graph, changes = model.graph, rewrite(model)
@@ -65,13 +65,18 @@ def read_graph(path: Path) -> Graph:
     }
     declared = Signature(tuple(inputs), tuple(outputs.values()), len(first_axes) == 1 and None not in first_axes)
     findings = analyse_rows(model, declared)
+    traits = read_traits(model)
+    rowless = (
+        rowless_outputs(model, declared, has_shaping_node=bool(traits.shaping_node)) if findings.row_mixing else ()
+    )
+    is_repaired = apply_repairs(model, findings.repairs)
     return Graph(
-        replace(declared, outputs=findings.outputs, rowless_outputs=outputs_without_rows(graph)),
+        replace(declared, outputs=findings.outputs, rowless_outputs=rowless),
         unservable={name: problem for name, problem in problems.items() if problem},
         weight_files=_weight_files(model),
         row_mixing=findings.row_mixing,
-        rewritten=model.SerializeToString() if changes.is_changed else None,
-        traits=read_traits(model),
+        rewritten=model.SerializeToString() if changes.is_changed or is_repaired else None,
+        traits=traits,
     )
 
 

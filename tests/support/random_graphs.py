@@ -15,7 +15,7 @@ from tests.support.graphs import node, value
 
 #: Of the batch that graphs are grown on.
 ROWS = 3
-_ROW_SHAPES = [(), (1,), (4,), (3,), (2, 2), (2, 3), (4, 2), (2, 2, 2), (1, 3, 2)]
+_ROW_SHAPES = [(), (1,), (4,), (3,), (5,), (17,), (2, 2), (2, 3), (4, 2), (2, 2, 2), (1, 3, 2)]
 _AWKWARD = np.array([np.nan, np.inf, -np.inf, 0, -0.0, 0, 1, 1, 2, 2, -1, -3, 0.5, 80], np.float32)
 _END = 2**63 - 1
 _FLOAT, _INT64 = TensorProto.FLOAT, TensorProto.INT64
@@ -148,6 +148,19 @@ def _unary(g, x):
     return g.add(g.choice("Neg Abs Relu Sigmoid Sign Floor Tanh Reciprocal Identity"), x)
 
 
+def _cast(g, x):
+    to = getattr(TensorProto, g.choice("UINT8 INT16 INT32 UINT32 INT64 UINT64 DOUBLE"))
+    cast = g.add("Cast", g.add("Mul", x, g.random.choice([1.0, 3e9])), to=to)
+    match g.choice("plain reduce compare sign"):
+        case "reduce":
+            cast = g.add(g.choice("ReduceMax ReduceMin"), cast, [g.axis(x)])
+        case "compare":
+            cast = g.add(g.choice("Max Min Clip"), cast, g.add("Cast", 2, to=to))
+        case "sign":
+            cast = g.add("Sign", cast)
+    return g.add("Cast", cast, to=_FLOAT)
+
+
 def _binary(g, x):
     shape = [size if g.random.random() < 0.6 else 1 for size in g.shapes[x]][g.random.randint(0, 2) :]
     return g.add(g.choice("Add Sub Mul Div Max Min"), x, g.other() if g.random.random() < 0.7 else g.weights(*shape))
@@ -159,23 +172,17 @@ def _replace_some(g, x):
     return g.add("Where", test, g.add("ReduceMean", g.add("Where", test, 0.0, x), [g.axis(x)]), x)
 
 
-def _comparable(g, operator, x):
-    """ONNX leaves open what these make of a NaN, and ONNX Runtime's result varies with the row's address in memory."""
-    return g.add("Where", g.add("IsNaN", x), 0.0, x) if operator in ("ReduceMax", "ReduceMin", "Hardmax") else x
-
-
 def _reduce(g, x):
     axes = [[g.axis(x)]] if g.random.random() < 0.9 else []
     operator = g.choice("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceL1")
-    return g.add(operator, _comparable(g, operator, x), *axes, keepdims=g.random.randint(0, 1))
+    return g.add(operator, x, *axes, keepdims=g.random.randint(0, 1))
 
 
 def _along(g, x):
     axis = g.axis(x)
     match g.choice("plain cumulative arg top norm"):
         case "plain":
-            operator = g.choice("Softmax LogSoftmax Hardmax LpNormalization")
-            return g.add(operator, _comparable(g, operator, x), axis=axis)
+            return g.add(g.choice("Softmax LogSoftmax Hardmax LpNormalization"), x, axis=axis)
         case "cumulative":
             return g.add("CumSum", x, axis, reverse=g.random.randint(0, 1))
         case "arg":
@@ -381,5 +388,5 @@ def _scan(g, x):
 _STEPS = [
     _unary, _binary, _binary, _replace_some, _reduce, _along, _along, _transpose, _transpose, _reshape, _reshape,
     _there_and_back, _change_rank, _slice, _grow, _grow, _gather, _index_by_row, _use_size, _multiply, _layer, _layer,
-    _classical, _if, _loop, _scan,
+    _classical, _if, _loop, _scan, _cast, _reduce,
 ]  # fmt: skip

@@ -13,6 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from edge.errors import quoted
+from edge.runtime.row_analysis.first_axes import outputs_without_rows
+from edge.runtime.row_analysis.kernels import Repair
 from edge.runtime.row_analysis.operators import complaint
 from edge.runtime.row_analysis.sizes import unknown
 from edge.runtime.row_analysis.values import ROWS, Axis, Items, Rows, Value, tensor
@@ -25,6 +27,8 @@ class Findings(Struct, frozen=True):
     row_mixing: str
     #: The signature's, with the shapes that they really have. Converters declare wrong ones, and runtimes let them.
     outputs: tuple[TensorSpec, ...]
+    #: What must be changed in the graph for the proof to hold. Empty when there is no proof.
+    repairs: tuple[Repair, ...] = ()
 
 
 def analyse_rows(model: Any, signature: Signature) -> Findings:
@@ -41,15 +45,33 @@ def analyse_rows(model: Any, signature: Signature) -> Findings:
             (defaulted if spec.optional else required)[spec.name] = _rows(value_type.tensor_type.shape.dim)
         elif spec and not spec.optional:
             return Findings(f"input {quoted(spec.name)} has no dynamic first axis in the graph", signature.outputs)
-    reason, found = _follow(model, signature, required)
+    reason, found, repairs = _follow(model, signature, required)
     # A config can require an optional input, which is then batched like the others.
     if defaulted and not reason:
-        reason, _ = _follow(model, signature, required | defaulted)
+        reason, _, more = _follow(model, signature, required | defaulted)
+        repairs += more
+    repairs = () if reason else repairs
     # An optional input may change the shapes.
     if any(spec.optional for spec in signature.inputs):
-        return Findings(reason, signature.outputs)
+        return Findings(reason, signature.outputs, repairs)
     varying = {axis for value in required.values() for axis in value.shape or () if not isinstance(axis, int)}
-    return Findings(reason, tuple(_corrected(spec, found[spec.name], varying) for spec in signature.outputs))
+    return Findings(reason, tuple(_corrected(spec, found[spec.name], varying) for spec in signature.outputs), repairs)
+
+
+def rowless_outputs(model: Any, signature: Signature, *, has_shaping_node: bool) -> tuple[str, ...]:
+    """The outputs whose first axis is not the request's rows. A graph that is proved has none."""
+    specs = {spec.name: spec for spec in signature.inputs}
+    inputs: dict[str, Value] = {}
+    for declared in model.graph.input:
+        spec = specs.get(declared.name)
+        if declared.type.HasField("optional_type"):
+            inputs[declared.name] = Value(None)
+        elif spec and not spec.optional and spec.shape:
+            first, *inner = _rows(declared.type.tensor_type.shape.dim).axes
+            inputs[spec.name] = tensor([first if spec.shape[0] == -1 else spec.shape[0], *inner])
+        elif spec and not spec.optional:
+            inputs[spec.name] = Value(spec.shape)
+    return outputs_without_rows(model, inputs, has_shaping_node=has_shaping_node)
 
 
 def _rows(declared: Iterable[Any]) -> Value:
@@ -66,10 +88,12 @@ def _rows(declared: Iterable[Any]) -> Value:
     return tensor(shape)
 
 
-def _follow(model: Any, signature: Signature, inputs: dict[str, Value]) -> tuple[str, dict[str, Value | Blamed]]:
+def _follow(
+    model: Any, signature: Signature, inputs: dict[str, Value]
+) -> tuple[str, dict[str, Value | Blamed], tuple[Repair, ...]]:
     walk = Walk(model)
     found = walk.outputs(inputs)
-    return str(walk.first_failure or _first_reason(signature, found)), found
+    return str(walk.first_failure or _first_reason(signature, found)), found, tuple(walk.repairs)
 
 
 def _first_reason(signature: Signature, found: dict[str, Value | Blamed]) -> str:

@@ -231,15 +231,12 @@ def _recurrent(node: Node) -> list[Value]:
 
 def _resize(node: Node) -> Value:
     node.require_shared_from(1)
-    data, shape = node[0], list(node[0].axes)
+    shape = list(node[0].axes)
     coordinates = node.attribute("coordinate_transformation_mode", b"half_pixel")
     floors = (coordinates, node.attribute("nearest_mode")) == (b"tf_half_pixel_for_nn", b"floor")
     plain = coordinates in _PLAIN_COORDINATES or (floors and node.attribute("mode", b"nearest") == b"nearest")
     if not plain or node.attribute("keep_aspect_ratio_policy", b"stretch") != b"stretch":
         raise Unproved(UNKNOWN_FORM)
-    # Elsewhere ONNX Runtime interpolates between rows too, and a weight of zero still spreads a NaN.
-    if node.attribute("mode", b"nearest") != b"nearest" and not data.is_shared and (data.batch_axis or len(shape) < 4):
-        raise Unproved(ACROSS_ROWS)
     indices, sizes = node.attribute("axes") or range(len(shape)), node.sizes(3)
     scales = () if sizes else node.setting(2 if len(node.operands) > 2 else 1, "scales") or ()
     for index, wanted in zip(indices, sizes or scales, strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Container
 from edge.runtime.row_analysis import arithmetic, classical, indexing, layers, layout
 from edge.runtime.row_analysis.folding import fold
 from edge.runtime.row_analysis.nodes import Node, Rule, for_each
+from edge.runtime.row_analysis.sizes import unknown
 from edge.runtime.row_analysis.values import (
     ACROSS_ROWS,
     UNKNOWN_FORM,
@@ -17,6 +18,7 @@ from edge.runtime.row_analysis.values import (
     RowNumber,
     Unproved,
     Value,
+    tensor,
 )
 
 #: What a rule raises for a node that breaks its operator's schema. ONNX Runtime has not checked the graph yet.
@@ -26,7 +28,7 @@ _RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform Ran
 _RANDOM_OPERATORS = frozenset(_RANDOM.split())
 #: These look at a whole tensor, so they are harmless only on shared ones.
 _WHOLE_TENSOR = """
-    NegativeLogLikelihoodLoss NonMaxSuppression SoftmaxCrossEntropyLoss StringSplit Unique
+    NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss StringSplit Unique
     com.microsoft.DynamicQuantizeLSTM com.microsoft.DynamicQuantizeMatMul
 """
 #: The operators whose rules handle a mark, and on which operands. To any other, it is a dependence on the batch.
@@ -104,6 +106,11 @@ def _across_rows(node: Node) -> Value:
     raise Unproved(ACROSS_ROWS)
 
 
+def _suppression(node: Node) -> Value:
+    node.require_shared_from(0)
+    return tensor([unknown(), 3])
+
+
 RULES: dict[str, Rule] = {
     **arithmetic.RULES,
     **classical.RULES,
@@ -111,4 +118,5 @@ RULES: dict[str, Rule] = {
     **layers.RULES,
     **layout.RULES,
     **for_each(f"{_WHOLE_TENSOR} {_RANDOM}", _across_rows),
+    "NonMaxSuppression": _suppression,
 }

@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from edge.errors import quoted
-from edge.runtime.row_analysis import control_flow, operators
+from edge.runtime.row_analysis import control_flow, kernels, operators
+from edge.runtime.row_analysis.datatypes import UNKNOWN, output_datatypes
 from edge.runtime.row_analysis.nodes import Node, read_tensor
 from edge.runtime.row_analysis.values import UNKNOWN_FORM, Unproved, Value
 
@@ -26,9 +28,11 @@ class _NotYetKnown(Exception):
 class _Scope(Struct):
     #: A tensor that is unproved holds the reason.
     known: dict[str, Value | Blamed]
+    datatypes: dict[str, int]
     opset: int
     arguments: Mapping[str, Any] = {}
     depth: int = 0
+    is_in_function: bool = False
 
 
 class Walk:
@@ -40,11 +44,12 @@ class Walk:
         self._steps = 0
         #: The first node that broke its rule. It runs even if no output needs it, and may fail only when alone.
         self.first_failure: Blamed | None = None
+        self.repairs: list[kernels.Repair] = []
 
     def outputs(self, inputs: Mapping[str, Value]) -> dict[str, Value | Blamed]:
         """`inputs` take the place of any weights of the same name."""
         graph = self._model.graph
-        scope = _Scope({**_weights(graph), **inputs}, _default_opset(self._model, 1))
+        scope = _Scope({**_weights(graph), **inputs}, _datatypes(graph), _default_opset(self._model, 1))
         try:
             self._visit_all(graph.node, scope)
             return {output.name: scope.known[output.name] for output in graph.output}
@@ -101,23 +106,42 @@ class Walk:
                 known[name] = failure or _blame(proto, "has an output that may depend on the rest of a batch")
 
     def _apply(self, node: Node, scope: _Scope) -> Sequence[Value | Blamed]:
+        proto = node.proto
+        given = [scope.datatypes.get(name, UNKNOWN) for name in proto.input]
         if node.operator in operators.RULES:
-            return operators.apply(node)
-        if rule := control_flow.RULES.get(node.operator):
-            return rule(node, lambda graph, inputs: self._run_subgraph(graph, inputs, scope))
+            results = operators.apply(node)
+        elif rule := control_flow.RULES.get(node.operator):
+            results = rule(node, lambda graph, inputs: self._run_subgraph(graph, inputs, scope))
+        else:
+            return self._call(node, given, scope)
+        datatypes = output_datatypes(node, given)
+        scope.datatypes.update(zip(proto.output, datatypes, strict=False))
+        is_doubtful = node.operator in kernels.OPERATORS and results[0].batch_axis is not None
+        if is_doubtful and (repair := kernels.needed_repair(node, results[0], given, datatypes)):
+            # Another call may pass it other datatypes or ranks.
+            if scope.is_in_function:
+                raise Unproved("is inside a function, where it cannot be kept from depending on a row's position")
+            self.repairs.append(repair)
+        return results
+
+    def _call(self, node: Node, given: Sequence[int], scope: _Scope) -> Sequence[Value | Blamed]:
         proto = node.proto
         if (function := self._functions.get((proto.domain, proto.op_type, proto.overload))) is None:
             raise Blamed(f"the row analysis does not know its operator {quoted(node.operator)}")
         arguments = {each.name: each for each in function.attribute_proto} | node.attributes()
         # An operand that the call leaves out is None under its name.
         known: dict[str, Any] = {name: node.optional(index) for index, name in enumerate(function.input)}
-        inner = _Scope(known, _default_opset(function, scope.opset), arguments, scope.depth + 1)
+        datatypes = dict(zip(function.input, given, strict=False))
+        inner = _Scope(known, datatypes, _default_opset(function, scope.opset), arguments, scope.depth + 1, True)
         self._visit_all(function.node, inner)
+        for name, own in zip(proto.output, function.output, strict=False):
+            scope.datatypes[name] = datatypes.get(own, UNKNOWN)
         return [known[name] or _blame(proto, UNKNOWN_FORM) for name in function.output]
 
     def _run_subgraph(self, graph: Any, inputs: Sequence[Value], outer: _Scope) -> list[Value]:
         given = {declared.name: value for declared, value in zip(graph.input, inputs, strict=True)}
-        scope = _Scope({**outer.known, **_weights(graph), **given}, outer.opset, outer.arguments, outer.depth + 1)
+        known, datatypes = {**outer.known, **_weights(graph), **given}, outer.datatypes | _datatypes(graph)
+        scope = replace(outer, known=known, datatypes=datatypes, depth=outer.depth + 1)
         self._visit_all(graph.node, scope)
         outputs = []
         for declared in graph.output:
@@ -132,6 +156,11 @@ class Walk:
 def _weights(graph: Any) -> dict[str, Value]:
     sparse = {each.values.name: Value(tuple(each.dims)) for each in graph.sparse_initializer}
     return {each.name: read_tensor(each) for each in graph.initializer} | sparse
+
+
+def _datatypes(graph: Any) -> dict[str, int]:
+    inputs = {each.name: each.type.tensor_type.elem_type for each in graph.input}
+    return inputs | {each.name: each.data_type for each in graph.initializer}
 
 
 def _default_opset(owner: Any, fallback: int) -> int:

@@ -4,6 +4,7 @@ from collections import Counter
 from random import Random
 
 import numpy as np
+import onnx
 
 from edge.runtime.graph import read_graph
 from tests.support import graphs
@@ -41,6 +42,7 @@ def judge(seed, folder):
     """Whether the analysis passes the graph, and whether it mixed rows. The probe is left out: it only refuses more."""
     model, row_shape = random_graph(seed)
     graph = read_graph(graphs.save(model, folder / "model.onnx"))
+    model = onnx.load_from_string(graph.rewritten) if graph.rewritten else model
     found = list(differences(model, row_shape, graph.signature.outputs[0].shape, seed))
     return not graph.row_mixing, any(found) if found else None
 

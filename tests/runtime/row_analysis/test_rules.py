@@ -67,7 +67,7 @@ def why(tmp_path):
         ("q, s, z = DynamicQuantizeLinear (@) y = Mul (x, s)", "gain", "x", ACROSS),
         (
             's = Constant <value_floats = [1.0, 1.0, 2.0]> () y = Resize <mode = "@"> (x, "", s)',
-            "nearest", "linear", ACROSS,
+            "linear", "cubic", ACROSS,
         ),
         # Some converters slice a shape as floats.
         (
