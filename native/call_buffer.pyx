@@ -42,18 +42,19 @@ cdef class CallBuffer:
     cdef Py_ssize_t most_calls, most_bytes
     cdef bint is_full, errors_only, keeps_tensors
     cdef str model, method, id_prefix
-    cdef object allowed_headers, on_half_full, random
+    cdef object allowed_headers, is_replay, on_half_full, random
     cdef long long observed
     # A double, because at a rate of 0 the gap is longer than any integer. The log is 0 when every call is kept.
     cdef double to_skip, log_of_miss
 
     def __init__(self, spec, Py_ssize_t most_calls, Py_ssize_t most_bytes, str id_prefix not None, allowed_headers,
-                 on_half_full):
+                 is_replay, on_half_full):
         self.calls = []
         self.most_calls, self.most_bytes = most_calls, most_bytes
         self.model, self.method, self.errors_only = spec.model, spec.method, spec.errors_only
         self.keeps_tensors = spec.kind != "logger"
         self.id_prefix, self.allowed_headers, self.on_half_full = id_prefix, allowed_headers, on_half_full
+        self.is_replay = is_replay
         self.random = Random().random
         self.log_of_miss = log1p(-max(spec.sample, 1e-100)) if spec.sample < 1 else 0
         self.to_skip = self.gap()
@@ -110,7 +111,7 @@ cdef class CallBuffer:
         # Strangers and replays would push real calls out.
         if job.error is not None and isinstance(job.error, AccessDenied):
             return False
-        return REPLAY_HEADER not in job.request.headers
+        return REPLAY_HEADER not in job.request.headers or not self.is_replay(job.request.headers)
 
     cdef int keep(self, Job job, long long number) except -1:
         if self.is_full:

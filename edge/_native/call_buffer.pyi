@@ -14,6 +14,7 @@ class CallBuffer:
         most_bytes: int,
         id_prefix: str,
         allowed_headers: Callable[[Headers], dict[str, str]] | None,
+        is_replay: Callable[[Headers], bool],
         on_half_full: Callable[[], None],
     ) -> None: ...
     @property

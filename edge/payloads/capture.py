@@ -9,6 +9,7 @@ from edge.errors import StartupError
 from edge.logs import log
 from edge.payloads.feed import Feed
 from edge.payloads.headers import header_filter
+from edge.payloads.replays import ReplayProof
 from edge.payloads.segments import make_private_folder
 from edge.payloads.spool import is_left_unsent
 from edge.payloads.statistics import ProcessorStatistics
@@ -25,7 +26,9 @@ class Capture:
                 _prepare_folder(spec)
         _warn_of_stranded_spools(specs, settings.state_dir)
         id_prefix, allowed_headers = os.urandom(8).hex(), header_filter(settings)
-        self._feeds = [Feed(engine.machine.supervisor, spec, settings, id_prefix, allowed_headers) for spec in specs]
+        proof = ReplayProof(id_prefix, [spec.folder for spec in specs if spec.kind == "file"], settings.admin_key)
+        supervisor = engine.machine.supervisor
+        self._feeds = [Feed(supervisor, spec, settings, id_prefix, allowed_headers, proof) for spec in specs]
         engine.outcomes.observers.extend(feed.observe for feed in self._feeds)
 
     def statistics(self) -> Sequence[ProcessorStatistics]:

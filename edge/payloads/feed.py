@@ -13,6 +13,7 @@ from edge.logs import FloodGuard, log
 from edge.payloads import messages
 from edge.payloads.headers import HeaderFilter
 from edge.payloads.messages import Delivery, Piece, Start
+from edge.payloads.replays import ReplayProof
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import ProcessorSpec
 from edge.settings import Settings
@@ -37,6 +38,7 @@ class Feed(Seat):
         settings: Settings,
         id_prefix: str,
         allowed_headers: HeaderFilter | None,
+        proof: ReplayProof,
     ) -> None:
         # A receiver's timeout is for its socket, not for writing the spool.
         self._hang_s = spec.timeout_s if spec.kind != "http" else _STARTUP_TIMEOUT_S
@@ -44,7 +46,7 @@ class Feed(Seat):
         self._spec, self._settings = spec, settings
         limits = (settings.payload_buffer_calls, settings.payload_buffer_bytes)
         #: The first `_in_flight` of its calls are with the process, and the first `_due` are to go.
-        self._buffer = CallBuffer(spec, *limits, id_prefix, allowed_headers, self._end_interval_soon)
+        self._buffer = CallBuffer(spec, *limits, id_prefix, allowed_headers, proof.holds, self._end_interval_soon)
         self.observe = self._buffer.observe
         self._in_flight = self._lost_in_flight = self._due = 0
         self._unsent: Iterator[Piece | Delivery] = iter(())

@@ -35,7 +35,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     time: float = 0.0
     #: The request's headers that `--payload-header` names, in lower case.
     headers: Mapping[str, str] = {}
-    #: The inputs as they were sent, or all of the model's outputs. Read-only; BYTES is an object array of `bytes`.
+    #: The inputs as they were sent, or all outputs that were computed. Read-only; BYTES is an object array of `bytes`.
     #: Empty for a request that could not be decoded, and for the response of a failed call.
     tensors: Mapping[str, NDArray[Any]] = {}
 

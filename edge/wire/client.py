@@ -6,16 +6,19 @@ import msgspec
 
 from edge.tensors import Tensor
 from edge.wire.framing import binary_entry, join_body, json_entry, read_envelope, read_tensors, split_body
-from edge.wire.schemas import InferenceRequest, InferenceResponse, RequestParameters
+from edge.wire.schemas import InferenceRequest, InferenceResponse, RequestOutput, RequestParameters
 
 _RESPONSE = msgspec.json.Decoder(InferenceResponse)
 
 
-def encode_request(inputs: Sequence[Tensor], *, binary: bool, id: str = "") -> tuple[bytes, int | None]:
+def encode_request(
+    inputs: Sequence[Tensor], *, binary: bool, id: str = "", outputs: Sequence[str] = ()
+) -> tuple[bytes, int | None]:
     """A body, and its Inference-Header-Content-Length if it needs one. A binary request asks for a binary reply."""
     envelope = InferenceRequest(
         inputs=[binary_entry(tensor) if binary else json_entry(tensor) for tensor in inputs],
         id=id or None,
+        outputs=[RequestOutput(name) for name in outputs] or None,
         parameters=RequestParameters(binary_data_output=True) if binary else None,
     )
     chunks, header_length = join_body(envelope, [tensor.data for tensor in inputs] if binary else [])

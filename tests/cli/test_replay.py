@@ -15,7 +15,8 @@ from edge.tensors import from_array
 from tests.payloads.watching import FIXTURES, captured
 from tests.support import graphs
 from tests.support.certificates import make_certificate
-from tests.support.server import EDGE, Server
+from tests.support.graphs import two_heads
+from tests.support.server import EDGE, Server, tensor
 
 HANDLER = """
 import numpy as np
@@ -110,6 +111,29 @@ def test_the_capturing_server_leaves_replays_out(replay, home):
     replay.server.infer("last")
     replay.server.wait_until(lambda: captured(home / "live")[-1]["model"] == "last")
     assert len(captured(home / "live")) == 13
+
+
+def test_only_a_holder_of_the_capture_or_the_admin_key_is_left_out(tmp_path):
+    model = graphs.save(two_heads("x"), tmp_path / "heads.onnx")
+    flags = (model, "--no-allow-grpc", "--admin-key", "admin", f"--payload-processor=file://{tmp_path}/live")
+
+    def ask(server, index, headers=None):
+        body = {"inputs": [tensor("x", np.array([index]))], "outputs": [{"name": "negated"}], "id": str(index)}
+        assert server.client.post("/v2/models/heads/infer", json=body, headers=headers).status_code == 200
+
+    with Server(*flags) as server:
+        ask(server, 1, {"edge-replay": "1"})
+        ask(server, 2, {"edge-replay": "5f0c9a7e1b3d2c48-1", "authorization": "Bearer guess"})
+        ask(server, 3, {"edge-replay": "1", "authorization": "Bearer admin"})
+        # The other head refuses this one.
+        ask(server, 55)
+        server.stop()
+    with Server(*flags) as server:
+        command = [*EDGE, "replay", tmp_path / "live", "--url", server.url]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert result.returncode == 0 and re.search(r"calls +3\n", result.stdout), result
+        server.stop()
+    assert [call["request"]["id"] for call in captured(tmp_path / "live")] == ["1", "2", "55"]
 
 
 def test_a_capture_of_format_1_replays_around_damage(replay, tmp_path):

@@ -19,7 +19,7 @@ PLENTY = 2**40
 
 
 def buffer_for(uri="file:///unused", most_calls=PLENTY, most_bytes=PLENTY, on_half_full=lambda: None):
-    return CallBuffer(read_uris([uri], "")[0], most_calls, most_bytes, "p", None, on_half_full)
+    return CallBuffer(read_uris([uri], "")[0], most_calls, most_bytes, "p", None, lambda _: False, on_half_full)
 
 
 def job(model="model", size_bytes=0, request_id="", method="infer", error=None):

@@ -106,6 +106,17 @@ def gather():
     return build([node("Gather", ["table", "x"], ["y"])], [value("x", ["n"], "INT64")], [value("y")], table=TABLE)
 
 
+def two_heads(lookup):
+    """INT64 `x` to `negated`, and to `row`, which only 0 to 9 have."""
+    nodes = [
+        node("Neg", ["x"], ["negated"]),
+        node("Abs", ["x"], ["positive"]),
+        node("Gather", ["table", lookup], ["row"]),
+    ]
+    outputs = [value("row"), value("negated", ["n"], "INT64")]
+    return build(nodes, [value("x", ["n"], "INT64")], outputs, table=TABLE)
+
+
 def text_encoder(masked=True):
     """INT64 `ids` (0 to 9) and `mask` [n, length] to `tokens` [n, length, 4] and their sum, `pooled` [n, 4].
 

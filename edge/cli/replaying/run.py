@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from time import monotonic
 
 from msgspec import Struct
@@ -89,7 +90,17 @@ class Replay:
         return model, self._plan.version or (call.requested_version if model == call.model else "")
 
     def _ask(self, call: Call) -> Difference:
-        return compare(call.outputs, infer(self._client, *self._destination(call), call.inputs), self._plan.tolerance)
+        """All that was recorded is compared, but only what the caller asked for has to be answered."""
+        send = partial(infer, self._client, *self._destination(call), call)
+        asked = [output.name for output in call.requested_outputs]
+        if not asked or any(output.name not in asked for output in call.outputs):
+            try:
+                return compare(call.outputs, send(), self._plan.tolerance)
+            except Refused:
+                if not asked:
+                    raise
+        recorded = [output for output in call.outputs if output.name in asked]
+        return compare(recorded, send(asked), self._plan.tolerance)
 
     def _count(self, call: Call, answer: "Future[Difference]") -> None:
         title = f"{call.model}/{call.version} -> {'/'.join(filter(None, self._destination(call)))}"

@@ -9,6 +9,7 @@ import msgspec
 from edge.cli.client import Client
 from edge.errors import EdgeError, quoted
 from edge.inference import REPLAY_HEADER
+from edge.payloads.messages import Call
 from edge.tensors import Tensor
 from edge.wire.client import decode_response, encode_request
 from edge.wire.framing import HEADER_LENGTH
@@ -20,11 +21,12 @@ class Refused(Exception):
     """This request got an error."""
 
 
-def infer(client: Client, model: str, version: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+def infer(client: Client, model: str, version: str, call: Call, outputs: Sequence[str] = ()) -> list[Tensor]:
+    """With no `outputs`, it asks for all."""
     path = f"/v2/models/{quote(model, safe='')}"
     path += f"/versions/{quote(version, safe='')}/infer" if version else "/infer"
-    body, header_length = encode_request(inputs, binary=True)
-    headers = {REPLAY_HEADER.decode(): "1"}
+    body, header_length = encode_request(call.inputs, binary=True, outputs=outputs)
+    headers = {REPLAY_HEADER.decode(): quote(call.id, safe="")}
     if header_length is not None:
         headers[HEADER_LENGTH] = str(header_length)
     reply, content = client.call("POST", path, body, headers)

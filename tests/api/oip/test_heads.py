@@ -5,21 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support import graphs
-from tests.support.graphs import build, node, value
+from tests.support.graphs import two_heads
 from tests.support.puppets import add_model
 from tests.support.server import Server, outputs_of, tensor
-
-
-def two_heads(lookup):
-    """INT64 `x` to `negated`, and to `row`, which only 0 to 9 have."""
-    nodes = [
-        node("Neg", ["x"], ["negated"]),
-        node("Abs", ["x"], ["positive"]),
-        node("Gather", ["table", lookup], ["row"]),
-    ]
-    outputs = [value("row"), value("negated", ["n"], "INT64")]
-    return build(nodes, [value("x", ["n"], "INT64")], outputs, table=graphs.TABLE)
 
 
 @pytest.fixture(scope="module")
