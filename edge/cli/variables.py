@@ -13,6 +13,16 @@ _CLIENT_VARIABLES = ("EDGE_URL", "EDGE_CA_CERT")
 _SERVICE_NAME = re.compile(r"EDGE_(PORT|SERVICE_.*|(.*_)?(SERVICE_(HOST|PORT)|PORT_[0-9]+_(TCP|UDP|SCTP))(_.*)?)")
 _SERVICE_VALUE = re.compile(r"(tcp|udp|sctp)://")
 _LEAST_LIKENESS = 0.82
+#: Other words for those in the names of keys and certificates. A name with any further word may be another program's.
+_SYNONYMS = {
+    "TLS": "TLS SSL HTTPS PRIVATE",
+    "CERT": "CERTIFICATE CERT CRT PEM CHAIN",
+    "ADMIN": "ADMINISTRATOR ADMIN MANAGEMENT MASTER",
+    "KEY": "KEY TOKEN SECRET PASSWORD PASSWD PASS CREDENTIAL",
+    "FILE": "FILENAME FILE PATH",
+    "API": "API AUTHORIZATION AUTHENTICATION AUTH ACCESS BEARER INFERENCE SERVER HTTP GRPC",
+}
+_WORD = re.compile("|".join(f"(?P<{word}>{others.replace(' ', '|')})" for word, others in _SYNONYMS.items()))
 
 
 def check_variables(environment: Mapping[str, str]) -> None:
@@ -27,10 +37,20 @@ def check_variables(environment: Mapping[str, str]) -> None:
         letters = _letters(name)
         # Two swapped letters make a short name too unlike its own.
         swapped = [each for each in by_letters if sorted(each) == sorted(letters)]
-        if meant := get_close_matches(letters, by_letters, 1, _LEAST_LIKENESS) or swapped:
+        if meant := _credential(letters) or get_close_matches(letters, by_letters, 1, _LEAST_LIKENESS) or swapped:
             problems.append(f"the variable {quoted(name)} is not one of Edge's; did you mean {by_letters[meant[0]]}?")
     if problems:
         raise StartupError(" ".join(problems))
+
+
+def _credential(letters: str) -> list[str]:
+    """The letters of the variable that a name means, if it is a key's or a certificate's in other words."""
+    words = {found.lastgroup for found in _WORD.finditer(letters)}
+    if _WORD.sub("", letters).strip("S") or not (words & {"KEY", "CERT"} or "AUTH" in letters):
+        return []
+    if words & {"TLS", "CERT"}:
+        return ["TLSKEY" if "KEY" in words else "TLSCERT"]
+    return [("ADMINKEY" if "ADMIN" in words else "APIKEY") + "FILE" * ("FILE" in words)]
 
 
 def _letters(name: str) -> str:
