@@ -52,6 +52,9 @@ def _completed(given: Shape, spec: TensorSpec, has_rows: bool) -> tuple[Shape, t
     wanted = spec.shape
     if wanted is None:
         return given, ()
+    # Triton has no scalars, so its clients send one with the shape [1].
+    if (wanted == () or spec.wraps_scalar) and set(given) <= {1}:
+        return wanted, ()
     # The batch axis comes last, so that for [-1, 1] a list means rows whether it holds one value or several.
     may_go = [axis for axis in range(1, len(wanted)) if wanted[axis] == 1]
     if wanted[:1] in ((-1,), (1,)) and not has_rows:

@@ -203,3 +203,13 @@ def test_json_is_valid_exactly_when_the_standard_library_says_so(text):
             decode_json(text.encode(), one(None))
     else:
         check_json(text.encode())
+
+
+@pytest.mark.parametrize("rate", [TensorSpec("sr", "INT64", ()), TensorSpec("sr", "INT64", (1,), wraps_scalar=True)])
+def test_a_scalar_may_come_in_a_list_and_is_no_row(rate):
+    signature = Signature((TensorSpec("x", "FP32", (-1, 2)), rate), one().outputs)
+    for text in (b"3", b"[3]", b"[[3]]"):
+        tensors, form = decode_json(b'{"x": [[1, 2]], "sr": %b}' % text, signature)
+        assert (tensors[1].shape, to_array(tensors[1]).item(), form.one_row) == (rate.shape, 3, False)
+    with pytest.raises(BadRequest, match=r"'sr': the value has shape \[2\]"):
+        decode_json(b'{"x": [[1, 2]], "sr": [3, 3]}', signature)
