@@ -17,7 +17,7 @@ from edge.repository.names import stays_inside
 from edge.repository.op_libraries import library_problem
 from edge.repository.spec import ModelSettings, ModelSpec
 
-_BUILT_IN_HANDLERS = ("image_classifier", "text_embedder")
+BUILT_IN_HANDLERS = ("image_classifier", "text_embedder")
 _GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt", "precision", "overlapCopies", "cudaGraphs")
 _BATCH_KEYS = ("preferredBatchSizes", "padding", "padBatchTo")
 PROBED_BATCH_SIZE = 32
@@ -99,7 +99,7 @@ def unbatched_reason(layers: Sequence[Layer]) -> str:
 def with_overrides(spec: ModelSpec, changes: Mapping[str, object]) -> ModelSpec:
     """Applies camelCase setting changes from an API, with the checks that a file gets. Raises BadRequest."""
     if isinstance(handler := changes.get("handler"), str):
-        changes = {**changes, "handler": resolve_handler(handler, spec.folders, _BUILT_IN_HANDLERS)}
+        changes = {**changes, "handler": resolve_handler(handler, spec.folders, BUILT_IN_HANDLERS)}
     try:
         settings = _checked(msgspec.to_builtins(spec.settings) | dict(changes), spec.folders, spec.unbatched_reason)
     except _Invalid as error:
@@ -295,12 +295,12 @@ def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tup
 
 
 def _check_handler(handler: str, folders: Sequence[str]) -> None:
-    if handler in _BUILT_IN_HANDLERS:
+    if handler in BUILT_IN_HANDLERS:
         return
     if not handler.endswith(".py") or not stays_inside(handler):
         raise _Invalid(
             "handler",
-            f"handler: expected {', '.join(_BUILT_IN_HANDLERS)} or a .py file beside the model, got {quoted(handler)}",
+            f"handler: expected {', '.join(BUILT_IN_HANDLERS)} or a .py file beside the model, got {quoted(handler)}",
         )
     if not any(os.path.isfile(os.path.join(folder, handler)) for folder in folders):
         raise _Invalid("handler", f"handler: {quoted(handler)} is not in the model's folder")

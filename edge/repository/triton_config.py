@@ -146,7 +146,7 @@ def _read(message: Any, label: str, name: str, root: Path, *, is_override: bool)
         if message.name and message.name != name:
             warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
         warmups = tuple(_warmups(message, root, warnings))
-        inputs, outputs = (_tensors(message, kind, root, warnings) for kind in ("input", "output"))
+        inputs, outputs = (_tensors(message, kind, root) for kind in ("input", "output"))
         shown = tuple(f"{label}: {warning}" for warning in warnings)
         return TritonConfig(
             message=message,
@@ -191,7 +191,7 @@ def _unsupported(message: Any) -> Iterator[str]:
                 yield f"{field} (on {quoted(tensor.name)})"
 
 
-def _tensors(message: Any, kind: str, root: Path, warnings: list[str]) -> tuple[DeclaredTensor, ...]:
+def _tensors(message: Any, kind: str, root: Path) -> tuple[DeclaredTensor, ...]:
     batch_axis = (-1,) if message.max_batch_size else ()
     tensors: dict[str, DeclaredTensor] = {}
     for item in getattr(message, kind):
@@ -211,7 +211,7 @@ def _tensors(message: Any, kind: str, root: Path, warnings: list[str]) -> tuple[
             batch_axis + dims,
             reshape=None if reshape is None else batch_axis + reshape,
             optional=getattr(item, "optional", False),
-            labels=read_labels(root, label_file, dims, warnings) if label_file else None,
+            labels=read_labels(root, label_file, dims) if label_file else None,
         )
     return tuple(tensors.values())
 

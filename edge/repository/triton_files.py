@@ -11,6 +11,7 @@ from edge.repository.spec import Checksum
 from edge.repository.text_file import read_text
 from edge.tensors import Shape
 
+_LABELS_ADVICE = "give each class one line, from class 0 on, and leave it blank if the class has no name"
 _AGENT = "checksum"
 _ALGORITHMS = ("md5", "sha1", "sha256", "sha512")
 
@@ -20,7 +21,7 @@ def check_file_name(field: str, file_name: str) -> None:
         raise LoadError(f"{field}: expected a file inside the model's folder, got {quoted(file_name)}")
 
 
-def read_labels(root: Path, file_name: str, dims: Shape, warnings: list[str]) -> tuple[str, ...]:
+def read_labels(root: Path, file_name: str, dims: Shape) -> tuple[str, ...]:
     """One label a line, for an output of these dims.
 
     A blank line is either spacing or a class with no name. The wrong reading would shift every later label, so the
@@ -44,7 +45,7 @@ def read_labels(root: Path, file_name: str, dims: Shape, warnings: list[str]) ->
             f"{length} lines fit the dims {list(dims)}; remove the line, or name its class"
         )
     if classes is not None:
-        warnings.append(f"{subject} has {length} labels for the dims {list(dims)}; its first line names class 0")
+        raise LoadError(f"{subject} has {length} labels for the dims {list(dims)}; {_LABELS_ADVICE}")
     return tuple(named)
 
 

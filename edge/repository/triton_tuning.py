@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from edge.errors import LoadError, quoted
-from edge.repository.settings import LARGEST_NUMBER, PROBED_BATCH_SIZE
+from edge.repository.settings import BUILT_IN_HANDLERS, LARGEST_NUMBER, PROBED_BATCH_SIZE
 from edge.repository.spec import ModelSettings, SessionOptions
 from edge.triton_messages import model_config_pb2
 
@@ -37,6 +37,9 @@ def read(message: Any) -> tuple[dict[str, Any], SessionOptions, list[str]]:
         values |= accelerators
     if threads := _whole_number(parameters, "intra_op_thread_count", most=1024):
         values["intraOpThreads"] = threads
+    # A load call can thus give one to a hub model. It cannot name code, which only the model's own files may.
+    if parameters.get("handler") in BUILT_IN_HANDLERS:
+        values["handler"] = parameters.pop("handler")
     session = _session(message, parameters, ignored)
     ignored += [f"the parameter {quoted(key)}, set to {quoted(text)}," for key, text in parameters.items()]
     return values, session, [f"{what} is ignored" for what in dict.fromkeys(ignored)]

@@ -79,5 +79,9 @@ def _overlay(role: str, declared: DeclaredTensor, candidates: tuple[TensorSpec, 
             raise LoadError(f"{subject} cannot be reshaped between {list(shape)} and {list(inner)}")
     elif actual.shape:
         shape = tuple(map(max, shape, actual.shape))
+    # The label file was read against `dims`, which may leave open what the graph fixes.
+    is_uncounted = declared.labels and declared.shape[-1:] == (-1,) and shape[-1] != -1
+    if is_uncounted and (count := len(declared.labels or ())) not in (shape[-1], abs(prod(shape))):
+        raise LoadError(f"{subject} has {count} labels for the model's shape {list(shape)}; give each class one line")
     classes = declared.labels or actual.classes
     return replace(actual, shape=shape, optional=declared.optional, classes=classes, wraps_scalar=wraps_scalar)

@@ -210,6 +210,13 @@ def test_a_key_that_needs_batching_is_told_why_there_is_none(root):
     assert read(root)[0].unbatched_reason == ""
 
 
+def test_a_parameter_names_a_built_in_handler_but_never_code(root):
+    write(root / "own.py", "")
+    assert load(root, parameter("handler", "text_embedder")).settings.handler == "text_embedder"
+    spec = load(root, parameter("handler", "own.py"))
+    assert spec.settings.handler is None and "is ignored" in spec.warnings[0]
+
+
 def checksum(key, digest):
     return f'model_repository_agents {{agents {{name: "checksum" parameters {{key: "{key}" value: "{digest}"}}}}}}'
 
@@ -260,7 +267,10 @@ def test_a_blank_line_is_a_class_only_where_the_count_says_so(root):
 
 
 def test_a_label_file_that_does_not_fit_or_cannot_be_read_says_why(root):
-    assert "has 4 labels for the dims [3]" in labelled(root, "name\ncat\ndog\nbird\n").warnings[0]
+    for count, content in ((4, "background\ncat\ndog\nbird\n"), (2, "dog\nbird\n")):
+        with pytest.raises(LoadError, match=rf"has {count} labels for the dims \[3\]"):
+            labelled(root, content)
+    assert labelled(root, "dog\nbird\n\n").outputs[0].labels == ("dog", "bird")
     with pytest.raises(LoadError, match=r"'labels.txt': looks like UTF-16"):
         labelled(root, "cat\ndog\nbird\n".encode("utf-16"))
     (root / "labels.txt").rename(root / "Labels.TXT")

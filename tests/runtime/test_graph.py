@@ -190,3 +190,12 @@ def test_declared_reshapes_and_labels_are_what_clients_see(tmp_path):
 def test_a_declaration_that_contradicts_the_graph_fails_the_load(tmp_path, declared, message):
     with pytest.raises(LoadError, match=message):
         load_here(graphs.affine(), tmp_path, inputs=(declared,))
+
+
+def test_labels_must_fit_an_axis_that_only_the_graph_fixes(tmp_path):
+    def load(labels):
+        return load_here(graphs.affine(), tmp_path, outputs=(DeclaredTensor("y", "FP32", (-1, -1), labels=labels),))
+
+    load(tuple("abcd"))
+    with pytest.raises(LoadError, match=r"has 5 labels for the model's shape \[-1, 4\]"):
+        load(tuple("_abcd"))

@@ -1,7 +1,6 @@
 """A public sentence encoder behind `text_embedder`, against a pipeline that shares no code with it."""
 
 import re
-import shutil
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 from msgspec import json
 
 from edge.repository.layout import resolve
+from tests.support.control import control
 from tests.support.server import Server
 
 LONG = (Path(__file__).parents[3] / "LICENSE").read_text()
@@ -37,14 +37,16 @@ def reference(text, vocabulary, session):
 
 
 @pytest.mark.hub
-def test_an_onnx_copy_embeds_with_its_base_models_pooling_and_length(tmp_path):
+def test_an_onnx_copy_embeds_with_its_base_models_pooling_and_length():
     (source,) = resolve("hf://Xenova/all-MiniLM-L6-v2")
-    folder = shutil.copytree(Path(source.path).parents[1], tmp_path / "minilm", ignore=shutil.ignore_patterns("*_q*"))
-    (folder / "model-config.yaml").write_text("handler: text_embedder")
+    folder, path = Path(source.path).parents[1], f"/predictions/{source.name}"
 
-    with Server(folder) as server, ThreadPoolExecutor(len(TEXTS)) as threads:
-        apart = list(threads.map(lambda text: server.client.post("/predictions/minilm", content=text).json(), TEXTS))
-        together = server.client.post("/predictions/minilm", json=TEXTS).json()
+    with Server(source.origin, "--model-control-mode", "explicit") as server, ThreadPoolExecutor(len(TEXTS)) as threads:
+        config = '{"parameters": {"handler": {"string_value": "text_embedder"}}}'
+        loaded = control(server, "load", source.name, config=config)
+        assert loaded.status_code == 200, loaded.text
+        apart = list(threads.map(lambda text: server.client.post(path, content=text).json(), TEXTS))
+        together = server.client.post(path, json=TEXTS).json()
 
     vocabulary = json.decode((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
     assert len(list(word_pieces(LONG, vocabulary))) > 512
