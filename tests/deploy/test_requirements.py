@@ -31,3 +31,8 @@ def test_the_cuda_extra_never_brings_a_second_onnx_runtime(machine, kernel, pack
 def test_the_cuda_libraries_are_pinned():
     pinned = {line.partition("==")[0] for line in (ROOT / "constraints.txt").read_text().splitlines()}
     assert pinned >= {"nvidia-cublas", "nvidia-cuda-runtime", "nvidia-cudnn-cu13", "nvidia-curand"}
+
+
+def test_no_rich_click_whose_help_lists_no_commands_is_allowed():
+    (wanted,) = (each for each in map(Requirement, PROJECT["dependencies"]) if each.name == "rich-click")
+    assert list(wanted.specifier.filter(["1.8.9", "1.9.0", "1.9.1", "1.9.2", "1.9.3"])) == ["1.9.3"]

@@ -8,7 +8,7 @@ HANDLER = """
 import time
 from pathlib import Path
 
-print("starting at", time.time())
+print("\\x1b[1;31mstarting\\x1b[m at", time.time())
 cause = Path({cause!r}).read_text()
 with open({tries!r}, "a") as tries:
     tries.write("x")
@@ -16,7 +16,7 @@ raise RuntimeError(cause)
 """
 
 
-def test_a_failure_that_goes_on_is_logged_once_and_a_new_one_in_full(tmp_path):
+def test_a_failure_that_goes_on_is_logged_once_and_a_new_one_in_full_without_colours(tmp_path):
     cause = write(tmp_path / "cause", "no licence")
     tries = {"kept": write(tmp_path / "kept-tries", ""), "on_demand": write(tmp_path / "on-demand-tries", "")}
     for name, workers in (("kept", 1), ("on_demand", 0)):
@@ -30,6 +30,7 @@ def test_a_failure_that_goes_on_is_logged_once_and_a_new_one_in_full(tmp_path):
             server.wait_for_log(f"{name}/1 worker 0: RuntimeError: no network")
             assert server.log.count(f"{name}/1 worker 0 cannot load") == 2
             assert server.log.count(f"{name}/1 worker 0: starting at") == 2
+        assert "[1;31m" not in server.log
 
 
 def test_a_retry_is_shown_if_it_works_and_only_a_few_times_if_it_never_says_the_same():
