@@ -11,6 +11,11 @@ from math import prod
 import edge.ipc.slot
 import edge.tensors
 
+
+cdef extern from "large_copy.h" nogil:
+    void large_copy(char *target, const char *source, size_t size)
+
+
 cdef Py_ssize_t ALIGNMENT = edge.ipc.slot.ALIGNMENT_BYTES
 cdef dict ITEM_BYTES = edge.tensors.ITEM_BYTES
 cdef object Tensor = edge.tensors.Tensor
@@ -21,7 +26,7 @@ cdef Py_ssize_t LARGE_COPY_BYTES = 256 * 1024
 cdef inline void copy(char *target, const char *source, Py_ssize_t size) noexcept:
     if size >= LARGE_COPY_BYTES:
         with nogil:
-            memcpy(target, source, size)
+            large_copy(target, source, size)
     elif size:
         memcpy(target, source, size)
 
