@@ -123,7 +123,8 @@ class Deployment:
             job.deadline = job.arrived + request.timeout_s
         if not batcher.add(job, tensors, alone):
             raise Unavailable(f"Exceeds maximum queue size: {batcher.waiting} requests wait for '{request.model}'")
-        if pool.free or job.deadline < self._timer_at or (pool.hungry and self._has_next_batch(pool.hungry[-1])):
+        may_stage = pool.hungry and (batcher.waiting >= batcher.size or pool.hungry[-1].on_gpu)
+        if pool.free or may_stage or job.deadline < self._timer_at:
             self._advance()
 
     def fail(self, job: Job, error: EdgeError) -> None:
@@ -282,7 +283,7 @@ class Deployment:
             worker = hungry[-1]
             if now - worker.working_since > (self._patience_s(worker) if worker.on_gpu else _SHORT_RUN_S):
                 hungry.pop()
-            elif not (batch := batcher.take(now, not (worker.on_gpu and self._has_next_batch(worker)))):
+            elif not (batch := batcher.take(now, not self._takes_partial_batch(worker))):
                 break
             elif is_suspect(batch):
                 batcher.retry([batch])
@@ -293,9 +294,9 @@ class Deployment:
         if batcher.waiting:
             self._wake_by(min(batcher.next_deadline, batcher.next_due) if free else batcher.next_deadline)
 
-    def _has_next_batch(self, worker: Worker) -> bool:
-        """Whether enough requests wait to be handed over early. Fewer than of late would make every batch smaller."""
-        return self.batcher.waiting >= (max(worker.recent_requests) if worker.on_gpu else self.batcher.size)
+    def _takes_partial_batch(self, worker: Worker) -> bool:
+        """A busy GPU does, but not of fewer requests than of late, which would make every batch smaller."""
+        return worker.on_gpu and self.batcher.waiting >= max(worker.recent_requests)
 
     def _patience_s(self, worker: Worker) -> float:
         """How long a run may take before the batch behind it goes back to the queue."""
