@@ -5,7 +5,6 @@ outputs, since payload processors are promised them, and only a request that fai
 """
 
 import re
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -17,13 +16,12 @@ from edge.ipc.messages import Done, Placement, Start
 from edge.runtime import weights
 from edge.runtime.building import Build, create
 from edge.runtime.comparison import CPU_TOLERANCE
-from edge.runtime.contents import content_hash
 from edge.runtime.lanes import Lane, Layout, end_of
 from edge.runtime.limits import Limits
 from edge.runtime.model import RunFailure
 from edge.runtime.providers import choose_providers
 from edge.runtime.session import Session
-from edge.runtime.source import Source
+from edge.runtime.source import Source, open_source
 from edge.runtime.traits import needed_nodes, read_traits
 
 _FAILED_NODE = re.compile(r"(\w+) node(?: '(.*?)')?:")
@@ -43,14 +41,16 @@ class _Part(Struct):
 class Heads:
     """Keeps the part that was last asked for, on the CPU, so it at most doubles the weights on the host."""
 
-    def __init__(self, start: Start, source: Source) -> None:
+    def __init__(self, start: Start) -> None:
+        """`start` has the model's facts, so that its files are found as a later worker finds them."""
+        assert start.facts
         self._start = start
-        self._source = source
+        self._layout = Layout(start.facts.signature.inputs)
         self._part: _Part | None = None
 
     def run(self, lane: Lane, placements: list[Placement], names: list[str], refusal: RunFailure) -> Done:
         """Raises `refusal` again, or another RunFailure, if these outputs are not free of the fault."""
-        inputs = Layout(self._source.signature.inputs).view(lane.inputs.readable(end_of(placements)), placements)
+        inputs = self._layout.view(lane.inputs.readable(end_of(placements)), placements)
         try:
             if self._part is None or self._part.names != names:
                 self._part = None
@@ -69,31 +69,33 @@ class Heads:
         return Done(lane.write([(name, array.shape, array) for name, array in outputs.items()]), run_s)
 
     def _describe(self, names: list[str]) -> _Part:
-        model, dropped = self._pruned(names)
+        model, dropped = _pruned(open_source(self._start), names)
         kept = {label for node in model.graph.node for label in (node.op_type, node.name)} - {""}
         return _Part(names, Limits(read_traits(model).index_ranges), kept, dropped)
 
     def _open(self, part: _Part) -> Session:
-        source, model = self._source, self._pruned(part.names)[0].SerializeToString()
-        inner = create(self._start, Build(choose_providers("cpu", source.spec.settings, 0), model))
+        source = open_source(self._start)
+        model = _pruned(source, part.names)[0].SerializeToString()
+        inner = create(
+            replace(self._start, spec=source.spec), Build(choose_providers("cpu", source.spec.settings, 0), model)
+        )
         if source.snapshot is None:
             weights.detach(source.paths[1:])
         outputs = tuple(spec for spec in source.signature.outputs if spec.name in part.names)
         spec = replace(source.spec, outputs=tuple(each for each in source.spec.outputs if each.name in part.names))
         return Session(inner, spec, replace(source.signature, outputs=outputs), part.limits, CPU_TOLERANCE)
 
-    def _pruned(self, names: list[str]) -> tuple[Any, set[str]]:
-        source, path = self._source, Path(self._source.spec.path)
-        if source.snapshot is None and content_hash(path.parent, source.files) != source.content_hash:
-            raise LoadError("its files are no longer those that this worker runs")
-        model = source.read_model()
-        graph, dropped = model.graph, set()
-        for index in reversed(range(len(graph.output))):
-            if graph.output[index].name not in names:
-                del graph.output[index]
-        needed = {name for node in needed_nodes(graph) for name in node.output} - {""}
-        for index in reversed(range(len(graph.node))):
-            if needed.isdisjoint(graph.node[index].output):
-                dropped.add(graph.node[index].op_type)
-                del graph.node[index]
-        return model, dropped
+
+def _pruned(source: Source, names: list[str]) -> tuple[Any, set[str]]:
+    """The `ModelProto` for these outputs, and the kinds of node that it has lost."""
+    model = source.read_model()
+    graph, dropped = model.graph, set()
+    for index in reversed(range(len(graph.output))):
+        if graph.output[index].name not in names:
+            del graph.output[index]
+    needed = {name for node in needed_nodes(graph) for name in node.output} - {""}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            dropped.add(graph.node[index].op_type)
+            del graph.node[index]
+    return model, dropped

@@ -38,10 +38,10 @@ class Ready(Struct, frozen=True):
     session: Session
     model: Model
     runner: TensorRunner | FileRunner
-    #: None behind a handler, whose outputs are not the graph's.
-    heads: Heads | None
     #: Keeps what the runner has taken on its device.
-    held: object = None
+    held: object
+    #: None behind a handler, whose outputs are not the graph's.
+    heads: Heads | None = None
 
 
 def load(start: Start, lanes: list[Lane]) -> Ready:
@@ -49,7 +49,7 @@ def load(start: Start, lanes: list[Lane]) -> Ready:
     warnings = check_options(start.spec.settings)
     stamp = None if start.facts else contents.stamp(Path(start.spec.path))
     source = open_source(start)
-    start = replace(start, spec=source.spec)
+    given, start = start, replace(start, spec=source.spec)
     # Nobody writes to a snapshot.
     stamps = {} if source.snapshot else {path: contents.stamp(path) for path in source.paths}
     if stamps and stamp:
@@ -63,7 +63,9 @@ def load(start: Start, lanes: list[Lane]) -> Ready:
     ready = _with_handler(start, ready) if handler else ready
     files_read = own_files.files_read() if own_files else None
     hashes = start.facts.sidecar_hashes if start.facts else sidecar_hashes(source, files_read)
-    return replace(ready, report=replace(ready.report, facts=replace(ready.report.facts, sidecar_hashes=hashes)))
+    facts = replace(ready.report.facts, sidecar_hashes=hashes)
+    heads = None if handler else Heads(replace(given, facts=facts))
+    return replace(ready, report=replace(ready.report, facts=facts), heads=heads)
 
 
 def _load_on_best_device(start: Start, source: Source, lanes: list[Lane], warnings: list[str]) -> Ready:
@@ -137,7 +139,7 @@ def _try(backend: Backend, gpu: Gpu | None, start: Start, source: Source, lanes:
         fast_paths=paths.states,
         placement=opened.placement,
     )
-    return Ready(report, opened.session, proof.model, runner, Heads(start, source), held)
+    return Ready(report, opened.session, proof.model, runner, held)
 
 
 def _cause(gpu: Gpu, failure: str) -> str:
@@ -165,7 +167,7 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
         pass_warmup_file(warmup, start.spec.name, handled.signature, answer, ready.session.tolerance)
         report = replace(report, known_answers_held=bool(warmup.expected))
     facts = replace(report.facts, signature=handled.signature, batching=handled.batching)
-    return replace(ready, report=replace(report, facts=facts), runner=FileRunner(handled), heads=None)
+    return replace(ready, report=replace(report, facts=facts), runner=FileRunner(handled))
 
 
 def _sample(inputs: list[Tensor]) -> tuple[tuple[str, Shape, bytes | None], ...]:

@@ -29,7 +29,11 @@ _PAGE_BYTES = 1 << 16
 
 
 class PathChecks:
-    def __init__(self, opened: Opened, proof: Proof, settings: ModelSettings, lanes: list[Lane], paths: FastPaths):
+    """Builds up one session's paths in order, so that a difference is blamed on the one that was added last."""
+
+    def __init__(
+        self, opened: Opened, proof: Proof, settings: ModelSettings, lanes: list[Lane], paths: FastPaths
+    ) -> None:
         self._opened = opened
         self._session = opened.session
         self._proof = proof

@@ -29,6 +29,8 @@ CALIBRATION_TABLE = "trt_int8_calibration_table_name"
 
 
 class Snapshot:
+    """One deployment's folder. It is made with `begin`, `add` and `finish`, and used through `view`."""
+
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder).resolve()
         self._files, self._earlier, self._complete = (self.folder / name for name in ("files", "earlier", "complete"))
