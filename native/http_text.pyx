@@ -85,5 +85,8 @@ cdef class Unfilled:
     def __cinit__(self, Py_ssize_t size_bytes):
         self.content = PyBytes_FromStringAndSize(NULL, size_bytes)
 
+    def view(self):
+        return memoryview(self)
+
     def __getbuffer__(self, Py_buffer *view, int flags):
         PyBuffer_FillInfo(view, self, PyBytes_AS_STRING(self.content), PyBytes_GET_SIZE(self.content), 0, flags)

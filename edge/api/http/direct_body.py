@@ -19,7 +19,7 @@ class DirectBody(asyncio.BufferedProtocol):
         self.size_bytes = size_bytes
         #: Nobody may read it before all of it has come.
         self.content = unfilled.content
-        self._rest = memoryview(unfilled)
+        self._rest = unfilled.view()
         for chunk in start:
             self._rest[: len(chunk)] = chunk
             self._rest = self._rest[len(chunk) :]
