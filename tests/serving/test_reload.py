@@ -56,7 +56,8 @@ def test_a_hundred_loads_and_unloads_leave_memory_and_descriptors_flat(server, s
     memory_bytes, descriptors = cycle(10)
     later_bytes, later_descriptors = cycle(90)
     print(f"grew by {later_bytes - memory_bytes} bytes and {later_descriptors - descriptors} descriptors")
-    assert later_descriptors <= descriptors
+    # The last snapshot may still be being removed.
+    server.wait_until(lambda: front.num_fds() <= descriptors, "descriptors to be as few as before")
     assert later_bytes - memory_bytes < 2 * 2**20
 
 
