@@ -124,6 +124,8 @@ def test_handlers_and_payload_processors_work(binary, tmp_path):
         graphs.save(graph, tmp_path / "models" / name / "model.onnx")
         (tmp_path / "models" / name / "model-config.yaml").write_text(f"handler: {handler}")
     (tmp_path / "models/text/tokenizer.json").write_text(json.dumps(TOKENIZER))
+    with (tmp_path / "models/text/model-config.yaml").open("a") as config:
+        config.write("\nhandlerOptions: {pooling: mean}")
     (tmp_path / "models/own/handler.py").write_text(HANDLER)
     graphs.save(graphs.affine(), tmp_path / "models/plain/model.onnx")
     (tmp_path / "models/plain/config.pbtxt").write_text("max_batch_size: 4")
