@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import psutil
 import pytest
 from PIL import Image
@@ -155,6 +156,13 @@ def test_the_other_commands_work(binary):
     assert json.loads(output_of("bench", CHECKOUT / "models/iris", "--json", "--budget-secs=1"))
     with serve(binary) as server:
         assert "half_plus_two" in output_of("status", "--url", server.url)
+
+
+def test_it_reads_an_ort_file(binary, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "m.ort")
+    onnxruntime.InferenceSession(graphs.affine().SerializeToString(), options, ["CPUExecutionProvider"])
+    assert "m/1: ok" in subprocess.check_output([*alone(binary), "check", tmp_path / "m.ort"], text=True)
 
 
 def test_it_says_its_version_and_passes_on_an_exit_status(binary):

@@ -17,6 +17,11 @@ modules = [name for name in sys.stdlib_module_names if name not in UNUSED and fi
 for package in ("edge", "httptools", "rich", "rich_click", "uvloop"):
     modules += collect_submodules(package)
 modules += ["onnx.onnx_ml_pb2", "tritonclient.grpc.model_config_pb2", "tritonclient.grpc.service_pb2"]
+# The reader of .ort files is loaded by its path.
+modules += collect_submodules("flatbuffers")
+ort_reader = collect_data_files(
+    "onnxruntime", include_py_files=True, includes=["tools/ort_format_model/ort_flatbuffers_py/**/*.py"]
+)
 
 
 def without_debug_symbols(name, source, kind):
@@ -33,7 +38,7 @@ analysis = Analysis(
     [str(Path(SPECPATH, "launch.py"))],
     hiddenimports=modules,
     excludes=UNUSED,
-    datas=collect_data_files("edge") + copy_metadata("edge-infer") + copy_metadata("onnxruntime"),
+    datas=collect_data_files("edge") + copy_metadata("edge-infer") + copy_metadata("onnxruntime") + ort_reader,
     # Modules are plain files, so an import never goes back to the executable, which an upgrade may have replaced.
     noarchive=True,
 )
