@@ -14,11 +14,10 @@ import rich_click as click
 
 from edge.cli.flags import FlagsCommand, options
 from edge.cli.ports import wanted_ports
-from edge.ipc.parent import CHILD_ARGUMENT
 from edge.logs import printable
+from edge.program import CHILD_ARGUMENT, PROGRAM
 from edge.runtime.diagnosis import Finding
 from edge.settings import MIB, Settings
-from edge.workers.child import PROGRAM
 from edge.workers.cores import usable_cores
 from edge.workers.policy import describe_exit
 

@@ -2,7 +2,8 @@
 
 import sys
 
-from edge.ipc.parent import CHILD_ARGUMENT, join_parent
+from edge.ipc.parent import join_parent
+from edge.program import CHILD_ARGUMENT
 
 
 def main() -> None:

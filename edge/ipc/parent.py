@@ -10,11 +10,8 @@ from collections.abc import Sequence
 from functools import partial
 from time import monotonic, sleep
 
-from edge import program
 from edge._native.state_table import Row, die_with_parent
 
-#: A child is this program, run with: CHILD_ARGUMENT role parent-pid socket-fd table-fd row-index [more fds].
-CHILD_ARGUMENT = program.CHILD_ARGUMENT
 #: Each message on the socket follows its length.
 FRAME_LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 * 1024
@@ -78,6 +75,7 @@ class Parent:
 
 
 def join_parent(arguments: Sequence[str]) -> Parent:
+    """The arguments follow the role: parent-pid socket-fd table-fd row-index [more fds]."""
     parent_pid, socket_fd, table_fd, row_index, *fds = map(int, arguments)
     die_with_parent()
     if os.getppid() != parent_pid:

@@ -34,7 +34,7 @@ class FastPaths:
             OPENVINO: backend == "cpu" and settings.cpu_accelerator == "openvino",
             PROFILE: backend == "tensorrt",
             SHARED_WEIGHTS: backend == "cpu" and has_siblings and not settings.cpu_accelerator
-            and sum(path.stat().st_size for path in source.paths) >= _LEAST_SHARED_BYTES,
+            and source.size_bytes >= _LEAST_SHARED_BYTES,
         }  # fmt: skip
         #: As in `Loaded`.
         self.states = {name: "" for name, is_asked in asked.items() if is_asked}

@@ -66,10 +66,9 @@ class Opener:
                 return self._matching(OPENVINO, self._session(inner, build), answers)
             self._paths.turn_off(OPENVINO, "its plug-in offers no device here; it takes only Intel's CPUs")
         if SHARED_WEIGHTS in self._paths and source.snapshot:
-            size_bytes = sum(path.stat().st_size for path in source.paths)
             try:
                 path = weights.shared_model(
-                    source.snapshot, size_bytes, lambda path: create(self._start, replace(plain, save_to=path))
+                    source.snapshot, source.size_bytes, lambda path: create(self._start, replace(plain, save_to=path))
                 )
                 return self._session(create(self._start, replace(plain, model=str(path), optimizes=False)), plain)
             except (OSError, LoadError) as error:

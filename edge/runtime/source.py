@@ -43,6 +43,10 @@ class Source(Struct, frozen=True):
         """The graph, then its weight files."""
         return [Path(self.spec.path).parent / name for name in self.files]
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
     def read_model(self) -> Any:
         """The `ModelProto` that is run, without its external weights. Raises LoadError."""
         return onnx_schema().ModelProto.FromString(self.rewritten) if self.rewritten else read_model_file(self.paths[0])

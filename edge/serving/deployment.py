@@ -170,7 +170,6 @@ class Deployment:
         assert facts is not None
         self._required_inputs = sum(not spec.optional for spec in facts.signature.inputs)
         self._is_down = False
-        self.culprits = Culprits()
         budget = self.spec.settings.padding.max_elements if self.spec.settings.padding else 0
         self.batcher.configure(facts.batching.size, facts.batching.splits, budget)
         for job in waiting:

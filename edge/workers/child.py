@@ -12,8 +12,8 @@ import subprocess
 import threading
 from collections.abc import Callable, Sequence
 
-from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
-from edge.program import PROGRAM as PROGRAM
+from edge.ipc.parent import FRAME_LENGTH
+from edge.program import CHILD_ARGUMENT, PROGRAM
 
 _READ_BYTES = 64 * 1024
 _MAX_LINE_BYTES = 4096

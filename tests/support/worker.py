@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from edge._native.state_table import ROW_BYTES, Row
 from edge.ipc.messages import Done, Run, Start, decode_report, encode
-from edge.ipc.parent import CHILD_ARGUMENT, FRAME_LENGTH
+from edge.ipc.parent import FRAME_LENGTH
 from edge.ipc.slot import ALIGNMENT_BYTES, Slot, create_memory
+from edge.program import CHILD_ARGUMENT
 from edge.repository.spec import ModelSettings, ModelSpec
 from edge.tensors import Tensor, from_array, to_array
 from tests.support import graphs

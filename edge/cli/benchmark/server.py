@@ -17,10 +17,10 @@ from edge._native.state_table import die_with_parent
 from edge.cli.benchmark.load import HOST
 from edge.cli.client import Client, NoAnswer
 from edge.errors import LoadError, StartupError
+from edge.program import PROGRAM
 from edge.repository.saved_state import SavedState, StateFile, Unregistered
 from edge.repository.spec import ModelSettings, ModelSpec
 from edge.telemetry.status import ModelStatus, ServerStatus
-from edge.workers.child import PROGRAM
 
 #: Keys of `model-config.yaml` that differ from the model's own. None stands for a key's default.
 Changes = Mapping[str, Any]
