@@ -28,7 +28,7 @@ check: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.dev
-	$(BIN)/python scripts/configuration_page.py > docs/configuration.md
+	$(BIN)/python docs/configuration_page.py > docs/configuration.md
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench $(ARGS)
@@ -40,10 +40,10 @@ chaos: $(VENV)/.dev
 	$(BIN)/python -m bench.chaos $(ARGS)
 
 fuzz: $(VENV)/.dev
-	fuzz/run $(ARGS)
+	tests/fuzz/run $(ARGS)
 
 sanitize: $(VENV)/.dev
-	fuzz/sanitize
+	tests/fuzz/sanitize
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Edge needs Python 3.11+: make PYTHON=python3.11")'

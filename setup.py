@@ -17,7 +17,13 @@ extensions = [
     )
     for source in sorted(Path("native").glob("*.pyx"))
 ]
-directives = {"language_level": 3, "auto_pickle": False, "autotestdict": False}
+# A Python module with a .pxd beside it is compiled where it stands. The .pxd alone gives its C types.
+extensions += [
+    Extension(".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=["-O2", "-g0"])
+    for source in sorted(types.with_suffix(".py") for types in Path("edge").rglob("*.pxd"))
+    if source.exists()
+]
+directives = {"language_level": 3, "auto_pickle": False, "autotestdict": False, "annotation_typing": False}
 # An example has the script that made it, which tells it from a user's own model in the same folder.
 examples = [path for script in Path("models").glob("*/build.py") for path in script.parent.iterdir() if path.is_file()]
 

@@ -23,8 +23,8 @@ from bench.servers.base import Deployment, Settings
 from bench.servers.edge import Edge
 from bench.workloads import BATCH_SIZE
 from edge import __version__
-from edge.cli.benchmark.load import Target, closed_loop
 from edge.runtime.comparison import GPU_TOLERANCES, difference
+from edge.tools.tune.load import Target, closed_loop
 
 MODELS = {"resnet50": "ResNet-50", "bert": "BERT-base size, 128 tokens", "small": "Small MLP"}
 BOTH = {"overlapCopies": True, "cudaGraphs": True}

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+from edge.core.spec import ModelSettings, ModelSpec
 from edge.ipc.messages import Start
 from edge.ipc.slot import Slot
-from edge.repository.spec import ModelSettings, ModelSpec
-from edge.runtime.graph import read_graph
 from edge.runtime.lanes import Lane
-from edge.runtime.loading import load
+from edge.runtime.load.graph import read_graph
+from edge.runtime.load.loading import load
+from edge.runtime.load.rewrites import rewrite
+from edge.runtime.load.row_analysis import analyse_rows
 from edge.runtime.model_file import read_model_file
-from edge.runtime.rewrites import rewrite
-from edge.runtime.row_analysis import analyse_rows
 
 _RUNS = 3
 

@@ -15,10 +15,10 @@ cimport edge._native.batcher
 from collections import deque
 from math import prod
 
-import edge.tensors
+import edge.core.tensors
 
-cdef dict ITEM_BYTES = edge.tensors.ITEM_BYTES
-cdef object Tensor = edge.tensors.Tensor
+cdef dict ITEM_BYTES = edge.core.tensors.ITEM_BYTES
+cdef object Tensor = edge.core.tensors.Tensor
 cdef object ALONE = "alone", SPLIT = "split"
 
 

@@ -14,13 +14,13 @@ from edge._native.batcher cimport Job
 
 from random import Random
 
-import edge.errors
-import edge.inference
+import edge.core.errors
+import edge.core.inference
 import edge.payloads.messages
 
 cdef object Call = edge.payloads.messages.Call
-cdef object AccessDenied = edge.errors.AccessDenied
-cdef bytes REPLAY_HEADER = edge.inference.REPLAY_HEADER, MADE_UP_ID = edge.inference.MADE_UP_ID
+cdef object AccessDenied = edge.core.errors.AccessDenied
+cdef bytes REPLAY_HEADER = edge.core.inference.REPLAY_HEADER, MADE_UP_ID = edge.core.inference.MADE_UP_ID
 # About what the objects around the data weigh.
 cdef Py_ssize_t CALL_BYTES = 1024
 cdef Py_ssize_t PART_BYTES = 200

@@ -12,8 +12,8 @@ from libcpp.vector cimport vector
 
 from edge._native.batcher cimport Job
 
-from edge.inference import InferRequest
-from edge.tensors import Tensor
+from edge.core.inference import InferRequest
+from edge.core.tensors import Tensor
 
 
 cdef extern from "http_text.h" namespace "http_text":

@@ -9,7 +9,7 @@ from edge._native.batcher cimport Buffer, Job, Split, borrow, end_of, is_wanted
 from math import prod
 
 import edge.ipc.slot
-import edge.tensors
+import edge.core.tensors
 
 
 cdef extern from "large_copy.h" nogil:
@@ -17,8 +17,8 @@ cdef extern from "large_copy.h" nogil:
 
 
 cdef Py_ssize_t ALIGNMENT = edge.ipc.slot.ALIGNMENT_BYTES
-cdef dict ITEM_BYTES = edge.tensors.ITEM_BYTES
-cdef object Tensor = edge.tensors.Tensor
+cdef dict ITEM_BYTES = edge.core.tensors.ITEM_BYTES
+cdef object Tensor = edge.core.tensors.Tensor
 # Below this, giving up the GIL and getting it back costs more than the copy.
 cdef Py_ssize_t LARGE_COPY_BYTES = 256 * 1024
 

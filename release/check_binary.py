@@ -19,7 +19,7 @@ from PIL import Image
 
 from edge import __version__
 from release.examples import CHECKOUT, check_examples
-from tests.runtime.handlers.test_text_embedder import TOKENIZER, encoder
+from tests.runtime.tasks.test_text_embedder import TOKENIZER, encoder
 from tests.support import graphs
 from tests.support.server import Server, outputs_of, wait_until
 

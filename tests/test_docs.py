@@ -44,7 +44,7 @@ def test_the_python_client_example_runs(server, capsys):
 
 
 def test_the_configuration_page_is_what_make_docs_writes(capsys):
-    runpy.run_path(str(ROOT / "scripts/configuration_page.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "docs/configuration_page.py"), run_name="__main__")
     assert capsys.readouterr().out == (ROOT / "docs/configuration.md").read_text()
 
 

@@ -5,7 +5,7 @@ import msgspec
 from bench.host import BenchError
 from bench.process import raw_request
 from bench.samples import Body
-from edge.cli.benchmark.load import NO_REPLY, Target, fixed_rate
+from edge.tools.tune.load import NO_REPLY, Target, fixed_rate
 
 DRAIN_TIMEOUT_S = 30
 MOST_CONNECTIONS = 4000

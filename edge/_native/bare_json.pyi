@@ -1,4 +1,4 @@
-from edge.tensors import Datatype, Shape
+from edge.core.tensors import Datatype, Shape
 
 def check(body: bytes | memoryview, /) -> None: ...
 def read(

@@ -2,9 +2,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, final
 
 from edge._native.counters import Counters
-from edge.errors import EdgeError
-from edge.inference import InferRequest, ModelFacts
-from edge.tensors import Tensor
+from edge.core.errors import EdgeError
+from edge.core.inference import InferRequest, ModelFacts
+from edge.core.tensors import Tensor
 
 __pyx_capi__: dict[str, Any]
 

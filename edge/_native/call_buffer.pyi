@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import final
 
-from edge.inference import Headers, Outcome
+from edge.core.inference import Headers, Outcome
 from edge.payloads.messages import Call
 from edge.payloads.uri import ProcessorSpec
 

@@ -3,7 +3,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, final
 
 from edge._native.batcher import Job
-from edge.inference import InferRequest
+from edge.core.inference import InferRequest
 
 @final
 class RequestStencil:

@@ -1,9 +1,9 @@
 from collections.abc import Callable, Iterable
 
 from edge._native.batcher import Job
+from edge.core.tensors import TensorSpec
 from edge.ipc.messages import Placement
 from edge.ipc.slot import Slot
-from edge.tensors import TensorSpec
 
 def gather(batch: list[Job], slot: Slot) -> tuple[list[Placement], int]: ...
 def scatter(batch: list[Job], slot: Slot, placements: list[Placement], specs: tuple[TensorSpec, ...]) -> bool: ...

@@ -11,8 +11,8 @@ from edge.api.oip import extensions, inference, metadata, repository
 from edge.api.replies import error_reply, status_reply
 from edge.api.responses import HttpRequest, response_from
 from edge.api.torchserve import management, predictions
-from edge.errors import EdgeError, InternalError, quoted
-from edge.logs import log
+from edge.core.errors import EdgeError, InternalError, quoted
+from edge.host.logs import log
 
 _TORCHSERVE_TYPES = {400: "BadRequestException", 404: "ResourceNotFoundException", 405: "MethodNotAllowedException"}
 

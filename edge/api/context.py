@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from edge.api.access import Access
-from edge.api.codec_threads import CodecThreads
-from edge.serving.catalog import Catalog
+from edge.catalog.catalog import Catalog
+from edge.core.settings import Settings
+from edge.front.access import Access
+from edge.front.codec_threads import CodecThreads
 from edge.serving.engine import Engine
-from edge.settings import Settings
 from edge.telemetry.metrics import Metrics
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct, json
 
 from edge.api.paths import Target, is_torchserve, read_target
 from edge.api.responses import HttpRequest
-from edge.inference import HTTP_INFER, HTTP_PREDICTIONS
+from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
 from edge.wire.schemas import ErrorResponse
 
 Node = dict[str, Any]

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import httptools
 from msgspec import Struct
 
-from edge.inference import HTTP_INFER, HTTP_PREDICTIONS
+from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
 
 Area = Literal["health", "metrics", "page", "inference", "management", "other"]
 

@@ -7,7 +7,7 @@ from msgspec import json
 from edge._native.batcher import Job
 from edge._native.http_text import server_timing
 from edge.api.paths import is_torchserve
-from edge.errors import EdgeError
+from edge.core.errors import EdgeError
 from edge.wire.compression import choose_encoding, compress
 
 JSON_TYPE = b"content-type: application/json\r\n"

@@ -6,7 +6,7 @@ from litestar import Request, Response
 from msgspec import json
 
 from edge.api.replies import Reply
-from edge.inference import Headers
+from edge.core.inference import Headers
 
 HttpRequest = Request[Any, Any, Any]
 

@@ -12,15 +12,15 @@ from typing import Any
 import msgspec
 import rich_click as click
 
-from edge.cli.benchmark.inputs import read_inputs
-from edge.cli.benchmark.plot import as_svg
-from edge.cli.benchmark.report import render
-from edge.cli.benchmark.server import Subject
-from edge.cli.benchmark.session import Session
-from edge.errors import EdgeError, StartupError
-from edge.logs import printable
-from edge.repository.layout import ModelSource, read_model, resolve
-from edge.repository.state_folder import StateFolder
+from edge.catalog.state_folder import StateFolder
+from edge.core.errors import EdgeError, StartupError
+from edge.host.logs import printable
+from edge.repository.sources.layout import ModelSource, read_model, resolve
+from edge.tools.tune.inputs import read_inputs
+from edge.tools.tune.plot import as_svg
+from edge.tools.tune.report import render
+from edge.tools.tune.server import Subject
+from edge.tools.tune.session import Session
 
 
 class _Positive(click.FloatRange):

@@ -13,17 +13,17 @@ import rich_click as click
 import uvloop
 from msgspec import structs
 
-from edge.cli.server import create_engine
-from edge.errors import LoadError, StartupError
-from edge.logs import log, printable
-from edge.repository.layout import ModelSource, read_model, resolve_each
-from edge.repository.spec import ModelSpec
-from edge.repository.state_folder import StateFolder
+from edge.catalog.state_folder import StateFolder
+from edge.core.errors import LoadError, StartupError
+from edge.core.settings import Settings
+from edge.core.spec import ModelSpec
+from edge.core.tensors import TensorSpec
+from edge.host.logs import log, printable
+from edge.repository.sources.layout import ModelSource, read_model, resolve_each
+from edge.server.lifecycle import create_engine
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
 from edge.serving.proof import try_samples, why_unproved
-from edge.settings import Settings
-from edge.tensors import TensorSpec
 
 #: A report is rows of a label and a text.
 Rows = list[tuple[str, str]]

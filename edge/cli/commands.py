@@ -7,7 +7,7 @@ from typing import Any
 import rich_click as click
 
 from edge import __version__
-from edge.errors import StartupError
+from edge.core.errors import StartupError
 
 #: Each is `command` in the module of the same name, imported only when it is used.
 _COMMANDS = ("serve", "check", "doctor", "status", "bench", "replay")

@@ -13,13 +13,13 @@ import msgspec
 import rich_click as click
 
 from edge.cli.flags import FlagsCommand, options
-from edge.cli.ports import wanted_ports
-from edge.logs import printable
-from edge.program import CHILD_ARGUMENT, PROGRAM
+from edge.core.settings import MIB, Settings
+from edge.host.cores import usable_cores
+from edge.host.logs import printable
+from edge.host.program import CHILD_ARGUMENT, PROGRAM
+from edge.processes.policy import describe_exit
 from edge.runtime.diagnosis import Finding
-from edge.settings import MIB, Settings
-from edge.workers.cores import usable_cores
-from edge.workers.policy import describe_exit
+from edge.server.ports import wanted_ports
 
 _PORT_FIELDS = ("host", "allow_grpc", "allow_metrics", "torchserve")
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}

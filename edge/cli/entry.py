@@ -2,8 +2,8 @@
 
 import sys
 
+from edge.host.program import CHILD_ARGUMENT
 from edge.ipc.parent import join_parent
-from edge.program import CHILD_ARGUMENT
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
 
         diagnosis.run()
     if role == "weight-files":
-        from edge.runtime import weight_files
+        from edge.runtime.load import weight_files
 
         weight_files.run(sys.argv[3])
     parent = join_parent(sys.argv[3:])

@@ -8,7 +8,7 @@ from typing import Any
 import rich_click as click
 from msgspec import Struct, inspect
 
-from edge.settings import BOOLEANS, Settings
+from edge.core.settings import BOOLEANS, Settings
 
 #: What to do about flags of Triton and TorchServe that Edge lacks, and their patterns.
 _ADVICE = {

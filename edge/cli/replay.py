@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import rich_click as click
 
-from edge.cli.client import Client, server_options
-from edge.errors import StartupError
-from edge.logs import printable
+from edge.core.errors import StartupError
+from edge.host.logs import printable
+from edge.tools.client import Client, server_options
 
 if TYPE_CHECKING:
-    from edge.cli.replaying.run import Replay
+    from edge.tools.replay.run import Replay
 
 # Longer than a model's default wait in the queue and its default run together.
 _TIMEOUT_S = 200
@@ -58,8 +58,8 @@ def command(context: click.Context, /, path: Path, max_differing: float, **given
     DIR is a folder written by --payload-processor file:///DIR, or one of its files. Exits with 0 if the answers hold, 1
     if they differ or a call now fails, and 2 if nothing could be compared.
     """
-    from edge.cli.replaying.run import Plan, Replay
-    from edge.cli.replaying.source import Captures
+    from edge.tools.replay.run import Plan, Replay
+    from edge.tools.replay.source import Captures
 
     plan = Plan(
         checks_top_class=not given["ignore_top_class"],

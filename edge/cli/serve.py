@@ -8,15 +8,15 @@ from typing import Any
 import rich_click as click
 from msgspec import structs
 
-from edge.api.access import host_name, is_loopback
-from edge.cli import tuning
+from edge.catalog.saved_state import default_state_dir
 from edge.cli.flags import FlagsCommand, options
-from edge.cli.keys import check_key, read_key_file
 from edge.cli.variables import check_variables
-from edge.errors import StartupError, quoted
-from edge.repository.layout import examples_path, resolve
-from edge.repository.saved_state import default_state_dir
-from edge.settings import Settings
+from edge.core.errors import StartupError, quoted
+from edge.core.settings import Settings
+from edge.front.access import host_name, is_loopback
+from edge.host import tuning
+from edge.repository.sources.layout import examples_path, resolve
+from edge.tools.keys import check_key, read_key_file
 
 
 @click.command(cls=FlagsCommand, params=options())
@@ -31,7 +31,7 @@ def command(paths: tuple[str, ...], **given: Any) -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)
     check_variables(os.environ)
     tuning.before_starting()
-    from edge.cli.server import serve
+    from edge.server.lifecycle import serve
 
     settings = _settle(paths, {name: value for name, value in given.items() if value not in (None, ())})
     # A URI may hold a password, and handlers and other processors would inherit it.

@@ -9,10 +9,10 @@ import rich_click as click
 from rich.console import Console
 from rich.live import Live
 
-from edge.cli.client import Client, NoAnswer, server_options
-from edge.cli.status_view import plain, render
-from edge.errors import StartupError
+from edge.core.errors import StartupError
 from edge.telemetry.status import ServerStatus
+from edge.tools.client import Client, NoAnswer, server_options
+from edge.tools.status_view import plain, render
 
 _TIMEOUT_S = 10
 _WATCH_EVERY_S = 1

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 
 from edge.cli.flags import flags
-from edge.errors import StartupError, quoted
+from edge.core.errors import StartupError, quoted
 
 #: Read by `edge status` and `edge replay`.
 _CLIENT_VARIABLES = ("EDGE_URL", "EDGE_CA_CERT")

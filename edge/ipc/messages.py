@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
-from edge.inference import ModelFacts
-from edge.repository.spec import ModelSpec
-from edge.tensors import Shape
+from edge.core.inference import ModelFacts
+from edge.core.spec import ModelSpec
+from edge.core.tensors import Shape
 
 #: Where a tensor lies in a slot: name, shape, offset and size in bytes. Its datatype is the signature's.
 Placement = tuple[str, Shape, int, int]

@@ -5,8 +5,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from edge.errors import StartupError
-from edge.logs import log
+from edge.core.errors import StartupError
+from edge.core.settings import Settings
+from edge.host.logs import log
 from edge.payloads.feed import Feed
 from edge.payloads.headers import header_filter
 from edge.payloads.replays import ReplayProof
@@ -15,7 +16,6 @@ from edge.payloads.spool import is_left_unsent
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import SPOOLS_FOLDER, ProcessorSpec, read_uris
 from edge.serving.engine import Engine
-from edge.settings import Settings
 
 
 class Capture:

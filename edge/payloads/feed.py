@@ -9,18 +9,18 @@ from time import monotonic
 from msgspec import structs
 
 from edge._native.call_buffer import CallBuffer
-from edge.logs import FloodGuard, log
+from edge.core.settings import Settings
+from edge.host.logs import FloodGuard, log
 from edge.payloads import messages
 from edge.payloads.headers import HeaderFilter
 from edge.payloads.messages import Delivery, Piece, Start
 from edge.payloads.replays import ReplayProof
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import ProcessorSpec
-from edge.settings import Settings
-from edge.workers.child import Child
-from edge.workers.policy import Death
-from edge.workers.states import READY, STARTING
-from edge.workers.supervisor import Seat, Supervisor
+from edge.processes.child import Child
+from edge.processes.policy import Death
+from edge.processes.states import READY, STARTING
+from edge.processes.supervisor import Seat, Supervisor
 
 # Writing one message holds the loop, so this bounds how long: about 200 small calls, or a slice of a large one.
 _MESSAGE_BYTES = 256 * 1024

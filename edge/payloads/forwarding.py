@@ -10,14 +10,14 @@ from time import monotonic
 
 from msgspec import structs
 
-from edge.inference import InferRequest
+from edge.core.inference import InferRequest
+from edge.core.tensors import Signature, TensorSpec
 from edge.payloads.messages import Call, Notice, Tally
 from edge.payloads.receiver import Receiver, body_of
 from edge.payloads.records import NewerFormat, from_line, to_line
 from edge.payloads.sinks import Front, Sink
 from edge.payloads.spool import Place, Spool
 from edge.payloads.uri import ProcessorSpec
-from edge.tensors import Signature, TensorSpec
 from edge.wire.outputs import select_outputs
 
 _FIRST_DELAY_S = 0.1

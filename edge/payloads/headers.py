@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Callable
 
-from edge.inference import Headers
-from edge.logs import log
-from edge.settings import Settings
+from edge.core.inference import Headers
+from edge.core.settings import Settings
+from edge.host.logs import log
 
 HeaderFilter = Callable[[Headers], dict[str, str]]
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from edge.inference import RequestedOutput
+from edge.core.inference import RequestedOutput
+from edge.core.tensors import Datatype, Shape, Signature
 from edge.payloads.uri import ProcessorSpec
-from edge.tensors import Datatype, Shape, Signature
 
 if TYPE_CHECKING:
-    from edge.tensors import Tensor as SentTensor
+    from edge.core.tensors import Tensor as SentTensor
 else:
 
     class SentTensor(Struct, frozen=True, gc=False):

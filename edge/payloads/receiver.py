@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import msgspec
 
 from edge import __version__
-from edge.inference import InferRequest
+from edge.core.inference import InferRequest
 from edge.payloads.messages import Call
 from edge.wire.protobuf import request_message, response_message
 

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from edge._native import tensor_json
-from edge.errors import EdgeError, quoted
-from edge.inference import RequestedOutput
+from edge.core.errors import EdgeError, quoted
+from edge.core.inference import RequestedOutput
+from edge.core.tensors import Datatype, Shape, Tensor
 from edge.payloads.messages import Call
-from edge.tensors import Datatype, Shape, Tensor
 from edge.wire.framing import binary_tensor
 
 FORMAT = 1

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from edge.inference import REPLAY_HEADER, Headers
+from edge.core.inference import REPLAY_HEADER, Headers
 
 _RECORD_START = re.compile(rb'\{"format": ?\d+, ?"id": ?"([0-9a-f]{16})-')
 _RECORD_START_BYTES = 64

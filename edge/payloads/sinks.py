@@ -8,15 +8,15 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
+from edge.core.tensors import Tensor, to_array
+from edge.host.logs import log, start_logging
 from edge.ipc.parent import Parent
-from edge.logs import log, start_logging
 from edge.payloads import messages
 from edge.payloads.messages import Call, Notice, Report, Start, Tally
 from edge.payloads.processor import Context, Payload, PayloadProcessor
 from edge.payloads.records import to_line, to_lines
 from edge.payloads.segments import Segments
 from edge.payloads.uri import ProcessorSpec
-from edge.tensors import Tensor, to_array
 
 
 class Sink(Protocol):

@@ -11,9 +11,9 @@ from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import Struct, structs
 
-from edge.errors import StartupError, quoted
-from edge.inference import GRPC_INFER, GRPC_STREAM_INFER, HTTP_INFER, HTTP_PREDICTIONS
-from edge.settings import BOOLEANS
+from edge.core.errors import StartupError, quoted
+from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, HTTP_INFER, HTTP_PREDICTIONS
+from edge.core.settings import BOOLEANS
 
 ENTRY_POINT_GROUP = "edge.payload_processors"
 SPOOLS_FOLDER = "spool"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import TypeVar
 
-from edge.errors import LoadError, quoted
+from edge.core.errors import LoadError, quoted
 
 _P = TypeVar("_P", bound=PurePath)
 

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from edge.errors import LoadError, quoted
+from edge.core.errors import LoadError, quoted
 from edge.repository.folders import visible_entries
 
 _LIMIT_BYTES = 8 << 20

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edge.core.spec import DeclaredTensor
+from edge.core.tensors import Shape, Tensor, TensorSpec, from_array, to_array, unpack_strings
 from edge.runtime.model import Arrays
-from edge.tensors import Shape, Tensor, TensorSpec, from_array, to_array, unpack_strings
 
 
 def text_array(data: bytes | memoryview, shape: Shape) -> NDArray[Any]:
@@ -24,3 +25,17 @@ def to_arrays(tensors: Iterable[Tensor]) -> Arrays:
 
 def to_tensors(specs: Iterable[TensorSpec], arrays: Arrays) -> list[Tensor]:
     return [from_array(spec.name, spec.datatype, arrays[spec.name]) for spec in specs if spec.name in arrays]
+
+
+def reshapes(declared: Iterable[DeclaredTensor], served: Iterable[TensorSpec]) -> dict[str, tuple[Shape, Shape]]:
+    """By name, for each tensor that clients see in another shape than the graph: their shape, then the graph's."""
+    shapes = {each.name: (each.shape, each.reshape) for each in declared if each.reshape is not None}
+    return shapes | {each.name: (each.shape or (), ()) for each in served if each.wraps_scalar}
+
+
+def reshape(array: NDArray[Any], source: Shape, target: Shape) -> NDArray[Any]:
+    """From one declared shape to another. Their axes of any size correspond in order."""
+    if source.count(-1) != target.count(-1):
+        return array.reshape(target)
+    sizes = (size for size, declared in zip(array.shape, source, strict=True) if declared == -1)
+    return array.reshape([next(sizes) if declared == -1 else declared for declared in target])

@@ -6,7 +6,7 @@ from edge.ipc.messages import Done, Failed, Run, decode_run, encode
 from edge.ipc.parent import Parent
 from edge.runtime.failures import classify
 from edge.runtime.lanes import Lane
-from edge.runtime.loading import Ready
+from edge.runtime.load.loading import Ready
 from edge.runtime.model import RunFailure
 from edge.runtime.runner import Pending
 

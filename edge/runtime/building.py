@@ -6,7 +6,7 @@ from typing import Any
 import onnxruntime
 from msgspec import Struct
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
 from edge.ipc.messages import Start
 from edge.runtime import custom_ops
 from edge.runtime.failures import describe

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge.errors import quoted
+from edge.core.errors import quoted
 from edge.runtime.model import Arrays
 
 #: Relative. Kernels sum in an order that depends on the batch size, and GPUs multiply FP32 as TF32.

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from edge.errors import LoadError, quoted
+from edge.core.errors import LoadError, quoted
 
 _CHUNK_BYTES = 1 << 20
 

@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from edge.errors import LoadError, quoted
-from edge.repository.op_libraries import EXTENSIONS
-from edge.repository.spec import ModelSpec
+from edge.core.errors import LoadError, quoted
+from edge.core.spec import ModelSpec
+from edge.repository.config.op_libraries import EXTENSIONS
 from edge.runtime.failures import describe
 
 _UNKNOWN_OPERATOR = "is not a registered function/op"

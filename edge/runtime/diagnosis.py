@@ -12,8 +12,8 @@ from typing import Any, Literal, NoReturn
 
 from msgspec import Struct, json
 
-from edge.errors import LoadError
-from edge.repository.spec import ModelSettings
+from edge.core.errors import LoadError
+from edge.core.spec import ModelSettings
 from edge.runtime.providers import CPU, CUDA, Backend, choose_providers
 
 _PACKAGES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-rocm", "onnxruntime-training")

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from edge.inference import Batching
+from edge.core.inference import Batching
 from edge.runtime.model import Arrays
 from edge.runtime.samples import required_inputs
 from edge.runtime.session import Session

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from edge.errors import quoted
+from edge.core.errors import quoted
+from edge.core.tensors import Shape
 from edge.runtime.model import Arrays, RunFailure
-from edge.tensors import Shape
 
 #: For each input, the smallest and the largest shape.
 ShapeRanges = dict[str, tuple[Shape, Shape]]

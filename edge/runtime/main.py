@@ -8,7 +8,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
 from edge.ipc.messages import LoadFailed, decode_start, encode
 from edge.ipc.parent import Parent
 from edge.ipc.slot import Slot
@@ -36,7 +36,7 @@ def _work(parent: Parent) -> bool:
     try:
         from edge.runtime.batches import serve
         from edge.runtime.lanes import Lane
-        from edge.runtime.loading import load
+        from edge.runtime.load.loading import load
 
         start, slots = decode_start(message), list(map(Slot, parent.fds))
         lanes = [Lane(*pair, start.max_output_bytes) for pair in zip(slots[::2], slots[1::2], strict=True)]

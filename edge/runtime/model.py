@@ -4,8 +4,8 @@ from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
-from edge.inference import Batching
-from edge.tensors import Signature
+from edge.core.inference import Batching
+from edge.core.tensors import Signature
 
 #: Tensors by name, in the shapes that clients see. Strings are `str` elements of an object array, in and out.
 Arrays = dict[str, NDArray[Any]]

@@ -11,7 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
 from edge.repository.folders import is_ort
 from edge.runtime.ort_format import read_ort
 

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
 
 _PACKAGE = "ort_flatbuffers_py"
 _IDENTIFIER = b"ORTM"

@@ -6,13 +6,13 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from edge.errors import LoadError, quoted
-from edge.inference import Batching
+from edge.core.errors import LoadError, quoted
+from edge.core.inference import Batching
+from edge.core.tensors import Signature
 from edge.runtime.comparison import difference, error_scale, is_float
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.samples import Recipe, find_recipe, required_inputs, widen
 from edge.runtime.session import Session
-from edge.tensors import Signature
 
 DEFAULT_BATCH_SIZE = 32
 _FEWEST_ROWS, MOST_ROWS = 4, 8

@@ -6,11 +6,11 @@ those that take pointers or load code, cannot be given.
 
 from collections.abc import Callable, Mapping
 
-from edge.errors import LoadError, quoted
-from edge.repository.spec import ModelSettings, OptionValue
+from edge.core.errors import LoadError, quoted
+from edge.core.settings import BOOLEANS
+from edge.core.spec import ModelSettings, OptionValue
+from edge.core.tensors import Shape
 from edge.runtime.limits import ShapeRanges
-from edge.settings import BOOLEANS
-from edge.tensors import Shape
 
 #: Raises ValueError, with what was expected.
 _Reader = Callable[[OptionValue], OptionValue]

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from edge.repository.spec import ModelSettings, OptionValue
+from edge.core.spec import ModelSettings, OptionValue
 from edge.runtime.provider_options import cuda_options, tensorrt_options
 
 Backend = Literal["tensorrt", "cuda", "cpu"]

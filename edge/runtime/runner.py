@@ -5,16 +5,16 @@ from collections import OrderedDict
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from edge.core.tensors import Tensor
 from edge.ipc.messages import Done, Placement
 from edge.runtime.binding import Binder, Completion, Plan, Unbindable
 from edge.runtime.failures import describe
 from edge.runtime.filling import FilledModel
 from edge.runtime.lanes import Lane, Layout, end_of
 from edge.runtime.session import Session
-from edge.tensors import Tensor
 
 if TYPE_CHECKING:
-    from edge.runtime.handlers.pipeline import HandledModel
+    from edge.runtime.tasks.pipeline import HandledModel
 
 MOST_PLANS = 512
 

@@ -10,9 +10,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from edge.core.tensors import Datatype, Shape, Signature, TensorSpec, numpy_dtype
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.session import Session
-from edge.tensors import Datatype, Shape, Signature, TensorSpec, numpy_dtype
 
 #: Sizes to try for dynamic axes: tokens and features, then small and usual images, then audio.
 _LENGTHS = (16, 64, 224, 4096, 1)

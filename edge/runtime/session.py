@@ -7,15 +7,15 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from edge.errors import LoadError
-from edge.repository.spec import ModelSpec
+from edge.core.errors import LoadError
+from edge.core.spec import ModelSpec
+from edge.core.tensors import Shape, Signature, numpy_dtype
+from edge.runtime.arrays import reshape, reshapes
 from edge.runtime.building import LOG_FATAL
-from edge.runtime.declared import reshape, reshapes
 from edge.runtime.failures import classify, classify_on_cpu
 from edge.runtime.limits import Limits
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.providers import CPU, CUDA, TENSORRT
-from edge.tensors import Shape, Signature, numpy_dtype
 
 _ONNX_BFLOAT16 = 16
 _SHRINKAGE = "memory.enable_memory_arena_shrinkage"

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
+from edge.core.spec import ModelSpec
+from edge.repository.config.op_libraries import is_library
 from edge.repository.folders import entries, is_graph, is_version
-from edge.repository.op_libraries import is_library
-from edge.repository.spec import ModelSpec
 from edge.runtime import contents
 
 #: Of the files in a handler's folders, the smallest are copied first, up to these. The rest are linked.

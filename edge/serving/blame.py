@@ -5,10 +5,10 @@ import hashlib
 from msgspec import Struct
 
 from edge._native.batcher import Job
-from edge.errors import EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable
-from edge.inference import InferRequest
+from edge.core.errors import EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable
+from edge.core.inference import InferRequest
 from edge.ipc.messages import Failed
-from edge.workers.policy import Death
+from edge.processes.policy import Death
 
 # Enough that a request is not condemned for being near two unrelated kills. All but the first try are alone.
 CRASHES_TO_CONVICT = 3

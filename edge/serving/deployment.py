@@ -7,22 +7,22 @@ from time import monotonic
 
 from msgspec import Struct, structs
 
-from edge import padding
 from edge._native.batcher import Batcher, Budget, Job
 from edge._native.counters import Counters
 from edge._native.rows import complete
-from edge.errors import EdgeError, LoadError, ModelCrashed, Rejected, Unavailable
-from edge.inference import Batching, ModelFacts
+from edge.core import padding
+from edge.core.errors import EdgeError, LoadError, ModelCrashed, Rejected, Unavailable
+from edge.core.inference import Batching, ModelFacts
+from edge.core.spec import ModelSpec, Padding
+from edge.core.tensors import Tensor
+from edge.host.logs import log
 from edge.ipc.messages import DEFAULT_MAX_OUTPUT_BYTES, Done, Failed, RowFailure
-from edge.logs import log
-from edge.repository.spec import ModelSpec, Padding
+from edge.processes.policy import Death
 from edge.serving.blame import Culprits, Verdict, after_death, after_failure
 from edge.serving.outcomes import Outcomes
-from edge.tensors import Tensor
+from edge.serving.pool import Machine, Pool
+from edge.serving.worker import Worker, is_suspect
 from edge.wire.validate import check_request
-from edge.workers.policy import Death
-from edge.workers.pool import Machine, Pool
-from edge.workers.worker import Worker, is_suspect
 
 # Padding is done on the loop, a piece at a time, and it only saves runs. A request past these gains nothing from it.
 _MAX_PADDED_PIECES = 4096

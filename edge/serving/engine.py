@@ -9,7 +9,7 @@ from msgspec import structs
 
 from edge._native.batcher import Budget, Job
 from edge._native.counters import Counters
-from edge.errors import (
+from edge.core.errors import (
     Cancelled,
     EdgeError,
     InternalError,
@@ -19,12 +19,12 @@ from edge.errors import (
     VersionNotFound,
     quoted,
 )
-from edge.inference import InferRequest, ModelFacts
-from edge.repository.spec import ModelSpec
+from edge.core.inference import InferRequest, ModelFacts
+from edge.core.spec import ModelSpec
 from edge.serving.deployment import Deployment, Surroundings
 from edge.serving.outcomes import Outcomes
+from edge.serving.pool import Machine
 from edge.serving.scaling import Scaler
-from edge.workers.pool import Machine
 
 _Reply = TypeVar("_Reply")
 _REVIEW_EVERY_S = 0.25

@@ -2,10 +2,10 @@
 
 from time import monotonic
 
-from edge.errors import EdgeError
+from edge.core.errors import EdgeError
+from edge.processes.health import can_infer, is_active, why_cannot_infer
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
-from edge.workers.health import can_infer, is_active, why_cannot_infer
 
 _SHUTTING_DOWN = "the server is shutting down"
 

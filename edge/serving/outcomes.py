@@ -7,9 +7,9 @@ from time import monotonic
 from edge._native.batcher import Job
 from edge._native.counters import Counters, count_successes
 from edge._native.rows import call_back
-from edge.errors import AccessDenied, Cancelled, EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable, quoted
-from edge.inference import Observer
-from edge.logs import FloodGuard, log
+from edge.core.errors import AccessDenied, Cancelled, EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable, quoted
+from edge.core.inference import Observer
+from edge.host.logs import FloodGuard, log
 
 _REASONS: dict[type[EdgeError], str] = {
     Unavailable: "REJECTED",

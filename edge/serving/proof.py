@@ -4,8 +4,8 @@ import asyncio
 import base64
 import re
 
-from edge.errors import HANDLER_MISTAKE, EdgeError, LoadError
-from edge.inference import HTTP_PREDICTIONS, InferRequest
+from edge.core.errors import HANDLER_MISTAKE, EdgeError, LoadError
+from edge.core.inference import HTTP_PREDICTIONS, InferRequest
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
 from edge.wire.torchserve_body import decode_body

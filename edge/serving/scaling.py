@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from edge.errors import Unavailable
-from edge.logs import log
-from edge.repository.spec import ModelSettings
+from edge.core.errors import Unavailable
+from edge.core.spec import ModelSettings
+from edge.host.logs import log
+from edge.processes.policy import MAX_RESTART_DELAY_S
 from edge.serving.deployment import Deployment
-from edge.workers.policy import MAX_RESTART_DELAY_S
 
 #: A queue that never empties for this long, with every worker loaded and busy, earns another worker.
 STANDING_QUEUE_S = 1.0

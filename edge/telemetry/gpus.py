@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from edge.logs import log
+from edge.host.logs import log
 from edge.telemetry.exposition import Family, Page, labels
 
 _LIBRARY = "libnvidia-ml.so.1"

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from edge import __version__
+from edge.core.settings import Settings
 from edge.serving.engine import Engine
 from edge.serving.health import why_not_ready
-from edge.settings import Settings
 from edge.telemetry.exposition import Family, Page, labels
 from edge.telemetry.gpus import Gpus
 from edge.telemetry.host import Host

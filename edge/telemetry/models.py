@@ -4,12 +4,12 @@ from collections import Counter
 from typing import get_args
 
 from edge._native.counters import LATENCY_BOUNDS_S
+from edge.processes.policy import Cause
+from edge.processes.states import BUSY, NAMES, READY
 from edge.serving.deployment import Deployment
 from edge.serving.health import why_version_not_ready
 from edge.telemetry.exposition import Family, Page, labels
 from edge.telemetry.statistics import memory_bytes
-from edge.workers.policy import Cause
-from edge.workers.states import BUSY, NAMES, READY
 
 _SUCCESS = Family("nv_inference_request_success", "counter", "Requests answered")
 _FAILURE = Family("nv_inference_request_failure", "counter", "Requests that failed")

@@ -9,15 +9,15 @@ from msgspec import Meta, Struct
 
 from edge import __version__
 from edge._native.counters import LATENCY_BOUNDS_S, Counters
+from edge.core.settings import Settings
+from edge.core.tensors import Datatype
+from edge.processes.health import can_infer, why_cannot_infer
+from edge.processes.states import NAMES
 from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
 from edge.serving.health import why_not_ready, why_version_not_ready
 from edge.serving.proof import why_unproved
-from edge.settings import Settings
-from edge.tensors import Datatype
-from edge.workers.health import can_infer, why_cannot_infer
-from edge.workers.states import NAMES
-from edge.workers.worker import Worker
+from edge.serving.worker import Worker
 
 ModelState = Literal["ready", "on_demand", "loading", "recovering", "failed"]
 

@@ -7,8 +7,8 @@ from time import monotonic
 
 from msgspec import Struct
 
-from edge.errors import Cancelled
-from edge.inference import Outcome
+from edge.core.errors import Cancelled
+from edge.core.inference import Outcome
 from edge.serving.engine import Engine
 from edge.telemetry.exposition import Family, Page, labels
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from edge.tensors import Tensor
+from edge.core.tensors import Tensor
 from edge.wire.framing import binary_entry, join_body, json_entry, read_envelope, read_tensors, split_body
 from edge.wire.schemas import InferenceRequest, InferenceResponse, RequestOutput, RequestParameters
 

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable
 
-from edge.errors import BadRequest, TooLarge, UnsupportedEncoding, quoted
+from edge.core.errors import BadRequest, TooLarge, UnsupportedEncoding, quoted
 
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"x-gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _FASTEST_LEVEL = 1

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Raw
 
 from edge._native.tensor_json import check_binary, count_elements, parse, scan, write
-from edge.errors import BadRequest, TooLarge, quoted
-from edge.tensors import ITEM_BYTES, Datatype, Shape, Tensor
+from edge.core.errors import BadRequest, TooLarge, quoted
+from edge.core.tensors import ITEM_BYTES, Datatype, Shape, Tensor
 from edge.wire.parameters import refuse_shared_memory
 from edge.wire.schemas import InferenceTensor, RequestOutput, TensorParameters
 

@@ -8,9 +8,9 @@ from typing import cast
 
 import msgspec
 
-from edge.errors import BadRequest, quoted
-from edge.inference import InferRequest
-from edge.tensors import ITEM_BYTES, Shape, Signature, Tensor, TensorSpec, pack_strings
+from edge.core.errors import BadRequest, quoted
+from edge.core.inference import InferRequest
+from edge.core.tensors import ITEM_BYTES, Shape, Signature, Tensor, TensorSpec, pack_strings
 from edge.wire.framing import (
     HEADER_LENGTH,
     Bytes,

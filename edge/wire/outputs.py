@@ -2,9 +2,9 @@
 
 import math
 
-from edge.errors import BadRequest, quoted
-from edge.inference import InferRequest
-from edge.tensors import Signature, Tensor, TensorSpec, pack_strings, to_array
+from edge.core.errors import BadRequest, quoted
+from edge.core.inference import InferRequest
+from edge.core.tensors import Signature, Tensor, TensorSpec, pack_strings, to_array
 from edge.wire.validate import output_position
 
 MAX_CLASSIFICATION_ELEMENTS = 1_000_000

@@ -1,7 +1,7 @@
 """What a request's parameters mean, over HTTP and gRPC alike."""
 
-from edge.errors import Unsupported
-from edge.inference import InferRequest, RequestedOutput
+from edge.core.errors import Unsupported
+from edge.core.inference import InferRequest, RequestedOutput
 from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
 
 

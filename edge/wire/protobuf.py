@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from edge._native.tensor_json import count_elements
-from edge.errors import BadRequest, quoted
-from edge.inference import InferRequest
-from edge.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings, unpack_strings
-from edge.triton_messages import service_pb2
+from edge.core.errors import BadRequest, quoted
+from edge.core.inference import InferRequest
+from edge.core.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings, unpack_strings
 from edge.wire.framing import DATATYPE_NAMES, binary_tensor
 from edge.wire.outputs import select_outputs
 from edge.wire.parameters import apply_parameters, refuse_shared_memory, requested_output
 from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
+from edge.wire.triton_messages import service_pb2
 
 Parameters = TypeVar("Parameters", bound=msgspec.Struct)
 

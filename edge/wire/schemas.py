@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from edge.tensors import Datatype
+from edge.core.tensors import Datatype
 
 # Tensor values never become Python objects. In a decoded Struct this field holds the span that `tensor_json.scan` left
 # in their place, and in one that is about to be encoded it holds their JSON as `msgspec.Raw`.

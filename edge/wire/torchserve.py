@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from edge._native import bare_json
-from edge.errors import BadRequest, ModelCrashed, quoted
-from edge.tensors import Shape, Signature, Tensor, TensorSpec, pack_strings, unpack_strings
+from edge.core.errors import BadRequest, ModelCrashed, quoted
+from edge.core.tensors import Shape, Signature, Tensor, TensorSpec, pack_strings, unpack_strings
 from edge.wire.torchserve_labels import distinct_labels
 
 JSON = b"application/json"

@@ -5,9 +5,9 @@ from urllib.parse import unquote_to_bytes
 
 import multipart  # type: ignore[import-untyped]
 
-from edge.errors import BadRequest, quoted
+from edge.core.errors import BadRequest, quoted
+from edge.core.tensors import Signature, Tensor, pack_strings
 from edge.handler import Field
-from edge.tensors import Signature, Tensor, pack_strings
 from edge.wire.torchserve import Form, check_json, decode_json, wrap_file
 from edge.wire.torchserve_form import FORM_INPUT, encode_form
 

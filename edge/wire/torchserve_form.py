@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from edge.errors import BadRequest
+from edge.core.errors import BadRequest
 from edge.handler import Field, Form
 
 FORM_INPUT = "form"

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from edge._native.tensor_json import check_text, conforms
-from edge.errors import BadRequest, quoted
-from edge.inference import InferRequest, RequestedOutput
-from edge.tensors import Shape, Signature, Tensor, TensorSpec
+from edge.core.errors import BadRequest, quoted
+from edge.core.inference import InferRequest, RequestedOutput
+from edge.core.tensors import Shape, Signature, Tensor, TensorSpec
 
 
 def check_request(request: InferRequest, signature: Signature) -> list[Tensor]:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from edge.tensors import Tensor
+from edge.core.tensors import Tensor
 from edge.wire.framing import read_envelope, read_tensors
 from edge.wire.schemas import InferenceRequest, InferenceTensor
 

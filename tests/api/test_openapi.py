@@ -8,7 +8,7 @@ import pytest
 from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
-from edge.repository.layout import examples_path
+from edge.repository.sources.layout import examples_path
 from tests.support.server import Server
 
 IRIS = json.loads(Path(examples_path(), "iris", "request.json").read_text())

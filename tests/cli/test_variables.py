@@ -3,7 +3,7 @@
 import pytest
 
 from edge.cli.variables import check_variables
-from edge.errors import StartupError
+from edge.core.errors import StartupError
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from edge.cli.flags import flags
-from edge.repository.layout import examples_path
-from edge.settings import Settings
+from edge.core.settings import Settings
+from edge.repository.sources.layout import examples_path
 from tests.support.server import Server
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

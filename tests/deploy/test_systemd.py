@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from edge.cli.flags import flags
-from edge.settings import Settings
+from edge.core.settings import Settings
 from tests.support.puppets import Puppet
 from tests.support.server import Server
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from edge._native.batcher import Batcher, Budget, Job
 from edge._native.rows import complete, gather, scatter
-from edge.errors import Cancelled
-from edge.inference import InferRequest
+from edge.core.errors import Cancelled
+from edge.core.inference import InferRequest
+from edge.core.tensors import Tensor, TensorSpec, from_array, to_array
 from edge.ipc.slot import Slot
-from edge.tensors import Tensor, TensorSpec, from_array, to_array
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 ROOMY = (10**6, 10**12)

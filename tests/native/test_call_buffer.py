@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from edge._native.batcher import Job
 from edge._native.call_buffer import CallBuffer
-from edge.errors import Unavailable
-from edge.inference import InferRequest
+from edge.core.errors import Unavailable
+from edge.core.inference import InferRequest
+from edge.core.tensors import Tensor
 from edge.payloads.uri import read_uris
-from edge.tensors import Tensor
 from edge.wire.client import encode_request
 from edge.wire.oip import decode_request
 

@@ -13,8 +13,8 @@ from edge._native.http_text import reply_head, server_timing
 from edge.api.http.reader import Reader
 from edge.api.http.stencils import cut_reply, cut_request
 from edge.api.oip.exchange import HEADER_LENGTH, content_lines
-from edge.inference import Batching, InferRequest, ModelFacts, RequestedOutput
-from edge.tensors import Signature, TensorSpec, from_array
+from edge.core.inference import Batching, InferRequest, ModelFacts, RequestedOutput
+from edge.core.tensors import Signature, TensorSpec, from_array
 from edge.wire.oip import decode_request, encode_response
 from tests.support import raw_http
 

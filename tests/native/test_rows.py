@@ -3,9 +3,9 @@ import pytest
 
 from edge._native.batcher import Batcher, Budget, Job
 from edge._native.rows import gather, scatter
-from edge.inference import InferRequest
+from edge.core.inference import InferRequest
+from edge.core.tensors import Tensor, TensorSpec
 from edge.ipc.slot import Slot
-from edge.tensors import Tensor, TensorSpec
 
 
 @pytest.mark.parametrize("size_bytes", [8 << 20, (8 << 20) + 77])

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edge._native.tensor_json import check_binary, check_text, count_elements, parse, scan, write
-from edge.tensors import ITEM_BYTES, numpy_dtype, pack_strings
+from edge.core.tensors import ITEM_BYTES, numpy_dtype, pack_strings
 
 INTEGERS = [name for name in ITEM_BYTES if "INT" in name]
 FLOATS = ["FP16", "BF16", "FP32", "FP64"]

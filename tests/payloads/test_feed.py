@@ -9,7 +9,7 @@ import psutil
 import pytest
 import tritonclient.grpc as grpcclient
 
-from edge.inference import GRPC_INFER, GRPC_STREAM_INFER
+from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER
 from tests.payloads.watching import captured, metric, wait_for_metric, whole_lines
 from tests.support import graphs
 from tests.support.server import Server

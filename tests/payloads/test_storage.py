@@ -12,13 +12,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edge.core.tensors import ITEM_BYTES, Tensor, pack_strings, to_array
 from edge.payloads.messages import Call, Tally
 from edge.payloads.records import NewerFormat, from_line, to_line
 from edge.payloads.segments import FolderInUse, Segments
 from edge.payloads.sinks import FileSink
 from edge.payloads.spool import Spool, is_left_unsent
 from edge.payloads.uri import read_uris
-from edge.tensors import ITEM_BYTES, Tensor, pack_strings, to_array
 from tests.payloads.watching import FIXTURES, captured
 
 

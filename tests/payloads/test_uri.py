@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from edge.errors import StartupError
-from edge.inference import GRPC_INFER
+from edge.core.errors import StartupError
+from edge.core.inference import GRPC_INFER
 from edge.payloads.uri import read_uris
 from tests.support.server import EDGE, FREE_PORTS
 

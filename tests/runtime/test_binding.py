@@ -5,12 +5,12 @@ import onnx.parser
 import pytest
 from msgspec.structs import replace
 
-from edge.inference import GraphTraits
+from edge.core.inference import GraphTraits
+from edge.core.spec import DeclaredTensor
 from edge.ipc.messages import Failed
-from edge.repository.spec import DeclaredTensor
-from edge.runtime.graph import read_graph
+from edge.runtime.load.graph import read_graph
+from edge.runtime.load.traits import read_traits
 from edge.runtime.runner import MOST_PLANS
-from edge.runtime.traits import read_traits
 from tests.support import graphs
 from tests.support.graphs import build, node, value
 from tests.support.worker import Worker, start_message

@@ -6,9 +6,9 @@ import os
 import numpy as np
 import pytest
 
-from edge.inference import Batching, ModelFacts
+from edge.core.inference import Batching, ModelFacts
+from edge.core.tensors import numpy_dtype
 from edge.ipc.messages import Failed, Loaded, LoadFailed
-from edge.tensors import numpy_dtype
 from tests.support import graphs
 from tests.support.worker import Worker, start_message
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from edge.errors import LoadError
-from edge.runtime.graph import read_graph
-from edge.runtime.handlers.activations import choose_activation
+from edge.core.errors import LoadError
+from edge.runtime.load.graph import read_graph
 from edge.runtime.model_file import read_model_file
+from edge.runtime.tasks.activations import choose_activation
 from tests.support import graphs
 from tests.support.model_folders import write
 from tests.support.ort_files import as_ort

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from edge.errors import LoadError
-from edge.repository.spec import PaddedInput, PaddedOutput, Padding
+from edge.core.errors import LoadError
+from edge.core.spec import PaddedInput, PaddedOutput, Padding
 from tests.support import graphs
 from tests.support.graphs import build, node, value
 from tests.support.worker import load_file, load_here, skip_row_analysis, write_warmup

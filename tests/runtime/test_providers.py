@@ -10,13 +10,13 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
+from edge.core.spec import ModelSettings, PaddedInput, Padding, TensorRT
 from edge.ipc.messages import LoadFailed
-from edge.repository.spec import ModelSettings, PaddedInput, Padding, TensorRT
 from edge.runtime.building import Build, create
 from edge.runtime.cuda.tensorrt import derive_profile, engine_folder, engine_key, locate_calibration_table
-from edge.runtime.graph import read_graph
 from edge.runtime.limits import Limits
+from edge.runtime.load.graph import read_graph
 from edge.runtime.provider_options import PROFILE_OPTIONS, check_options, read_profiles
 from edge.runtime.providers import CPU, CUDA, TENSORRT, backends_to_try, choose_providers
 from tests.support import graphs

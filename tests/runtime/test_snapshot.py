@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
 from tests.support import graphs
 from tests.support.worker import load_file, load_here, write_warmup
 

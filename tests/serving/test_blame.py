@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edge._native.batcher import Job
-from edge.errors import ModelCrashed, RunTimeout
-from edge.inference import InferRequest
+from edge.core.errors import ModelCrashed, RunTimeout
+from edge.core.inference import InferRequest
+from edge.core.tensors import Tensor
 from edge.ipc.messages import Failed
+from edge.processes.policy import Death
 from edge.serving.blame import Culprits, after_death, after_failure
-from edge.tensors import Tensor
-from edge.workers.policy import Death
 
 CRASH, HANG, FROZEN = (Death(cause, "ended") for cause in ("crash", "hang", "frozen"))
 

@@ -12,8 +12,8 @@ import pytest
 from onnx import helper
 from onnxruntime_extensions import get_library_path
 
-from edge.errors import LoadError
-from edge.repository.layout import ModelSource, read_model
+from edge.core.errors import LoadError
+from edge.repository.sources.layout import ModelSource, read_model
 from tests.support import graphs
 from tests.support.control import EXPLICIT, control
 from tests.support.model_folders import GRAPH, read, write

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from edge.repository.spec import ModelSettings
+from edge.core.spec import ModelSettings
 from edge.serving.scaling import STANDING_QUEUE_S, Load, wanted_workers
 from tests.support import graphs
 from tests.support.control import children, describe, pids, scale_of

@@ -4,12 +4,12 @@ import json
 
 import onnxruntime
 
-from edge.errors import BadRequest, ModelCrashed
-from edge.inference import Batching
-from edge.repository.spec import ModelSettings, ModelSpec
-from edge.runtime import handlers
+from edge.core.errors import BadRequest, ModelCrashed
+from edge.core.inference import Batching
+from edge.core.spec import ModelSettings, ModelSpec
+from edge.core.tensors import Signature, Tensor, TensorSpec, pack_strings, unpack_strings
+from edge.runtime import tasks as handlers
 from edge.runtime.failures import classify
-from edge.tensors import Signature, Tensor, TensorSpec, pack_strings, unpack_strings
 from tests.support import graphs
 
 _DATATYPES = {number: name for name, number in graphs.ELEMENT_TYPES.items()}

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from edge.repository.layout import discover, examples_path, read_model
+from edge.repository.sources.layout import discover, examples_path, read_model
 
 GRAPH = Path(examples_path(), "half_plus_two", "model.onnx").read_bytes()
 

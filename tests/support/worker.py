@@ -9,12 +9,12 @@ import sys
 from msgspec.structs import replace
 
 from edge._native.state_table import ROW_BYTES, Row
+from edge.core.spec import ModelSettings, ModelSpec
+from edge.core.tensors import Tensor, from_array, to_array
+from edge.host.program import CHILD_ARGUMENT
 from edge.ipc.messages import Done, Run, Start, decode_report, encode
 from edge.ipc.parent import FRAME_LENGTH
 from edge.ipc.slot import ALIGNMENT_BYTES, Slot, create_memory
-from edge.program import CHILD_ARGUMENT
-from edge.repository.spec import ModelSettings, ModelSpec
-from edge.tensors import Tensor, from_array, to_array
 from tests.support import graphs
 
 
@@ -40,7 +40,7 @@ def load_here(model, folder, **options):
 
 def load_file(path, **options):
     from edge.runtime.lanes import Lane
-    from edge.runtime.loading import load
+    from edge.runtime.load.loading import load
 
     start = start_message(path, **options)
     return load(start, [Lane(Slot(), Slot(), start.max_output_bytes) for _ in range(2)])
@@ -48,7 +48,7 @@ def load_file(path, **options):
 
 def skip_row_analysis(monkeypatch):
     """Models that load in this process count as proved, which leaves the checks that stand behind the proof."""
-    from edge.runtime import row_analysis
+    from edge.runtime.load import row_analysis
 
     analyse = row_analysis.analyse_rows
     monkeypatch.setattr(row_analysis, "analyse_rows", lambda *arguments: replace(analyse(*arguments), row_mixing=""))

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from edge.repository.layout import examples_path
+from edge.repository.sources.layout import examples_path
 from tests.support.scrape import metric, samples
 from tests.support.server import Server
 

@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from edge.errors import BadRequest, TooLarge, UnsupportedEncoding
+from edge.core.errors import BadRequest, TooLarge, UnsupportedEncoding
 from edge.wire.compression import choose_encoding, compress, inflate
 
 TEXT = b"0123456789" * 100

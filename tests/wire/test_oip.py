@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tritonclient.http as triton
 
-from edge.errors import BadRequest, TooLarge, Unsupported
-from edge.inference import InferRequest, RequestedOutput
-from edge.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype, pack_strings
+from edge.core.errors import BadRequest, TooLarge, Unsupported
+from edge.core.inference import InferRequest, RequestedOutput
+from edge.core.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype, pack_strings
 from edge.wire.client import decode_response, encode_request
 from edge.wire.oip import decode_raw_request, decode_request, encode_response
 from edge.wire.warmup import load_warmup

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from edge.errors import BadRequest
-from edge.tensors import TensorSpec, from_array, numpy_dtype, to_array
+from edge.core.errors import BadRequest
+from edge.core.tensors import TensorSpec, from_array, numpy_dtype, to_array
 from edge.wire.outputs import classify
 
 

@@ -5,9 +5,9 @@ import pytest
 from tritonclient.grpc import InferResult
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-from edge.errors import BadRequest, Unsupported
-from edge.inference import InferRequest, RequestedOutput
-from edge.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype
+from edge.core.errors import BadRequest, Unsupported
+from edge.core.inference import InferRequest, RequestedOutput
+from edge.core.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype
 from edge.wire.protobuf import decode_request, encode_response, request_message, response_message
 
 

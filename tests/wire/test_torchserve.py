@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from edge.errors import BadRequest
-from edge.tensors import Signature, TensorSpec, from_array, numpy_dtype, to_array
+from edge.core.errors import BadRequest
+from edge.core.tensors import Signature, TensorSpec, from_array, numpy_dtype, to_array
 from edge.wire.torchserve import Form, check_json, decode_json, encode_json
 
 

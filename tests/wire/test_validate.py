@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from edge.errors import BadRequest
-from edge.inference import InferRequest, RequestedOutput
-from edge.tensors import Signature, Tensor, TensorSpec, pack_strings
+from edge.core.errors import BadRequest
+from edge.core.inference import InferRequest, RequestedOutput
+from edge.core.tensors import Signature, Tensor, TensorSpec, pack_strings
 from edge.wire.validate import check_request
 
 A = Tensor("a", "INT8", (2, 3), bytes(6))

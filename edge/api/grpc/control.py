@@ -10,12 +10,12 @@ from edge.api.grpc.rpc import check_version
 from edge.api.grpc.unary import Answer, Check, Handler, unary_handler
 from edge.api.oip.extensions import UNSUPPORTED
 from edge.api.oip.metadata import model_metadata, server_metadata
-from edge.errors import BadRequest, Unsupported, quoted
-from edge.inference import ModelFacts
-from edge.repository.spec import ModelSpec
+from edge.core.errors import BadRequest, Unsupported, quoted
+from edge.core.inference import ModelFacts
+from edge.core.spec import ModelSpec
 from edge.serving.health import why_model_not_ready, why_not_ready
 from edge.telemetry.statistics import statistics
-from edge.triton_messages import service_pb2
+from edge.wire.triton_messages import service_pb2
 
 SERVICE = "inference.GRPCInferenceService"
 
@@ -131,6 +131,6 @@ def _refuse_repository_name(request: Any) -> None:
 
 def _config_response(spec: ModelSpec, facts: ModelFacts) -> Any:
     # The config reader is slow to import, which is why this runs on a thread.
-    from edge.repository.triton_view import model_config
+    from edge.repository.config.triton_view import model_config
 
     return service_pb2.ModelConfigResponse(config=model_config(spec, facts))

@@ -8,15 +8,15 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from edge._native.batcher import Job
-from edge.api.codec_threads import LARGE_BYTES, is_slow_to_encode, output_bytes
 from edge.api.context import Context
 from edge.api.grpc.gathering import Gathering
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import check_version, presentable
-from edge.errors import BadRequest, Cancelled, EdgeError
-from edge.inference import Headers, InferRequest
-from edge.triton_messages import service_pb2
+from edge.core.errors import BadRequest, Cancelled, EdgeError
+from edge.core.inference import Headers, InferRequest
+from edge.front.codec_threads import LARGE_BYTES, is_slow_to_encode, output_bytes
 from edge.wire.protobuf import decode_request, encode_response
+from edge.wire.triton_messages import service_pb2
 
 
 class Exchange:

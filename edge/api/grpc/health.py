@@ -10,7 +10,7 @@ from edge.api.grpc.control import SERVICE
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import Rpc, abort
 from edge.api.grpc.unary import read_message, unary_handler
-from edge.errors import EdgeError, NotFound, Unavailable, quoted
+from edge.core.errors import EdgeError, NotFound, Unavailable, quoted
 from edge.serving.health import why_not_ready
 
 HEALTH_SERVICE = "grpc.health.v1.Health"

@@ -13,9 +13,9 @@ from edge.api.grpc.exchange import Exchange
 from edge.api.grpc.gathering import Gathering
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import Rpc, abort, error_text, headers_of, log_access
-from edge.errors import BadRequest, Cancelled, EdgeError, RequestTimeout
-from edge.inference import GRPC_INFER, GRPC_STREAM_INFER, Headers
-from edge.triton_messages import service_pb2
+from edge.core.errors import BadRequest, Cancelled, EdgeError, RequestTimeout
+from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, Headers
+from edge.wire.triton_messages import service_pb2
 
 # A stream is read no further while this many of its requests, or this many bytes, are unanswered.
 _WINDOW_REQUESTS = 256

@@ -5,8 +5,8 @@ from time import monotonic
 from typing import Any
 
 from edge.api.grpc.rpc import Rpc
-from edge.errors import EdgeError, RequestTimeout, Unavailable
-from edge.settings import Settings
+from edge.core.errors import EdgeError, RequestTimeout, Unavailable
+from edge.core.settings import Settings
 from edge.telemetry.host import resident_bytes
 
 _SWEEP_EVERY_S = 0.05

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 import grpc
 
-from edge.errors import BadRequest, EdgeError, InternalError, quoted
-from edge.inference import Headers
-from edge.logs import log
+from edge.core.errors import BadRequest, EdgeError, InternalError, quoted
+from edge.core.inference import Headers
+from edge.host.logs import log
 from edge.serving.engine import Engine
 
 #: A `grpc.aio.ServicerContext`.

@@ -19,8 +19,8 @@ from edge.api.grpc.control import SERVICE, control_methods
 from edge.api.grpc.health import HEALTH_SERVICE, Health
 from edge.api.grpc.inference import Inference
 from edge.api.grpc.limits import Limits
-from edge.errors import StartupError
-from edge.settings import Settings
+from edge.core.errors import StartupError
+from edge.core.settings import Settings
 
 # A caller that does not acknowledge the goodbye would otherwise hold up the exit.
 _LINGER_S = 0.25

@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from edge.api.context import Context
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import Rpc, abort, headers_of, log_access, presentable
-from edge.errors import BadRequest, Cancelled, EdgeError, TooLarge
-from edge.inference import Headers
+from edge.core.errors import BadRequest, Cancelled, EdgeError, TooLarge
+from edge.core.inference import Headers
 
 Handler = Callable[[object, Rpc], Awaitable[bytes]]
 Answer = Callable[[Any], Awaitable[Any]]

@@ -6,8 +6,8 @@ from typing import Any
 
 from edge.api.http.call import Call
 from edge.api.replies import Respond, error_reply
-from edge.errors import InternalError
-from edge.logs import log
+from edge.core.errors import InternalError
+from edge.host.logs import log
 
 _BREAKS_A_HEADER = re.compile(rb"[\r\n\0]")
 

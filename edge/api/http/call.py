@@ -1,7 +1,7 @@
 """One HTTP request, read whole."""
 
 from edge.api.paths import Target
-from edge.errors import EdgeError
+from edge.core.errors import EdgeError
 
 
 class Call:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, cast
 
 from edge._native.batcher import Job
 from edge._native.http_text import reply_head
-from edge.api.codec_threads import LARGE_BYTES
 from edge.api.http.asgi import run_app
 from edge.api.http.call import Call
 from edge.api.http.express import Express
@@ -20,9 +19,10 @@ from edge.api.http.reader import MIN_BYTES_PER_S, Reader
 from edge.api.oip.exchange import Exchange
 from edge.api.paths import Area, Target
 from edge.api.replies import error_reply
-from edge.errors import EdgeError, NotFound, Unavailable, quoted
-from edge.inference import HTTP_INFER, InferRequest
-from edge.logs import log
+from edge.core.errors import EdgeError, NotFound, Unavailable, quoted
+from edge.core.inference import HTTP_INFER, InferRequest
+from edge.front.codec_threads import LARGE_BYTES
+from edge.host.logs import log
 
 if TYPE_CHECKING:
     from edge.api.http.server import HttpServer

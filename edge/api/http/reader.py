@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 import httptools
 
 from edge._native.http_text import add_header
-from edge.api.codec_threads import LARGE_BYTES
 from edge.api.http.call import Call
 from edge.api.http.direct_body import DirectBody
 from edge.api.paths import UNREADABLE, read_target
-from edge.errors import (
+from edge.core.errors import (
     BadRequest,
     EdgeError,
     HeadersTooLarge,
@@ -23,7 +22,8 @@ from edge.errors import (
     Unsupported,
     quoted,
 )
-from edge.inference import MADE_UP_ID
+from edge.core.inference import MADE_UP_ID
+from edge.front.codec_threads import LARGE_BYTES
 
 if TYPE_CHECKING:
     from edge.api.http.connection import Connection

@@ -11,12 +11,12 @@ from time import monotonic
 from typing import Any
 
 from edge._native.http_text import RequestIds
-from edge.api.access import is_loopback
-from edge.api.codec_threads import LARGE_BYTES
 from edge.api.context import Context
 from edge.api.http.call import Call
 from edge.api.http.connection import Connection
 from edge.api.paths import Area
+from edge.front.access import is_loopback
+from edge.front.codec_threads import LARGE_BYTES
 
 _SWEEP_EVERY_S = 0.5
 #: Connections over `--max-connections` get one answer, so that health checks still do. Past this many, none.

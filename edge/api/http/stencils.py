@@ -13,9 +13,9 @@ from edge._native.express import ReplyStencil, RequestStencil
 from edge.api.http.call import Call
 from edge.api.oip.exchange import HEADER_LENGTH, content_lines
 from edge.api.replies import COMPRESS_FROM_BYTES
-from edge.errors import EdgeError
-from edge.inference import MADE_UP_ID
-from edge.tensors import ITEM_BYTES, Tensor
+from edge.core.errors import EdgeError
+from edge.core.inference import MADE_UP_ID
+from edge.core.tensors import ITEM_BYTES, Tensor
 from edge.wire.framing import split_body
 from edge.wire.oip import decode_request, encode_response, locate_tensors
 

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from edge._native.batcher import Job
-from edge.api.codec_threads import LARGE_BYTES, is_slow_to_encode
 from edge.api.context import Context
 from edge.api.replies import JSON_TYPE, Reply, Respond, answer_reply, error_reply
-from edge.errors import Cancelled, EdgeError, InternalError
-from edge.inference import Headers, InferRequest
-from edge.logs import log
-from edge.tensors import Signature
+from edge.core.errors import Cancelled, EdgeError, InternalError
+from edge.core.inference import Headers, InferRequest
+from edge.core.tensors import Signature
+from edge.front.codec_threads import LARGE_BYTES, is_slow_to_encode
+from edge.host.logs import log
 from edge.wire.compression import inflate
 from edge.wire.oip import decode_raw_request, decode_request, encode_response
 

@@ -8,9 +8,9 @@ from litestar.params import FromPath
 
 from edge.api.context import Context
 from edge.api.oip.inference import MODEL_PATHS
-from edge.errors import Unsupported
-from edge.inference import ModelFacts
-from edge.repository.spec import ModelSpec
+from edge.core.errors import Unsupported
+from edge.core.inference import ModelFacts
+from edge.core.spec import ModelSpec
 from edge.telemetry.statistics import Statistics, statistics
 
 #: What to tell a caller of each extension that Edge lacks.
@@ -65,6 +65,6 @@ def _refusal(extension: str) -> HTTPRouteHandler:
 
 def _config_json(spec: ModelSpec, facts: ModelFacts) -> dict[str, Any]:
     # protobuf is slow to import, which is why this runs on a thread.
-    from edge.repository.triton_view import model_config_json
+    from edge.repository.config.triton_view import model_config_json
 
     return model_config_json(spec, facts)

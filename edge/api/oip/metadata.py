@@ -7,8 +7,8 @@ from litestar.params import FromPath
 from edge import __version__
 from edge.api.context import Context
 from edge.api.oip.inference import MODEL_PATHS
+from edge.core.tensors import TensorSpec
 from edge.serving.engine import Engine
-from edge.tensors import TensorSpec
 from edge.wire.schemas import ModelMetadata, ServerMetadata, TensorMetadata, TensorMetadataParameters
 
 EXTENSIONS = [

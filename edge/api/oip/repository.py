@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from edge.api.context import Context
 from edge.api.responses import HttpRequest, headers_of
-from edge.errors import BadRequest, TooLarge, Unsupported, quoted
-from edge.serving.index import IndexEntry
+from edge.catalog.index import IndexEntry
+from edge.core.errors import BadRequest, TooLarge, Unsupported, quoted
 from edge.wire.compression import inflate
 from edge.wire.framing import read_envelope
 

@@ -18,8 +18,8 @@ from edge.api.torchserve.management_forms import (
     describe,
     read_parameters,
 )
-from edge.errors import BadRequest, EdgeError, LoadError, ModelNotFound, quoted
-from edge.serving.catalog import ChangesOff
+from edge.catalog.catalog import ChangesOff
+from edge.core.errors import BadRequest, EdgeError, LoadError, ModelNotFound, quoted
 
 _MODEL_PATHS = ["/models/{model:str}", "/models/{model:str}/{version:str}"]
 _PAGE_LIMIT = 100

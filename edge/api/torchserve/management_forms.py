@@ -8,12 +8,12 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from edge.errors import BadRequest, ModelNotFound, TooLarge, quoted
-from edge.repository.spec import ModelSettings
-from edge.serving.registry import Entry
+from edge.catalog.registry import Entry
+from edge.core.errors import BadRequest, ModelNotFound, TooLarge, quoted
+from edge.core.spec import ModelSettings
+from edge.processes.states import BUSY, READY
+from edge.serving.worker import Worker
 from edge.wire.framing import read_envelope
-from edge.workers.states import BUSY, READY
-from edge.workers.worker import Worker
 
 _T = TypeVar("_T", bound=Struct)
 MAX_BODY_BYTES = 64 * 1024

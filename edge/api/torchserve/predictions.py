@@ -9,13 +9,13 @@ from litestar.handlers import HTTPRouteHandler
 from litestar.params import FromPath
 
 from edge._native.batcher import Job
-from edge.api.codec_threads import LARGE_BYTES, is_slow_to_encode
 from edge.api.context import Context
 from edge.api.replies import Reply, answer_reply
 from edge.api.responses import HttpRequest, headers_of, response_from
-from edge.errors import Cancelled, EdgeError, InternalError, ModelNotFound, VersionNotFound, quoted
-from edge.inference import HTTP_PREDICTIONS, Headers, InferRequest
-from edge.tensors import Signature, Tensor
+from edge.core.errors import Cancelled, EdgeError, InternalError, ModelNotFound, VersionNotFound, quoted
+from edge.core.inference import HTTP_PREDICTIONS, Headers, InferRequest
+from edge.core.tensors import Signature, Tensor
+from edge.front.codec_threads import LARGE_BYTES, is_slow_to_encode
 from edge.wire.compression import inflate
 from edge.wire.torchserve import JSON, Form, encode_json, encode_results
 from edge.wire.torchserve_body import decode_body

@@ -10,13 +10,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from edge.core.tensors import Shape
 from edge.ipc.messages import Placement
 from edge.runtime.binding import Addresses, Binder, Plan, SlotBinder
 from edge.runtime.cuda.driver import Driver, Event
 from edge.runtime.lanes import Lane, address_of, end_of
 from edge.runtime.model import Arrays
 from edge.runtime.session import Session
-from edge.tensors import Shape
 
 #: What CUDA's own allocations have. Some kernels are faster for it.
 DEVICE_ALIGNMENT_BYTES = 256

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxruntime
 from msgspec import Struct
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
 from edge.runtime.providers import CUDA, TENSORRT, Backend
 
 DRIVER = "libcuda.so.1"

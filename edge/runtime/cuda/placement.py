@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
 from edge.runtime.providers import CPU, TENSORRT
 
 #: ONNX Runtime moves these to the CPU on purpose, where they only work out a shape.

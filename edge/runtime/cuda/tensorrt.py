@@ -10,14 +10,14 @@ from pathlib import Path
 from msgspec import json
 from msgspec.structs import replace
 
-from edge.errors import quoted
-from edge.repository.spec import ModelSettings, ModelSpec, OptionValue
+from edge.core.errors import quoted
+from edge.core.spec import ModelSettings, ModelSpec, OptionValue
+from edge.core.tensors import Signature
 from edge.runtime.contents import content_hash
 from edge.runtime.probe import DEFAULT_BATCH_SIZE, MOST_ROWS
 from edge.runtime.provider_options import PROFILE_OPTIONS
 from edge.runtime.providers import choose_providers
 from edge.runtime.snapshot import CALIBRATION_TABLE
-from edge.tensors import Signature
 
 
 def derive_profile(spec: ModelSpec, signature: Signature) -> dict[str, OptionValue]:

@@ -262,9 +262,9 @@ def test_with_a_certificate_the_port_speaks_only_tls(root, tmp_path):
 def test_the_transport_does_not_import_numpy_and_shares_its_classes_with_tritonclient():
     code = """
 import sys
-import edge.api.grpc.server, edge.repository.triton_view
+import edge.api.grpc.server, edge.repository.config.triton_view
 assert "numpy" not in sys.modules
-from edge.triton_messages import service_pb2 as ours
+from edge.wire.triton_messages import service_pb2 as ours
 from tritonclient.grpc import InferenceServerClient, service_pb2 as theirs
 assert ours.ModelInferRequest is theirs.ModelInferRequest
 """

@@ -4,7 +4,7 @@ import pytest
 from msgspec import Struct
 
 from edge.api.torchserve.management_forms import read_parameters
-from edge.errors import BadRequest
+from edge.core.errors import BadRequest
 
 
 class Scale(Struct):

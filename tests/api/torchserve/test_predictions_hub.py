@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 from msgspec import json
 
-from edge.repository.layout import resolve
+from edge.repository.sources.layout import resolve
 from tests.support.control import control
 from tests.support.server import Server
 

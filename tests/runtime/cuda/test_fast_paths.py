@@ -4,9 +4,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from edge.core.spec import PaddedInput, PaddedOutput, Padding
 from edge.ipc.messages import Failed
-from edge.repository.spec import PaddedInput, PaddedOutput, Padding
-from edge.runtime.path_checks import MOST_LOCKED_BYTES
+from edge.runtime.load.path_checks import MOST_LOCKED_BYTES
 from tests.support import graphs
 from tests.support.cuda_rig import Rig, needs_rig
 from tests.support.graphs import build, node, value

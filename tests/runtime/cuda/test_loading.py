@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
+from edge.core.spec import TensorRT
 from edge.ipc.messages import LoadFailed
-from edge.repository.spec import TensorRT
 from tests.support import graphs
 from tests.support.cuda_rig import Rig, needs_rig
 from tests.support.graphs import build, node, value

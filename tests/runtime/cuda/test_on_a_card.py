@@ -6,9 +6,9 @@ import time
 import numpy as np
 import pytest
 
-from edge.errors import LoadError
+from edge.core.errors import LoadError
+from edge.core.spec import TensorRT
 from edge.ipc.messages import Failed, Loaded, LoadFailed
-from edge.repository.spec import TensorRT
 from edge.runtime.comparison import GPU_TOLERANCES, difference
 from edge.runtime.cuda.libraries import open_gpu
 from tests.support import graphs

@@ -1,0 +1,1 @@
+"""Private: which models should be served, and the changes that bring the engine into line."""

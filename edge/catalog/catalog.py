@@ -1,0 +1,134 @@
+"""Which of the models on disk are served: at start, and as calls and files change that."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from edge.catalog.holdings import Holding
+from edge.catalog.index import IndexEntry, index_of
+from edge.catalog.ledger import Ledger
+from edge.catalog.registry import Registry
+from edge.catalog.watcher import Watcher
+from edge.core.errors import BadRequest, LoadError, ModelNotFound, StartupError, Unavailable, quoted
+from edge.core.settings import Settings
+from edge.host.logs import log
+from edge.repository.sources.layout import ModelSource
+from edge.serving.engine import Engine
+
+
+class ChangesOff(Unavailable):
+    """The control mode allows no call to change a model. The status is Triton's."""
+
+
+class Catalog:
+    """`sources` are what the PATHs in `settings.model_repository` held at start.
+
+    Changes to one model take turns, and each runs to its end even if its caller is cancelled.
+    """
+
+    def __init__(self, settings: Settings, engine: Engine, sources: Sequence[ModelSource]) -> None:
+        self._settings = settings
+        self._sources = sources
+        self._ledger = Ledger(settings, engine, sources)
+        self.registry = Registry(settings, self._ledger, self.check_mode)
+        self._watching: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        """Routes every model that is served from the start, without waiting for any to load. Raises StartupError."""
+        ledger, settings = self._ledger, self._settings
+        ledger.state, problem = ledger.folder.restore()
+        if problem:
+            log.error("%s", problem)
+        registered = {each.name for each in ledger.state.registered}
+        listed = self._chosen_at_start(registered)
+        for name in sorted(listed.keys() | registered):
+            choices = ledger.state.choices(name)
+            holding = Holding(name=name, listed=None if choices.withdrawn else listed.get(name), at_start=True)
+            holding = ledger.reader.read(holding, choices)
+            if not holding.versions:
+                log.warning("%s is not served, because it was unregistered; register or load it to undo that", name)
+                continue
+            if choices.default_version and choices.default_version not in holding.versions and not holding.problem:
+                log.warning("%s no longer has its default version, %s", name, choices.default_version)
+            ledger.start(holding)
+        if self._sources and not ledger.holdings and not settings.load_model:
+            log.info("no model is loaded yet; --load-model '*' loads all of them at start")
+        poll_s = settings.repository_poll_secs if settings.model_control_mode == "poll" else None
+        self._watching = asyncio.create_task(Watcher(ledger, poll_s).run())
+
+    def close(self) -> None:
+        """Shutdown has begun: nothing more is polled or loaded."""
+        self._ledger.closed = True
+        if self._watching:
+            self._watching.cancel()
+
+    def check_mode(self) -> None:
+        mode = self._settings.model_control_mode
+        if mode != "explicit":
+            raise ChangesOff(
+                "explicit model load / unload is not allowed "
+                + ("if polling is enabled" if mode == "poll" else "in control mode none")
+                + "; start Edge with --model-control-mode explicit"
+            )
+
+    async def index(self, ready_only: bool) -> list[IndexEntry]:
+        entries = index_of(self._ledger, await self._ledger.listed())
+        return [entry for entry in entries if entry.state == "READY" or not ready_only]
+
+    async def load(self, name: str, config_json: str | None = None) -> None:
+        """Serves what the model's files hold now. Raises EdgeError, and then nothing has changed."""
+        self.check_mode()
+        await self._ledger.change(lambda: self._load(name, config_json))
+
+    async def unload(self, name: str) -> None:
+        """Returns once its workers have answered what they hold and exited. Raises EdgeError."""
+        self.check_mode()
+        await self._ledger.change(lambda: self._unload(name))
+
+    def _chosen_at_start(self, registered: set[str]) -> dict[str, ModelSource]:
+        by_name: dict[str, ModelSource] = {}
+        for source in self._sources:
+            if source.name in by_name:
+                raise StartupError(f"two paths hold a model named '{source.name}'")
+            by_name[source.name] = source
+        wanted = set(self._settings.load_model)
+        for name in sorted(wanted - by_name.keys() - registered - {"*"}):
+            found = ", ".join(sorted(by_name)[:20]) or "none"
+            raise StartupError(f"--load-model {name}: there is no such model (found: {found})")
+        if self._settings.model_control_mode != "explicit" or "*" in wanted:
+            return by_name
+        return {name: source for name, source in by_name.items() if name in wanted}
+
+    async def _load(self, name: str, config_json: str | None) -> None:
+        ledger = self._ledger
+        async with ledger.turn(name):
+            listed, old = (await ledger.listed()).get(name), ledger.holdings.get(name)
+            choices = structs.replace(ledger.state.choices(name), withdrawn=False, unregistered_versions=frozenset())
+            if listed is None and not choices.registered:
+                raise ModelNotFound(f"failed to load {quoted(name)}, failed to poll from model repository")
+            at_start = bool(old and old.at_start and not old.unloaded)
+            holding = Holding(name=name, listed=listed, config_json=config_json, at_start=at_start)
+            holding = await asyncio.to_thread(ledger.reader.read, holding, choices)
+            try:
+                if holding.problem:
+                    raise LoadError(holding.problem)
+                await ledger.apply(holding, choices, retry_failed=True)
+                # Those that are unchanged were kept, and may still be on their first load.
+                for deployment in ledger.engine.versions(name).values():
+                    if deployment.facts is None:
+                        await ledger.engine.describe(name, deployment.spec.version)
+            except LoadError as error:
+                ledger.report_failure(name, str(error))
+                kind = BadRequest if holding.problem and config_json is not None else LoadError
+                raise kind(f"failed to load '{name}': {error}") from None
+            ledger.failures.pop(name, None)
+            log.info("%s is loaded", name)
+
+    async def _unload(self, name: str) -> None:
+        ledger = self._ledger
+        async with ledger.turn(name):
+            ledger.failures.pop(name, None)
+            if (holding := ledger.holdings.get(name)) and not holding.unloaded:
+                await ledger.apply(structs.replace(holding, unloaded=True), ledger.state.choices(name))
+                log.info("%s is unloaded", name)

@@ -1,0 +1,123 @@
+"""One model as its files last described it, and what that and the operator's choices mean should be served."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from edge.catalog.saved_state import Choices, Registered
+from edge.catalog.state_folder import StateFolder
+from edge.core.errors import BadRequest, LoadError
+from edge.core.spec import ModelSpec
+from edge.host.logs import log
+from edge.repository.config.settings import with_overrides
+from edge.repository.names import version_order
+from edge.repository.sources.archive import archive_stem
+from edge.repository.sources.layout import ModelSource, names_version, read_model, stamp
+
+
+class Version(Struct, frozen=True):
+    #: The folder, file or archive that it comes from.
+    source: ModelSource
+    #: As the files have it, before any override. None if they cannot be read, and `problem` says why.
+    spec: ModelSpec | None
+    problem: str = ""
+
+
+class Holding(Struct, frozen=True, kw_only=True):
+    name: str
+    #: The repository's model of this name, if that is served; registered sources may add versions to it.
+    listed: ModelSource | None = None
+    #: The config that a load call gave.
+    config_json: str | None = None
+    #: Where not even the versions can be read, the one key is empty.
+    versions: dict[str, Version] = {}
+    #: Of all its sources, from just before they were read.
+    stamp: str = ""
+    at_start: bool = False
+    #: Remembered for the index, and for as long as it is registered.
+    unloaded: bool = False
+
+    @property
+    def problem(self) -> str:
+        return "; ".join(dict.fromkeys(each.problem for each in self.versions.values() if each.problem))
+
+
+class Plan(Struct, frozen=True):
+    specs: list[ModelSpec]
+    default: str
+
+
+def stamp_of(listed: ModelSource | None, registered: Sequence[Registered]) -> str:
+    """It blocks."""
+    return " ".join(stamp(source) for source, _ in _sources(listed, registered))
+
+
+class Reader:
+    """Its calls block."""
+
+    def __init__(self, folder: StateFolder, limit_bytes: int) -> None:
+        self._folder = folder
+        self._limit_bytes = limit_bytes
+
+    def read_source(self, source: ModelSource, config_json: str | None = None) -> dict[str, Version]:
+        """Raises LoadError."""
+        if any(archive_stem(Path(path)) is not None for path in source.paths):
+            self._folder.use_archives()
+        specs = read_model(
+            source, unpack_dir=self._folder.unpack_dir, config_json=config_json, limit_bytes=self._limit_bytes
+        )
+        return {spec.version: Version(source, spec) for spec in specs}
+
+    def read(self, holding: Holding, choices: Choices) -> Holding:
+        """The holding with its versions read anew. A source that cannot be read spoils only its own."""
+        new_stamp = stamp_of(holding.listed, choices.registered)
+        versions: dict[str, Version] = {}
+        for source, expected in _sources(holding.listed, choices.registered):
+            try:
+                versions = self.read_source(source, holding.config_json) | versions
+            except LoadError as error:
+                versions = dict.fromkeys(expected or ("",), Version(source, None, str(error))) | versions
+        kept = {name: version for name, version in versions.items() if name not in choices.unregistered_versions}
+        return structs.replace(holding, versions=kept, stamp=new_stamp)
+
+
+def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> list[tuple[ModelSource, tuple[str, ...]]]:
+    """Each with the versions that it is known to have had. Of two that hold one version, the earlier wins."""
+    sources = [(_source_of(each), each.versions) for each in registered]
+    taken = {each.path for each in registered}
+    if listed and (rest := [path for path in listed.paths if path not in taken]):
+        origin = listed.origin if rest[0] == listed.path else Path(rest[0]).name
+        sources.append((ModelSource(listed.name, rest[0], origin, tuple(rest[1:])), ()))
+    return sources
+
+
+def _source_of(registered: Registered) -> ModelSource:
+    place = Path(registered.path)
+    is_version = registered.versions == (place.name,) and names_version(place, registered.origin)
+    return ModelSource(registered.name, registered.path, registered.origin, is_version=is_version)
+
+
+def default_version(holding: Holding, choices: Choices) -> str:
+    if choices.default_version and choices.default_version in holding.versions:
+        return choices.default_version
+    return max(holding.versions, key=version_order, default="")
+
+
+def plan(holding: Holding, choices: Choices) -> Plan:
+    default = default_version(holding, choices)
+    # Another version must not stand in for the default unasked.
+    if holding.unloaded or not holding.versions or holding.versions[default].spec is None:
+        return Plan([], "")
+    specs = [version.spec for version in holding.versions.values() if version.spec]
+    return Plan([adjusted(spec, choices) for spec in sorted(specs, key=lambda s: version_order(s.version))], default)
+
+
+def adjusted(spec: ModelSpec, choices: Choices) -> ModelSpec:
+    """With its overrides, unless its config has since changed so that they contradict it."""
+    if changes := choices.overrides.get(spec.version):
+        try:
+            return with_overrides(spec, changes)
+        except BadRequest as error:
+            log.warning("%s/%s: its saved settings are ignored: %s", spec.name, spec.version, error)
+    return spec

@@ -1,0 +1,98 @@
+"""The state folder, which several servers may share: who may save in it, and which archives in it are still needed."""
+
+import fcntl
+import os
+import shutil
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from edge.catalog.saved_state import SavedState, StateFile, cannot_save
+from edge.core.errors import EdgeError, StartupError
+
+# Two locks, as bytes of one file. POSIX locks end with their process, are not inherited by workers, and go from shared
+# to exclusive without being let go in between.
+_SAVING_BYTE = 0
+_ARCHIVES_BYTE = 1
+
+
+class _Taken(Exception):
+    """Another process holds the lock."""
+
+
+class StateFolder:
+    """Every call blocks. With `saves` off, the saved state is neither read nor written."""
+
+    def __init__(self, directory: str, *, saves: bool) -> None:
+        self._directory = Path(os.path.abspath(directory))
+        self._file = StateFile(directory) if saves else None
+        self.unpack_dir = str(self._directory / "archives")
+        # Kept apart, so that a server that does not read the saved state never removes what that names.
+        self.download_dir = str(self._directory / ("downloads" if saves else "unsaved-downloads"))
+        self._state_is_whole = True
+        self._lock_descriptor: int | None = None
+        self._opening = threading.Lock()
+
+    def restore(self) -> tuple[SavedState, str | None]:
+        """As `StateFile.load`. Raises StartupError if another server saves here."""
+        if self._file is None:
+            return SavedState(), None
+        try:
+            self._lock(_SAVING_BYTE, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except _Taken:
+            raise StartupError(
+                f"another Edge keeps its state in {self._directory}; "
+                "give this one its own --state-dir, or --no-config-snapshots"
+            ) from None
+        except OSError:
+            pass  # A read-only folder can still be restored from, and `save` reports it.
+        state, problem = self._file.load()
+        self._state_is_whole = problem is None
+        return state, problem
+
+    def save(self, state: SavedState) -> None:
+        """Raises EdgeError."""
+        if self._file is None:
+            return
+        try:
+            self._lock(_SAVING_BYTE, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except _Taken:
+            raise EdgeError("the change cannot be saved: another Edge keeps its state in this --state-dir") from None
+        except OSError as error:
+            raise cannot_save(error) from None
+        self._file.save(state)
+
+    def use_archives(self) -> None:
+        """From now on no other server prunes here. It precedes unpacking and downloading, which report a bad folder."""
+        with suppress(OSError):
+            self._lock(_ARCHIVES_BYTE, fcntl.LOCK_SH)
+
+    def prune(self, needed_paths: Iterable[str]) -> None:
+        """Removes each unpacked archive and download that holds none of these. Nothing may be added meanwhile."""
+        folders = [self.unpack_dir]
+        # A state file that could not be read may name any download, and may yet be mended.
+        if self._state_is_whole and not (self._file and self._file.has_damaged_copy()):
+            folders.append(self.download_dir)
+        needed = {parent for path in needed_paths for parent in Path(path).parents}
+        unneeded = [entry for folder in folders for entry in Path(folder).glob("*") if entry not in needed]
+        if not unneeded:
+            return
+        with suppress(OSError, _Taken):
+            self._lock(_ARCHIVES_BYTE, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                for entry in unneeded:
+                    # An unpacked archive is trusted by its name, so it loses that before it loses any file.
+                    shutil.rmtree(entry.rename(entry.with_name(f".removing-{os.urandom(8).hex()}")), ignore_errors=True)
+            finally:
+                self.use_archives()
+
+    def _lock(self, byte: int, mode: int) -> None:
+        with self._opening:
+            if self._lock_descriptor is None:
+                self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._lock_descriptor = os.open(self._directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(self._lock_descriptor, mode, 1, byte)
+        except (BlockingIOError, PermissionError):
+            raise _Taken from None

@@ -1,0 +1,199 @@
+"""What to serve and how: the one description that every layout and config format is read into."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from edge.core.tensors import Datatype, Shape
+
+OptionValue = str | bool | int | float
+
+
+class PaddedInput(Struct, frozen=True, forbid_unknown_fields=True):
+    axis: Annotated[int, Meta(ge=1)] = 1
+    value: int | float = 0
+
+
+class PaddedOutput(Struct, frozen=True, forbid_unknown_fields=True):
+    axis: Annotated[int, Meta(ge=1)] = 1
+
+
+class Padding(Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
+    """Lets requests of different lengths share a batch."""
+
+    buckets: tuple[Annotated[int, Meta(ge=1)], ...]
+    inputs: dict[str, PaddedInput]
+    outputs: dict[str, PaddedOutput] = {}
+    #: Most elements of one input in a batch, padding included; 0 for no limit.
+    max_elements: Annotated[int, Meta(ge=0)] = 0
+
+
+class TensorRT(Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
+    precision: Literal["fp32", "fp16", "bf16", "int8"] = "fp32"
+    #: `trt_*` provider options.
+    options: dict[str, OptionValue] = {}
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rename="camel"):
+    """The keys of `model-config.yaml`. The configuration page is generated from the descriptions."""
+
+    min_workers: Annotated[int, Meta(ge=0, le=256, description="Processes kept running; 0 loads on demand.")] = 1
+    max_workers: Annotated[
+        Annotated[int, Meta(ge=1, le=256)] | None,
+        Meta(description="Most processes under a standing queue. Default: `minWorkers`, and at least 1."),
+    ] = None
+    idle_timeout_s: Annotated[
+        float, Meta(gt=0, description="Seconds without work before a worker above `minWorkers` stops.")
+    ] = field(default=300, name="idleTimeout")
+    batch_size: Annotated[
+        Annotated[int, Meta(ge=0, le=65536)] | None,
+        Meta(description="Most rows in one run; 0 turns batching off. Default: 32 if rows are independent."),
+    ] = None
+    max_batch_delay_ms: Annotated[
+        float, Meta(ge=0, description="Milliseconds that a partial batch may wait, from its oldest request.")
+    ] = field(default=0, name="maxBatchDelay")
+    preferred_batch_sizes: Annotated[
+        tuple[Annotated[int, Meta(ge=1)], ...], Meta(description="Row counts that run without waiting out the delay.")
+    ] = ()
+    job_queue_size: Annotated[int, Meta(ge=1, description="Most waiting requests.")] = 1024
+    client_timeout_ms: Annotated[
+        float, Meta(ge=0, description="Longest wait in the queue, in milliseconds; 0 for no limit.")
+    ] = field(default=60000, name="clientTimeoutInMills")
+    response_timeout_s: Annotated[float, Meta(gt=0, description="Seconds that one run may take.")] = field(
+        default=120, name="responseTimeout"
+    )
+    startup_timeout_s: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="Seconds that loading may take. Default: 120, or 1800 with TensorRT."),
+    ] = field(default=None, name="startupTimeout")
+    max_retry_timeout_s: Annotated[
+        float, Meta(ge=0, description="Seconds for which a recovering worker still counts for `/ping`.")
+    ] = field(default=300, name="maxRetryTimeoutInSec")
+    device_type: Annotated[
+        Literal["auto", "cpu", "gpu"], Meta(description="`auto` falls back to the CPU and says so; `gpu` never does.")
+    ] = "auto"
+    device_ids: Annotated[
+        tuple[Annotated[int, Meta(ge=0)], ...] | Literal["all"],
+        Meta(description="GPUs, dealt to workers in turn: a list, or `all`. Default: GPU 0."),
+    ] = ()
+    gpu_memory_limit_mb: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Cap on each worker's CUDA arena, in MiB.")
+    ] = field(default=None, name="gpuMemoryLimitMB")
+    cuda_options: Annotated[dict[str, OptionValue], Meta(description="CUDA provider options.")] = {}
+    precision: Annotated[
+        Literal["fp32", "fp16"], Meta(description="`fp16` converts the graph at load, on CUDA. It changes answers.")
+    ] = "fp32"
+    overlap_copies: Annotated[bool, Meta(description="On CUDA, copy one batch while another is computed.")] = False
+    cuda_graphs: Annotated[bool, Meta(description="On CUDA, replay a captured graph for each batch size.")] = False
+    tensorrt: Annotated[TensorRT | None, Meta(description="Run on TensorRT: `precision` and `options`.")] = None
+    cpu_accelerator: Annotated[
+        Literal["openvino"] | None, Meta(description="On the CPU, run with `openvino`, from the extra of that name.")
+    ] = None
+    intra_op_threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="Threads per worker. Default: the usable cores, shared out among all workers."),
+    ] = None
+    custom_ops: Annotated[
+        tuple[str, ...],
+        Meta(description="Operator libraries: `.so` files beside the model, or `extensions`, from that extra."),
+    ] = ()
+    handler: Annotated[
+        str | None, Meta(description="`image_classifier`, `text_embedder` or a `.py` file beside the model.")
+    ] = None
+    handler_options: Annotated[dict[str, Any], Meta(description="Free-form values for the handler.")] = {}
+    padding: Annotated[Padding | None, Meta(description="Pad inputs to length buckets so that they batch.")] = None
+    pad_batch_to: Annotated[
+        tuple[Annotated[int, Meta(ge=1)], ...], Meta(description="Fill each batch up to the next of these row counts.")
+    ] = ()
+
+    @property
+    def worker_limit(self) -> int:
+        return self.max_workers or max(self.min_workers, 1)
+
+    @property
+    def load_timeout_s(self) -> float:
+        return self.startup_timeout_s or (1800 if self.tensorrt else 120)
+
+
+class DeclaredTensor(Struct, frozen=True):
+    """An input or output that `config.pbtxt` declares. Both shapes are whole: they include the batch axis."""
+
+    name: str
+    datatype: Datatype
+    #: As clients see it.
+    shape: Shape
+    #: As the graph takes or gives it, where that differs.
+    reshape: Shape | None = None
+    optional: bool = False
+    labels: tuple[str, ...] | None = None
+
+
+class WarmupInput(Struct, frozen=True):
+    name: str
+    datatype: Datatype
+    #: As clients see it, with the batch axis.
+    shape: Shape
+    #: "zeros", "random", or the path of a file with the raw data of one row (all of it, without a batch axis).
+    source: str
+
+
+class Warmup(Struct, frozen=True):
+    """A `model_warmup` entry of `config.pbtxt`. It must succeed."""
+
+    name: str
+    inputs: tuple[WarmupInput, ...]
+    count: int = 1
+
+
+class Checksum(Struct, frozen=True):
+    """A parameter of the `checksum` agent of `config.pbtxt`."""
+
+    #: As the config has it, such as `MD5:1/model.onnx`.
+    key: str
+    algorithm: str
+    #: Absolute. It names the original even where a worker loads a copy.
+    path: str
+    digest: str
+
+
+class SessionOptions(Struct, frozen=True):
+    graph_level: Literal["all", "extended", "basic", "disabled"] = "all"
+    inter_op_threads: int | None = None
+    parallel: bool = False
+    memory_arena: bool = True
+    memory_pattern: bool = True
+    session_entries: dict[str, str] = {}
+    run_entries: dict[str, str] = {}
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    """One version of one model. Two specs are equal exactly when serving one in place of the other changes nothing."""
+
+    name: str
+    version: str
+    #: The absolute path of the graph's file. Symbolic links are kept, so that external weights are found beside it.
+    path: str
+    #: What the user gave to name its folder, file or archive.
+    origin: str = ""
+    #: Where files that go with the model (`warmup.json`, `tokenizer.json`, a handler) are looked for, in order.
+    folders: tuple[str, ...] = ()
+    settings: ModelSettings = ModelSettings()
+    inputs: tuple[DeclaredTensor, ...] = ()
+    outputs: tuple[DeclaredTensor, ...] = ()
+    #: `max_batch_size` of `config.pbtxt`, where it is given. It decides how `/config` writes shapes.
+    declared_batch_size: int | None = None
+    #: Why `batchSize` is 0, where the user wrote something else that implies it.
+    unbatched_reason: str = ""
+    warmups: tuple[Warmup, ...] = ()
+    session: SessionOptions = SessionOptions()
+    #: The absolute paths of the files that `customOps` names.
+    op_libraries: tuple[str, ...] = ()
+    checksums: tuple[Checksum, ...] = ()
+    #: What the names of external weight files start from, if not the graph's folder. Only a worker sets it.
+    weights_folder: str = ""
+    #: The `ModelConfig` message that was read, serialised, so that `/config` can give back what clients rely on.
+    triton_config: bytes = b""
+    #: Changes whenever one of this version's files does (names, sizes and times, not contents).
+    stamp: str = ""
+    #: Settings that were understood and ignored, for the log.
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""Private: from sockets to the engine."""

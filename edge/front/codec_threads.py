@@ -1,0 +1,69 @@
+"""The threads that decode large bodies and encode large replies, so that the event loop stays quick."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from edge._native.batcher import Job
+from edge.core.errors import Unavailable, quoted
+from edge.host.logs import FloodGuard
+
+#: Bodies and replies above this are decoded, encoded and compressed off the event loop.
+LARGE_BYTES = 64 * 1024
+
+_NO_ROOM = "too many large replies wait to be written (--max-body-bytes)"
+_Result = TypeVar("_Result")
+
+
+def output_bytes(job: Job) -> int:
+    size_bytes = 0
+    for tensor in job.outputs:
+        size_bytes += len(tensor.data)
+    return size_bytes
+
+
+def is_slow_to_encode(job: Job) -> bool:
+    wanted = job.request.outputs
+    return output_bytes(job) > LARGE_BYTES or (bool(wanted) and any(output.classification for output in wanted))
+
+
+class CodecThreads:
+    """Nothing that waits on a disk or a network belongs here."""
+
+    def __init__(self, count: int, max_output_bytes: int) -> None:
+        self._threads = ThreadPoolExecutor(count, "codec", _give_way_to_the_loop)
+        self._max_output_bytes = max_output_bytes
+        self._output_bytes = 0
+        self._guard = FloodGuard()
+
+    def run(self, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
+        """For work whose memory is counted already, as a body's is by its transport."""
+        # A cancelled item stays in the pool's queue until a thread reaches it, and must not keep its data that long.
+        held = [work]
+        result = asyncio.wrap_future(self._threads.submit(lambda: held[0]()))
+        result.add_done_callback(lambda _: held.clear())
+        return result
+
+    def encode(self, job: Job, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
+        """Raises Unavailable, because a model can make outputs faster than they can be written. One always fits."""
+        size_bytes = output_bytes(job)
+        if size_bytes > LARGE_BYTES and self._output_bytes and self._output_bytes + size_bytes > self._max_output_bytes:
+            self._guard.log(logging.WARNING, "503 for %s, after its run: %s", quoted(job.request.model), _NO_ROOM)
+            raise Unavailable(_NO_ROOM)
+        self._output_bytes += size_bytes
+        encoded = self.run(work)
+        encoded.add_done_callback(lambda _: self._release(size_bytes))
+        return encoded
+
+    def _release(self, size_bytes: int) -> None:
+        self._output_bytes -= size_bytes
+
+
+def _give_way_to_the_loop() -> None:
+    # On Linux this is the thread's own.
+    with contextlib.suppress(OSError):
+        os.nice(5)

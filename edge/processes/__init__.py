@@ -1,0 +1,1 @@
+"""Private: supervised child processes. It knows no model."""

@@ -1,0 +1,1 @@
+"""Private: a model's configuration files."""

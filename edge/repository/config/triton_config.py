@@ -1,0 +1,266 @@
+"""Reads Triton's model configuration: which files and versions, and the tensors and warm-ups that it declares."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from google.protobuf import json_format, text_format
+from msgspec import Struct, structs
+
+from edge.core.errors import LoadError, quoted
+from edge.core.spec import Checksum, DeclaredTensor, ModelSpec, SessionOptions, Warmup, WarmupInput
+from edge.core.tensors import ITEM_BYTES, Datatype, Shape
+from edge.repository.config import triton_tuning
+from edge.repository.config.op_libraries import refuse_absolute
+from edge.repository.config.settings import Layer, nearest_key
+from edge.repository.config.triton_files import check_file_name, read_checksums, read_labels, verify
+from edge.repository.folders import TRITON_FILE
+from edge.repository.names import version_order
+from edge.repository.text_file import read_text
+from edge.wire.triton_messages import model_config_pb2
+
+PLATFORM = "onnxruntime_onnx"
+BACKEND = "onnxruntime"
+_UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named')
+
+
+class TritonConfig(Struct, frozen=True, kw_only=True):
+    message: Any
+    is_override: bool
+    layer: Layer
+    session: SessionOptions
+    inputs: tuple[DeclaredTensor, ...]
+    outputs: tuple[DeclaredTensor, ...]
+    warmups: tuple[Warmup, ...]
+    checksums: tuple[Checksum, ...]
+
+    @property
+    def file_name(self) -> str:
+        return str(self.message.default_model_filename)
+
+    def select_versions(self, present: Sequence[str]) -> list[str]:
+        ordered = sorted(present, key=version_order)
+        policy = self.message.version_policy
+        if policy.HasField("all"):
+            return ordered
+        if not policy.HasField("specific"):
+            return ordered[-policy.latest.num_versions :]
+        wanted = {str(version) for version in policy.specific.versions}
+        if not wanted or not wanted <= set(present):
+            raise LoadError(
+                f"{self.layer.label}: version_policy asks for the versions [{', '.join(sorted(wanted))}], "
+                f"but the model has [{', '.join(ordered)}]"
+            )
+        return [version for version in ordered if version in wanted]
+
+    def describe(self, spec: ModelSpec) -> ModelSpec:
+        """Adds all that is not a setting."""
+        message = self.message.SerializeToString(deterministic=True)
+        spec = structs.replace(spec, session=self.session, checksums=self.checksums, triton_config=message)
+        # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
+        if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
+            return spec
+        size = self.message.max_batch_size
+        return structs.replace(
+            spec,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            warmups=self.warmups,
+            declared_batch_size=size if size or (self.inputs and self.outputs) else None,
+        )
+
+
+def from_file(file: Path, name: str) -> TritonConfig:
+    return _read(_parse(file), file.name, name, file.parent, is_override=False)
+
+
+def _parse(file: Path) -> Any:
+    text = read_text(file, file.name)
+    try:
+        return text_format.Parse(text, model_config_pb2.ModelConfig())
+    except text_format.ParseError as error:
+        number = error.GetLine()
+        where = f", line {number}" if number else ""
+        raise LoadError(f"{file.name}{where}: {_explain(error, text)}") from None
+
+
+def _explain(error: text_format.ParseError, text: str) -> str:
+    """protobuf's message, unless that is about an unknown field, of which it gives only the first word."""
+    problem, line, column = str(error).split(" : ", 1)[-1], error.GetLine(), error.GetColumn()
+    unknown = _UNKNOWN_FIELD.search(problem)
+    if not (
+        unknown and line and column and (key := re.match(r"\w[\w \t.-]*", text.split("\n")[line - 1][column - 1 :]))
+    ):
+        return _one_line(problem)
+    fields = model_config_pb2.DESCRIPTOR.pool.FindMessageTypeByName(unknown[1]).fields_by_name
+    nearest = nearest_key(key[0], fields, cutoff=0.7)
+    return f"unknown field {quoted(key[0].rstrip())}; " + (
+        f"did you mean {nearest}?" if nearest else f"the fields here are {', '.join(fields)}"
+    )
+
+
+def from_json(text: str, name: str, root: Path) -> TritonConfig:
+    label = "the config override"
+    if not text.lstrip().startswith("{"):
+        raise LoadError(f"{label}: expected a JSON object, got {quoted(text)}")
+    try:
+        message = json_format.Parse(text, model_config_pb2.ModelConfig())
+    except json_format.ParseError as error:
+        raise LoadError(f"{label}: {_one_line(str(error))}") from None
+    # What `/config` shows can be sent back, with the paths that the operator wrote.
+    if outside := [path for path in _libraries(message) if os.path.isabs(path)]:
+        own = _libraries(_parse(root / TRITON_FILE)) if (root / TRITON_FILE).is_file() else []
+        refuse_absolute((path for path in outside if path not in own), label)
+    return _read(message, label, name, root, is_override=True)
+
+
+def _libraries(message: Any) -> list[str]:
+    return list(message.model_operations.op_library_filename)
+
+
+def _one_line(text: str) -> str:
+    line = text.partition("\n")[0]
+    return ascii(line[:300])[1:-1].replace("\\'", "'")
+
+
+def _read(message: Any, label: str, name: str, root: Path, *, is_override: bool) -> TritonConfig:
+    try:
+        for field in _unsupported(message):
+            raise LoadError(f"{field} is not supported, and the model would answer differently without it")
+        if message.max_batch_size < 0:
+            raise LoadError(f"max_batch_size: expected 0 or more, got {message.max_batch_size}")
+        check_file_name("default_model_filename", message.default_model_filename)
+        checksums = read_checksums(message, root)
+        for checksum in checksums:
+            verify(checksum, Path(checksum.path))
+        policy = message.version_policy
+        # Written out, so that `/config` shows it even for an empty file.
+        if policy.WhichOneof("policy_choice") in (None, "latest"):
+            policy.latest.num_versions = policy.latest.num_versions or 1
+        values, session, warnings = triton_tuning.read(message)
+        if libraries := _libraries(message):
+            values["customOps"] = libraries
+        if message.name and message.name != name:
+            warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
+        warmups = tuple(_warmups(message, root, warnings))
+        inputs, outputs = (_tensors(message, kind, root) for kind in ("input", "output"))
+        shown = tuple(f"{label}: {warning}" for warning in warnings)
+        return TritonConfig(
+            message=message,
+            is_override=is_override,
+            layer=Layer(label, values, shown, _why_unbatched(message)),
+            session=session,
+            inputs=inputs,
+            outputs=outputs,
+            warmups=warmups,
+            checksums=checksums,
+        )
+    except LoadError as error:
+        raise LoadError(f"{label}: {error}") from None
+
+
+def _why_unbatched(message: Any) -> str:
+    """For a config whose batch size comes out as 0."""
+    if size := message.max_batch_size:
+        return f"the Triton config has max_batch_size {size} but no dynamic_batching; add 'dynamic_batching {{}}' to it"
+    return "the Triton config has a max_batch_size of 0, or none"
+
+
+def _unsupported(message: Any) -> Iterator[str]:
+    for field in ("sequence_batching", "ensemble_scheduling"):
+        if message.HasField(field):
+            yield field
+    for field, expected in (("platform", PLATFORM), ("backend", BACKEND)):
+        if getattr(message, field) not in ("", expected):
+            raise LoadError(
+                f"{field} {quoted(getattr(message, field))} is not supported; Edge serves only ONNX ('{expected}')"
+            )
+    used = {
+        "batch_input": message.batch_input,
+        "batch_output": message.batch_output,
+        "cc_model_filenames": message.cc_model_filenames,
+        "model_transaction_policy.decoupled": message.model_transaction_policy.decoupled,
+    }
+    yield from (field for field, value in used.items() if value)
+    for tensor in (*message.input, *message.output):
+        for field in ("allow_ragged_batch", "is_shape_tensor", "is_non_linear_format_io"):
+            if getattr(tensor, field, False):
+                yield f"{field} (on {quoted(tensor.name)})"
+
+
+def _tensors(message: Any, kind: str, root: Path) -> tuple[DeclaredTensor, ...]:
+    batch_axis = (-1,) if message.max_batch_size else ()
+    tensors: dict[str, DeclaredTensor] = {}
+    for item in getattr(message, kind):
+        where = f"{kind} {quoted(item.name)}"
+        if not item.name or item.name in tensors:
+            raise LoadError(f"{where}: each {kind} needs a name of its own")
+        dims, reshape = _shape(where, item.dims, least=-1), None
+        if item.HasField("reshape"):
+            reshape = _shape(where, item.reshape.shape, least=-1)
+            # With the same number of -1 axes, the products are equal exactly when the fixed sizes agree.
+            if math.prod(dims) != math.prod(reshape) or dims.count(-1) != reshape.count(-1):
+                raise LoadError(f"{where}: dims {list(dims)} and reshape {list(reshape)} hold different sizes")
+        label_file = getattr(item, "label_filename", "")
+        tensors[item.name] = DeclaredTensor(
+            item.name,
+            _datatype(where, item.data_type),
+            batch_axis + dims,
+            reshape=None if reshape is None else batch_axis + reshape,
+            optional=getattr(item, "optional", False),
+            labels=read_labels(root, label_file, dims) if label_file else None,
+        )
+    return tuple(tensors.values())
+
+
+def _shape(where: str, dims: Sequence[int], *, least: int) -> Shape:
+    if any(size < least for size in dims):
+        raise LoadError(f"{where}: expected sizes of {least} or more, got {list(dims)}")
+    return tuple(dims)
+
+
+def _datatype(where: str, number: int) -> Datatype:
+    known = model_config_pb2.DataType.DESCRIPTOR.values_by_number.get(number)
+    name = known.name.removeprefix("TYPE_").replace("STRING", "BYTES") if known else ""
+    if name not in ITEM_BYTES:
+        raise LoadError(f"{where}: data_type is missing or unknown; expected one such as TYPE_FP32")
+    return cast(Datatype, name)
+
+
+def _warmups(message: Any, root: Path, warnings: list[str]) -> Iterator[Warmup]:
+    for entry in message.model_warmup:
+        where = f"model_warmup {quoted(entry.name)}"
+        if not entry.batch_size:
+            warnings.append(f"{where} is skipped, as in Triton, because it has no batch_size")
+        elif not message.max_batch_size and not message.input:
+            warnings.append(f"{where} is skipped; give max_batch_size or the inputs, so that its dims are clear")
+        elif entry.batch_size > max(message.max_batch_size, 1):
+            raise LoadError(f"{where}: batch_size {entry.batch_size} is over max_batch_size {message.max_batch_size}")
+        else:
+            batch_axis = (entry.batch_size,) if message.max_batch_size else ()
+            inputs = [
+                WarmupInput(
+                    name,
+                    _datatype(where, item.data_type),
+                    batch_axis + _shape(where, item.dims, least=0),
+                    _warmup_source(where, item, root),
+                )
+                for name, item in sorted(entry.inputs.items())
+            ]
+            yield Warmup(entry.name, tuple(inputs), max(entry.count, 1))
+
+
+def _warmup_source(where: str, item: Any, root: Path) -> str:
+    kind = item.WhichOneof("input_data_type")
+    if kind is None:
+        raise LoadError(f"{where}: each input needs zero_data, random_data or input_data_file")
+    if kind != "input_data_file":
+        return "zeros" if kind == "zero_data" else "random"
+    check_file_name(kind, item.input_data_file)
+    file = root / "warmup" / item.input_data_file
+    if not file.is_file():
+        raise LoadError(f"{where}: {quoted(file.relative_to(root))} is missing")
+    return str(file)

@@ -1,0 +1,1 @@
+"""Private: where models come from: folders, archives, URLs and the hub."""

@@ -1,0 +1,147 @@
+"""Puts one model's files and configs together into specifications."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from edge.core.errors import LoadError, quoted
+from edge.core.spec import ModelSpec
+from edge.repository import folders
+from edge.repository.config.op_libraries import EXTENSIONS, library_paths, refuse_absolute
+from edge.repository.config.settings import Layer, combine, unbatched_reason, yaml_layer
+from edge.repository.sources import archive, stamps
+
+if TYPE_CHECKING:
+    from edge.repository.config.triton_config import TritonConfig
+
+_ALMOST_CONFIG = re.compile(
+    r"(model[-_ .]?config( ?\(\d+\))?\.(ya?ml|json)|config( ?\(\d+\))?\.pb(txt|text))(\.(txt|ya?ml|pbtxt))?",
+    re.IGNORECASE,
+)
+_ALMOST_WARMUP = re.compile(r"warm[-_ .]?up( ?\(\d+\))?\.(jsonc?|ya?ml|txt)(\.(txt|json))?", re.IGNORECASE)
+_WARMUP_FILE = "warmup.json"
+# A handler does without these, and then answers differently.
+_HANDLER_FILES = (
+    "config.json", "preprocessor_config.json", "index_to_name.json", "tokenizer_config.json", "modules.json",
+    "sentence_bert_config.json",
+)  # fmt: skip
+
+
+def read_folder(name: str, root: Path, config_json: str | None, *, only: str = "") -> list[ModelSpec]:
+    """The versions that the model's policy selects, or else `only` that one."""
+    triton = _triton_config(name, root, config_json)
+    versions = folders.version_folders(root, triton_rules=(root / folders.TRITON_FILE).exists())
+    if only:
+        versions = {only: root / only}
+    specs = []
+    for version in triton.select_versions(list(versions)) if triton and not only else versions:
+        # Taken first, so that a file that changes while it is being read is read again.
+        stamp = stamps.stamp_of(stamps.version_files(root, versions[version]))
+        graph = folders.find_graph(versions[version], root, triton.file_name if triton else "")
+        places = list(dict.fromkeys([graph.parent, versions[version], root]))
+        spec = ModelSpec(name=name, version=version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
+        specs.append(_configure(spec, triton, _yaml_layers(places, root)))
+    return specs
+
+
+def read_graph(name: str, graph: Path, config_json: str | None, *, trusted: bool) -> ModelSpec:
+    places = stamps.sidecar_folders(graph)
+    stamp = stamps.stamp_of(file for file in stamps.companions(graph) if file.name not in folders.CONFIG_FILES)
+    folders.check_graph(graph, quoted(graph.name))
+    triton = _triton_config(name, places[-1], config_json) if trusted or config_json is not None else None
+    spec = ModelSpec(name=name, version="1", path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
+    if triton and not trusted and set(triton.layer.values.get("customOps", ())) - {EXTENSIONS}:
+        raise LoadError(f"{triton.layer.label}: a model from the hub may use no operator library but {EXTENSIONS}")
+    return _configure(spec, triton, _yaml_layers(places, places[-1]) if trusted else [])
+
+
+def read_archived(name: str, root: Path, config_json: str | None) -> ModelSpec:
+    stamp = stamps.stamp_of([root])
+    manifest = archive.read_manifest(root)
+    if manifest.serialized_file and not folders.is_graph(Path(manifest.serialized_file)):
+        raise LoadError(folders.export_advice(quoted(manifest.serialized_file)))
+    graph = folders.find_graph(root, root, manifest.serialized_file or "")
+    places = list(dict.fromkeys([graph.parent, root]))
+    layers = [_manifest_layer(manifest, root)]
+    if manifest.config_file:
+        layers.append(yaml_layer(root / manifest.config_file, quoted(manifest.config_file), archived=True))
+    else:
+        layers += _yaml_layers([root], root, archived=True)
+    spec = ModelSpec(
+        name=name, version=manifest.model_version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp
+    )
+    triton = _triton_config(name, root, config_json)
+    for layer in [*layers, triton.layer] if triton else layers:
+        if isinstance(names := layer.values.get("customOps"), list):
+            refuse_absolute(names, f"{layer.label}: an archive")
+    return _configure(spec, triton, layers)
+
+
+def _manifest_layer(manifest: archive.Manifest, root: Path) -> Layer:
+    # The archiver takes `file.py:function` and a module's bare name too.
+    handler = (manifest.handler or "").partition(":")[0]
+    if (root / f"{handler}.py").is_file():
+        handler += ".py"
+    warnings = []
+    if manifest.requirements_file:
+        warnings.append(f"{quoted(manifest.requirements_file)} is not installed; install what the handler needs")
+    values = {} if handler in ("", "base_handler") else {"handler": handler}
+    return Layer(folders.MANIFEST_FILE, values, tuple(warnings))
+
+
+def _yaml_layers(places: Sequence[Path], root: Path, *, archived: bool = False) -> list[Layer]:
+    """The model's settings and then the version's own, which win."""
+    layers = []
+    for place in reversed(places):
+        files = [entry for entry in folders.entries(place) if entry.name in folders.YAML_FILES]
+        if len(files) > 1:
+            raise LoadError(f"there are both {' and '.join(str(file.relative_to(root)) for file in files)}; keep one")
+        layers += [yaml_layer(file, str(file.relative_to(root)), archived=archived) for file in files]
+    return layers
+
+
+def _misnamed(places: Sequence[Path], root: Path) -> Iterator[str]:
+    """Warnings about files that were surely meant to be read, but whose names keep them from it."""
+    for entry in (entry for place in places for entry in folders.entries(place)):
+        unread = f"{quoted(entry.relative_to(root))} is not read"
+        plain_name = entry.name.lower().removesuffix(".txt").replace(".json.json", ".json")
+        is_config = entry.name in folders.YAML_FILES or entry == root / folders.TRITON_FILE
+        if entry.name == _WARMUP_FILE:
+            if not entry.is_file():
+                raise LoadError(f"{quoted(entry.relative_to(root))} is not a file, or is a broken link")
+        elif _ALMOST_WARMUP.fullmatch(entry.name):
+            yield f"{unread}, so any known answers in it go unchecked; name it {_WARMUP_FILE}"
+        elif plain_name in _HANDLER_FILES and plain_name != entry.name:
+            yield f"{unread}; name it {plain_name}"
+        elif _ALMOST_CONFIG.fullmatch(entry.name) and not is_config:
+            yield f"{unread}; settings belong in the model's {folders.YAML_FILES[0]} or {folders.TRITON_FILE}"
+
+
+def _triton_config(name: str, root: Path, config_json: str | None) -> TritonConfig | None:
+    file = root / folders.TRITON_FILE
+    if config_json is None and not file.exists() and not file.is_symlink():
+        return None
+    # protobuf and tritonclient are slow to import.
+    from edge.repository.config import triton_config
+
+    if config_json is not None:
+        return triton_config.from_json(config_json, name, root)
+    return triton_config.from_file(file, name)
+
+
+def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]) -> ModelSpec:
+    if triton:
+        layers = [*layers, triton.layer] if triton.is_override else [triton.layer, *layers]
+    settings = combine(layers, spec.folders)
+    places = [Path(folder) for folder in spec.folders]
+    warnings = (*(text for layer in layers for text in layer.warnings), *_misnamed(places, places[-1]))
+    spec = structs.replace(spec, settings=settings, warnings=warnings, unbatched_reason=unbatched_reason(layers))
+    if libraries := library_paths(settings.custom_ops, spec.folders):
+        # They may lie outside all that the stamp covers.
+        spec = structs.replace(spec, op_libraries=libraries, stamp=spec.stamp + stamps.stamp_of(map(Path, libraries)))
+    return triton.describe(spec) if triton else spec

@@ -1,0 +1,1 @@
+"""Private: from a model's files to a session that has been proved."""

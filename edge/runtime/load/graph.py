@@ -1,0 +1,109 @@
+"""Reads from a model file what a session cannot tell: exact shapes, weight files, and whether rows are independent."""
+
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from edge.core.errors import LoadError, quoted
+from edge.core.inference import GraphTraits
+from edge.core.tensors import Datatype, Signature, TensorSpec
+from edge.runtime.load.rewrites import rewrite
+from edge.runtime.load.traits import OVERRIDABLE_IR_VERSION, read_traits
+from edge.runtime.model_file import onnx_schema, read_model_file, weight_locations
+
+#: By `TensorProto.DataType`.
+_DATATYPES: dict[int, Datatype] = {
+    1: "FP32", 2: "UINT8", 3: "INT8", 4: "UINT16", 5: "INT16", 6: "INT32", 7: "INT64", 8: "BYTES", 9: "BOOL",
+    10: "FP16", 11: "FP64", 12: "UINT32", 13: "UINT64", 16: "BF16",
+}  # fmt: skip
+
+
+class Graph(Struct, frozen=True):
+    signature: Signature
+    #: Outputs that no protocol can carry, each with the reason. A config may leave them out.
+    unservable: dict[str, str]
+    #: Relative to the model file's folder.
+    weight_files: tuple[str, ...]
+    #: Why a row's answer may depend on its batch-mates. Empty when the graph proves that it cannot.
+    row_mixing: str
+    #: The model to run in place of the file, where it had to be rewritten.
+    rewritten: bytes | None
+    traits: GraphTraits
+
+
+def read_graph(path: Path) -> Graph:
+    # Here, because a worker that is told its model's facts seldom reads the graph.
+    from edge.runtime.load.repairs import apply_repairs
+    from edge.runtime.load.row_analysis import analyse_rows, rowless_outputs
+
+    model = read_model_file(path)
+    graph, changes = model.graph, rewrite(model)
+    features, classes = changes.features, changes.classes
+
+    weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
+    inputs, first_axes = [], set()
+    for value in graph.input:
+        if value.name in weights and model.ir_version < OVERRIDABLE_IR_VERSION:
+            continue
+        optional = value.name in weights or value.type.HasField("optional_type")
+        value_type = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+        if not (problem := _unservable(value_type)):
+            inputs.append(_tensor_spec(value.name, value_type, optional=optional, classes=features.get(value.name)))
+        elif not optional:
+            raise LoadError(f"input {quoted(value.name)} {problem}")
+        if not optional:
+            axes = value_type.tensor_type.shape.dim
+            first_axes.add((axes[0].dim_param or (value.name,)) if axes and axes[0].dim_value <= 0 else None)
+
+    problems = {value.name: _unservable(value.type) for value in graph.output}
+    outputs = {
+        value.name: _tensor_spec(value.name, value.type, classes=classes.get(value.name))
+        for value in graph.output
+        if not problems[value.name]
+    }
+    declared = Signature(tuple(inputs), tuple(outputs.values()), len(first_axes) == 1 and None not in first_axes)
+    findings = analyse_rows(model, declared)
+    traits = read_traits(model)
+    rowless = (
+        rowless_outputs(model, declared, has_shaping_node=bool(traits.shaping_node)) if findings.row_mixing else ()
+    )
+    is_repaired = apply_repairs(model, findings.repairs)
+    return Graph(
+        replace(declared, outputs=findings.outputs, rowless_outputs=rowless),
+        unservable={name: problem for name, problem in problems.items() if problem},
+        weight_files=_weight_files(model),
+        row_mixing=findings.row_mixing,
+        rewritten=model.SerializeToString() if changes.is_changed or is_repaired else None,
+        traits=traits,
+    )
+
+
+def _unservable(value_type: Any) -> str:
+    kind = value_type.WhichOneof("value")
+    if kind != "tensor_type":
+        return f"is of type {(kind or 'unknown').removesuffix('_type')}, and only tensors can be served"
+    code = value_type.tensor_type.elem_type
+    if code not in _DATATYPES:
+        known = onnx_schema().TensorProto.DataType
+        return f"has the datatype {known.Name(code) if code in known.values() else code}, which cannot be served"
+    return ""
+
+
+def _tensor_spec(
+    name: str, value_type: Any, *, optional: bool = False, classes: tuple[str | int, ...] | None = None
+) -> TensorSpec:
+    tensor = value_type.tensor_type
+    shape = tuple(max(axis.dim_value, -1) if axis.HasField("dim_value") else -1 for axis in tensor.shape.dim)
+    return TensorSpec(
+        name, _DATATYPES[tensor.elem_type], shape if tensor.HasField("shape") else None, optional, classes
+    )
+
+
+def _weight_files(model: Any) -> tuple[str, ...]:
+    locations = {PurePosixPath(entry.value) for entry in weight_locations(model)}
+    for location in locations:
+        if location.is_absolute() or ".." in location.parts:
+            raise LoadError(f"the weight file {quoted(location.name)} lies outside the model's folder")
+    return tuple(sorted(map(str, locations)))

@@ -1,0 +1,1 @@
+"""Private: wires the parts into a running server."""

@@ -1,0 +1,125 @@
+"""Wires the parts into a running server, and takes them down in order."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+import uvloop
+
+from edge.catalog.catalog import Catalog
+from edge.core.settings import Settings
+from edge.host import tuning
+from edge.host.cores import usable_cores
+from edge.host.logs import log, start_logging
+from edge.processes.supervisor import Supervisor
+from edge.repository.sources.layout import ModelSource
+from edge.server import systemd
+from edge.server.ports import Port, authority, open_ports, tls_context
+from edge.serving.engine import Engine
+from edge.serving.pool import Machine
+
+if TYPE_CHECKING:
+    import ssl
+
+    from edge.payloads.capture import Capture
+
+# The end of `--exit-timeout-secs` is kept for writing the last replies and flushing payloads.
+_CLOSING_SHARE = 0.1
+# Wrappers such as `timeout` pass on a signal that the whole group has had, so it comes twice.
+_SAME_SIGNAL_S = 0.5
+
+
+def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> None:
+    # As PID 1 there is no default action to rely on, and a download must be interruptible.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    start_logging(settings.log_format == "json", settings.log_level)
+    tls, ports = tls_context(settings), open_ports(settings)
+    uvloop.run(_run(settings, find_models(), ports, tls))
+
+
+def create_engine(settings: Settings) -> Engine:
+    cores = usable_cores()
+    machine = Machine(Supervisor(max(4, cores), settings.recovery_stable_secs), cores, settings.state_dir)
+    return Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
+
+
+async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port], tls: "ssl.SSLContext | None") -> None:
+    loop, signals = asyncio.get_running_loop(), asyncio.Queue[float]()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, lambda: signals.put_nowait(monotonic()))
+    loop.add_signal_handler(
+        signal.SIGHUP, log.warning, "SIGHUP is ignored; restart to read keys and certificates again"
+    )
+    engine = create_engine(settings)
+    capture = _start_capture(settings, engine)
+    catalog = Catalog(settings, engine, sources)
+    catalog.start()
+    # The first workers load while the web stack is imported.
+    await asyncio.sleep(0)
+    from edge.api.app import create_app
+    from edge.api.context import Context
+    from edge.api.http.server import HttpServer
+    from edge.front.access import Access
+    from edge.front.codec_threads import CodecThreads
+    from edge.server.banner import show_when_loaded
+    from edge.telemetry.metrics import Metrics
+
+    threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
+    access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
+    context = Context(settings, engine, catalog, access, Metrics(settings, engine, capture), threads)
+    http = HttpServer(context, create_app(context), tls)
+    addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}
+    closers = [http.close, *([capture.close] if capture else [])]
+    if settings.allow_grpc:
+        from edge.api.grpc.server import GrpcServer
+
+        grpc = GrpcServer(context)
+        addresses["grpc"] = authority(
+            settings.grpc_address, await grpc.listen(settings.grpc_address, settings.grpc_port)
+        )
+        closers.append(grpc.close)
+    for port in ports:
+        await http.listen(port.socket, port.areas)
+    log.info("listening", extra={"fields": addresses})
+    tuning.once_started()
+    banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))
+    notifier = asyncio.create_task(systemd.keep_informed(banner))
+
+    signalled = await signals.get()
+    log.info("shutting down; signal again to stop at once")
+    systemd.notify("STOPPING=1")
+    banner.cancel()
+
+    async def shut_down() -> None:
+        deadline = monotonic() + settings.exit_timeout_secs * (1 - _CLOSING_SHARE / 2)
+        engine.stopping, http.keeps_connections = True, False
+        catalog.close()
+        await asyncio.sleep(settings.shutdown_delay_secs)
+        await engine.close(deadline - settings.exit_timeout_secs * _CLOSING_SHARE)
+        await asyncio.gather(*(close(deadline) for close in closers))
+
+    async def signalled_again() -> None:
+        while await signals.get() - signalled < _SAME_SIGNAL_S:
+            pass
+
+    ways_out = [asyncio.create_task(shut_down()), asyncio.create_task(signalled_again())]
+    done, _ = await asyncio.wait(ways_out, timeout=settings.exit_timeout_secs, return_when=asyncio.FIRST_COMPLETED)
+    for task in done:
+        task.result()
+    notifier.cancel()
+    log.info("stopped")
+    logging.shutdown()
+    # A thread may be deep in a download or a large body. Children die with this process.
+    os._exit(0)
+
+
+def _start_capture(settings: Settings, engine: Engine) -> "Capture | None":
+    if not settings.payload_processor:
+        return None
+    from edge.payloads.capture import Capture
+
+    return Capture(settings, engine)

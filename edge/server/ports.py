@@ -1,0 +1,86 @@
+"""Opens the HTTP ports, before anything else is started, so that a taken one costs nothing."""
+
+import socket
+import ssl
+
+from msgspec import Struct
+
+from edge.api.paths import Area
+from edge.core.errors import StartupError
+from edge.core.settings import Settings
+
+_METRICS: frozenset[Area] = frozenset(("metrics", "health"))
+_INFERENCE: frozenset[Area] = frozenset(("inference", "health", "other"))
+_MANAGEMENT: frozenset[Area] = frozenset(("management", "health"))
+
+
+class Port(Struct, frozen=True):
+    name: str
+    socket: socket.socket
+    #: What it serves; None for everything.
+    areas: frozenset[Area] | None
+
+
+class WantedPort(Struct, frozen=True):
+    name: str
+    host: str
+    number: int
+    areas: frozenset[Area] | None
+
+    @property
+    def label(self) -> str:
+        return f"{authority(self.host, self.number)} (--{self.name}-port)"
+
+    def listen(self) -> socket.socket:
+        """Raises OSError, for a host that is no name at all too."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, self.number), family=family, dualstack_ipv6=self.host == "::")
+        except (ValueError, TypeError) as error:
+            raise OSError(str(error)) from None
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def wanted_ports(settings: Settings) -> list[WantedPort]:
+    rows: list[tuple[bool, str, str, frozenset[Area] | None]] = [
+        (True, "http", settings.http_address, None),
+        (settings.allow_grpc, "grpc", settings.grpc_address, None),
+        (settings.allow_metrics, "metrics", settings.metrics_address, _METRICS),
+        (settings.torchserve, "torchserve-inference", settings.http_address, _INFERENCE),
+        (settings.torchserve, "torchserve-management", settings.http_address, _MANAGEMENT),
+        (settings.torchserve, "torchserve-metrics", settings.metrics_address, _METRICS),
+    ]
+    return [
+        WantedPort(name, address or settings.host, getattr(settings, f"{name.replace('-', '_')}_port"), areas)
+        for is_wanted, name, address, areas in rows
+        if is_wanted
+    ]
+
+
+def open_ports(settings: Settings) -> list[Port]:
+    ports = []
+    for wanted in wanted_ports(settings):
+        # The gRPC library opens its own.
+        if wanted.name != "grpc":
+            try:
+                ports.append(Port(wanted.name, wanted.listen(), wanted.areas))
+            except OSError as error:
+                cause = (error.strerror or str(error)).partition(" (while")[0]
+                raise StartupError(f"cannot listen on {wanted.label}: {cause}") from None
+    return ports
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password=b"")
+    except OSError as error:
+        raise StartupError(
+            f"cannot use --tls-cert {settings.tls_cert} with --tls-key {settings.tls_key}: {error}"
+        ) from None
+    return context

@@ -1,0 +1,128 @@
+"""The requests to send: the user's own, or the first that the model accepts of its `warmup.json` and made-up ones."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from urllib.parse import quote
+
+from msgspec import Struct
+
+from edge.core.errors import StartupError
+from edge.core.spec import ModelSpec
+from edge.core.tensors import Tensor, from_array, numpy_dtype
+from edge.host.logs import printable
+from edge.repository.folders import entries
+from edge.telemetry.status import InputStatus
+from edge.tools.tune.load import HOST
+from edge.tools.tune.server import Running
+from edge.wire.client import encode_request
+from edge.wire.framing import HEADER_LENGTH
+from edge.wire.warmup import load_warmup
+
+_MOST_FILES_OF_A_FOLDER = 64
+#: Above this, a client that cares for speed sends binary tensors.
+_JSON_UP_TO_BYTES = 4096
+_TEXT = "The server answers each request as soon as a worker is free to run the model."
+
+
+class Call(Struct, frozen=True):
+    label: str
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+    def encoded(self) -> bytes:
+        headers = {"Host": HOST, "Content-Length": str(len(self.body)), **self.headers}
+        lines = [f"POST {self.path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+        return "\r\n".join(lines).encode() + self.body
+
+
+def read_inputs(spec: ModelSpec, given: Sequence[str]) -> list[Call]:
+    """Each of `given` is a file or a folder of files. Raises StartupError."""
+    calls = []
+    for path in map(Path, given):
+        try:
+            files = [entry for entry in entries(path) if entry.is_file()] if path.is_dir() else [path]
+            if not files:
+                raise StartupError(f"--input {path}: the folder holds no files")
+            for file in files[:_MOST_FILES_OF_A_FOLDER]:
+                is_json = not spec.settings.handler or file.suffix.lower() == ".json"
+                calls.append(_call(spec, str(file), file.read_bytes(), is_json=is_json))
+        except OSError as error:
+            raise StartupError(f"--input {error.filename or path}: {error.strerror}") from None
+    return calls
+
+
+def accepted(running: Running, spec: ModelSpec, given: list[Call]) -> list[Call]:
+    """Requests that the model has answered once each. Raises StartupError."""
+    for call in given:
+        if refusal := _refusal(running, call):
+            raise StartupError(f"--input {call.label}: {refusal}")
+    if given:
+        return given
+    refusal = ""
+    for call in _guesses(spec, running.status().sample_inputs or ()):
+        if not (refusal := _refusal(running, call)):
+            return [call]
+    if spec.settings.handler:
+        raise StartupError(f"no input can be made up for the handler of {spec.name}; give a file with --input")
+    raise StartupError(f"{spec.name} accepts no made-up input ({refusal}); give an infer request with --input")
+
+
+def _refusal(running: Running, call: Call) -> str:
+    status, body = running.call("POST", call.path, call.headers, call.body)
+    return "" if status == 200 else f"the reply was {status} {printable(body[:400].decode(errors='replace'))}"
+
+
+def _call(spec: ModelSpec, label: str, body: bytes, *, is_json: bool) -> Call:
+    name = quote(spec.name)
+    path = f"/predictions/{name}" if spec.settings.handler else f"/v2/models/{name}/infer"
+    return Call(label, path, {"Content-Type": "application/json" if is_json else "application/octet-stream"}, body)
+
+
+def _guesses(spec: ModelSpec, inputs: Sequence[InputStatus]) -> Iterator[Call]:
+    if warmup := next((path for folder in spec.folders if (path := Path(folder, "warmup.json")).is_file()), None):
+        yield _of_tensors(spec, "warmup.json", load_warmup(warmup.read_bytes()).inputs)
+    if spec.settings.handler == "text_embedder":
+        yield _call(spec, f"a made-up text of {len(_TEXT.split())} words", _TEXT.encode(), is_json=False)
+    elif spec.settings.handler == "image_classifier":
+        yield _call(spec, "a made-up JPEG of 640x480", _photo(), is_json=False)
+    elif not spec.settings.handler:
+        # Integers are often indices, and every table has one of these rows.
+        for integer in (1, 0):
+            yield _of_tensors(spec, "made-up", [_made_up(each, integer) for each in inputs])
+
+
+def _of_tensors(spec: ModelSpec, origin: str, tensors: list[Tensor]) -> Call:
+    binary = bool(spec.settings.handler) or sum(len(tensor.data) for tensor in tensors) > _JSON_UP_TO_BYTES
+    # Triton's clients send these only as binary.
+    binary = binary or any(tensor.datatype in ("FP16", "BF16") for tensor in tensors)
+    body, header_bytes = encode_request(tensors, binary=binary)
+    shapes = ", ".join(f"{tensor.name} {tensor.datatype} {list(tensor.shape)}" for tensor in tensors)
+    headers = {HEADER_LENGTH: str(header_bytes)} if header_bytes else {"Content-Type": "application/json"}
+    label = f"{origin}: {shapes}, as {'binary' if binary else 'JSON'}"
+    return Call(label, f"/v2/models/{quote(spec.name)}/infer", headers, body)
+
+
+def _made_up(spec: InputStatus, integer: int) -> Tensor:
+    import numpy as np
+
+    count, is_mask = math.prod(spec.shape), "mask" in spec.name.lower()
+    if spec.datatype == "BYTES":
+        flat = np.full(count, _TEXT, dtype=object)
+    elif is_mask or not spec.datatype.startswith(("FP", "BF")):
+        flat = np.full(count, 1 if is_mask else integer)
+    else:
+        flat = np.random.default_rng(0).random(count)
+    return from_array(spec.name, spec.datatype, flat.astype(numpy_dtype(spec.datatype)).reshape(spec.shape))
+
+
+def _photo() -> bytes:
+    """Smooth, so that it costs about as much to decode as a real one."""
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.frombytes("RGB", (80, 60), Random(0).randbytes(80 * 60 * 3)).resize((640, 480)).save(file, "JPEG")
+    return file.getvalue()

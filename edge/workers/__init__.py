@@ -1,1 +1,0 @@
-"""Private: the front's side of child processes."""

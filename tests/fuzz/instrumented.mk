@@ -1,0 +1,25 @@
+# Makes OUT/edge, a copy of the package whose native modules are built with ASan and UBSan.
+# The sanitizers' runtime is left out of the link: whoever runs Python preloads it.
+
+MODULES ?= $(basename $(notdir $(wildcard native/*.pyx)))
+INCLUDE := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))")
+COMMON := -std=c++17 -O1 -g1 -fPIC -fno-omit-frame-pointer
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all \
+	-D_GLIBCXX_ASSERTIONS
+
+.SECONDARY:
+.DELETE_ON_ERROR:
+.PHONY: package
+
+package: $(MODULES:%=$(OUT)/objects/%.so)
+	rm -rf $(OUT)/edge
+	tar -c --exclude='*.so' --exclude=__pycache__ edge | tar -x -C $(OUT)
+	cp $^ $(OUT)/edge/_native/
+
+$(OUT)/objects/%.cpp: native/%.pyx $(wildcard edge/_native/*.pxd)
+	mkdir -p $(@D)
+	$(PYTHON) -m cython -3 --cplus -I . --module-name edge._native.$* $< -o $@
+
+$(OUT)/objects/%.so: $(OUT)/objects/%.cpp $(wildcard native/*.h) $(EXTRA_SOURCES) tests/fuzz/instrumented.mk
+	$(CXX) $(COMMON) $(SANITIZERS) $(EXTRA_FLAGS) -Inative -I$(INCLUDE) -c $< -o $(@:.so=.o)
+	$(CXX) $(COMMON) -shared $(@:.so=.o) $(EXTRA_SOURCES) -o $@
