@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # The CUDA libraries are 1.6 GB, so they come only where there is a driver to use them.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
-SOURCES := pyproject.toml constraints.txt setup.py $(wildcard native/* edge/_native/*.pxd)
+# A module with a .pxd is compiled, and the result hides its source until it is built again.
+TYPES := $(shell find edge -name '*.pxd')
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard native/* $(TYPES) $(TYPES:.pxd=.py))
 
 export ORT_DISABLE_TELEMETRY := 1
 export PATH := $(abspath $(BIN)):$(PATH)

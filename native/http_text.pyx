@@ -1,10 +1,12 @@
 """The bits of HTTP text that every request needs, and that Python's `%` and string methods make too slowly."""
 
 cimport cython
-from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from libc.stdint cimport uint64_t
 from libcpp.string cimport string
+
+from edge.core.call cimport Reply
 
 
 cdef extern from "http_text.h" namespace "http_text":
@@ -25,20 +27,30 @@ cdef inline int add(string &text, bytes part) except -1:
 def server_timing(double queue_s, double run_s, /):
     """The whole header line."""
     cdef string text
-    text.reserve(96)
     add_server_timing(text, queue_s, run_s)
     return as_bytes(text)
 
 
-def reply_head(bytes status_line not None, bytes date_line not None, bytes lines not None,
-               bytes request_id not None, size_t body_bytes, /):
-    """Everything before a reply's body. Each line given ends in CRLF."""
+def write_reply(bytes status_line not None, bytes lines not None, bytes request_id not None, Reply reply not None,
+                bint with_body, /):
+    """A reply's head, with these further header lines, and its body too if that is wanted."""
+    cdef Py_buffer view
+    cdef Py_ssize_t body_bytes = reply.size_bytes()
     cdef string text
-    text.reserve(384)
+    text.reserve(384 + body_bytes * with_body)
     add(text, status_line)
-    add(text, date_line)
+    add(text, reply.header_lines)
     add(text, lines)
+    if reply.run_s >= 0:
+        add_server_timing(text, reply.queue_s, reply.run_s)
     end_head(text, body_bytes, request_id)
+    if with_body:
+        for chunk in reply.chunks:
+            PyObject_GetBuffer(chunk, &view, PyBUF_SIMPLE)
+            try:
+                text.append(<const char *>view.buf, view.len)
+            finally:
+                PyBuffer_Release(&view)
     return as_bytes(text)
 
 

@@ -1,43 +1,72 @@
-"""The Litestar app: every HTTP route, and the shape of their errors."""
+"""The Litestar app, which serves every row of the route table."""
 
+import asyncio
+import re
+from collections.abc import Sequence
 from typing import Any
 
-from litestar import Litestar, Response
+from litestar import Litestar, Response, route
 from litestar.exceptions import HTTPException
 
-from edge.api import health, metrics, pages
-from edge.api.context import Context
-from edge.api.oip import extensions, inference, metadata, repository
-from edge.api.replies import error_reply, status_reply
-from edge.api.responses import HttpRequest, response_from
-from edge.api.torchserve import management, predictions
-from edge.core.errors import EdgeError, InternalError, quoted
+from edge.api.responses import HttpRequest, headers_of, response_from
+from edge.core.call import Endpoint, Reply
+from edge.core.errors import BadRequest, EdgeError, InternalError, MethodNotAllowed, NotFound, quoted
+from edge.front.context import Context
+from edge.front.exchange import Exchange
+from edge.front.routing import Route
 from edge.host.logs import log
 
-_TORCHSERVE_TYPES = {400: "BadRequestException", 404: "ResourceNotFoundException", 405: "MethodNotAllowedException"}
+_REFUSALS = {404: NotFound, 405: MethodNotAllowed}
 
 
-def create_app(context: Context) -> Litestar:
-    modules = (health, metadata, inference, extensions, repository, predictions, management, metrics, pages)
+def create_app(context: Context, routes: Sequence[Route]) -> Litestar:
+    """Its requests come from `run_app`, which has applied the limits and the API key, and gives it the call."""
+
+    async def check_change(connection: Any, _: object) -> None:
+        context.access.check_change(headers_of(connection))
+
+    handlers = [
+        route(
+            [re.sub(r"{(\w+)}", r"{\1:str}", path) for path in row.paths],
+            http_method=[method.decode() for method in row.methods],  # type: ignore[misc]
+            status_code=200,
+            guards=[check_change] if row.key == "change" else [],
+        )(_exchange_handler(context, row.action) if isinstance(row.action, Endpoint) else row.action)
+        for row in routes
+        if row.action
+    ]
     return Litestar(
-        route_handlers=[handler for module in modules for handler in module.routes(context)],
+        route_handlers=handlers,
         exception_handlers={Exception: _error_response},
-        openapi_config=pages.openapi_config(),
+        openapi_config=None,
         logging_config=None,
-        # Connections have applied the limit already.
         request_max_body_size=None,
     )
 
 
+def _exchange_handler(context: Context, endpoint: Endpoint) -> Any:
+    async def handle(request: HttpRequest) -> Response[Any]:
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        call = request.scope["state"]["call"]
+        exchange = Exchange(context, endpoint, call, lambda _, made: None if reply.done() else reply.set_result(made))
+        exchange.start()
+        try:
+            return response_from(await reply)
+        except asyncio.CancelledError:
+            exchange.cancel()
+            raise
+
+    return handle
+
+
 def _error_response(request: HttpRequest, error: Exception) -> Response[Any]:
-    path = request.scope["path"]
+    path, headers = quoted(request.scope["path"]), None
     if isinstance(error, HTTPException) and error.status_code < 500:
-        kind = _TORCHSERVE_TYPES.get(error.status_code, "BadRequestException")
-        message = f"{error.detail}: {request.method} {quoted(path)}"
-        response = response_from(status_reply(path, error.status_code, kind, message))
-        response.headers.update(error.headers or {})
-        return response
-    if not isinstance(error, EdgeError):
-        log.error("%s %s failed", request.method, quoted(path), exc_info=error)
+        headers = error.headers
+        error = _REFUSALS.get(error.status_code, BadRequest)(f"{error.detail}: {request.method} {path}")
+    elif not isinstance(error, EdgeError):
+        log.error("%s %s failed", request.method, path, exc_info=error)
         error = InternalError()
-    return response_from(error_reply(path, error))
+    response = response_from(request.scope["state"]["call"].target.route.encode_error(error))
+    response.headers.update(headers or {})
+    return response

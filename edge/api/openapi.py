@@ -1,38 +1,26 @@
-"""Completes Litestar's OpenAPI document with what happens outside Litestar: bodies, keys and the shape of errors."""
+"""Writes the route table as an OpenAPI document. msgspec decodes the bodies, so it also gives their schemas."""
 
+import inspect
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, get_args, get_origin, get_type_hints
 
-from litestar import Litestar, MediaType
-from litestar.openapi.plugins import OpenAPIRenderPlugin
-from litestar.routes import HTTPRoute
+from litestar import Response
 from msgspec import Struct, json
 
-from edge.api.paths import Target, is_torchserve, read_target
-from edge.api.responses import HttpRequest
-from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
+from edge import __version__
+from edge.core.call import Endpoint
+from edge.front.routing import Doc, Route
+from edge.wire import predictions
 from edge.wire.schemas import ErrorResponse
 
 Node = dict[str, Any]
 
-_REFERENCE = "#/components/schemas/{name}"
+_DESCRIPTION = "An inference server for ONNX models: the Open Inference Protocol, and TorchServe's APIs."
 _BEARER = {
     "type": "http",
     "scheme": "bearer",
     "description": "Needed when the server has `--api-key`. Changes need the `--admin-key`, if it has one.",
-}
-_BYTES = {"type": "string", "contentMediaType": "application/octet-stream"}
-_HEADER_LENGTH = "Inference-Header-Content-Length"
-_HEADER_LENGTH_FIELD = {
-    "description": "The size of the JSON at the start of a body that goes on with binary tensors.",
-    "schema": {"type": "integer", "minimum": 0},
-}
-_METRIC_NAMES = {"name": "name[]", "in": "query", "schema": {"type": "array", "items": {"type": "string"}}}
-_PREDICTION_BODY = {
-    "application/json": {"schema": {}},
-    "application/octet-stream": {"schema": _BYTES},
-    "multipart/form-data": {"schema": {"type": "object", "properties": {"data": _BYTES}}},
 }
 
 
@@ -42,116 +30,75 @@ class TorchServeError(Struct, frozen=True):
     message: str
 
 
-class Document(OpenAPIRenderPlugin):
-    """Mounted at `/openapi.json`. It claims that name beneath too, or Litestar would serve its own draft there."""
+def write_document(routes: Sequence[Route]) -> bytes:
+    paths: dict[str, Node] = {}
+    schemas: Node = {}
+    for route in routes:
+        for path in route.paths if route.doc else ():
+            for method in route.methods:
+                name = method.decode().lower()
+                paths.setdefault(path, {})[name] = _operation(route, path, name, schemas)
+    return json.encode(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "Edge", "version": __version__, "description": _DESCRIPTION},
+            "servers": [{"url": "/"}],
+            "paths": paths,
+            "components": {"schemas": schemas, "securitySchemes": {"bearer": _BEARER}},
+        }
+    )
 
-    def __init__(self) -> None:
-        super().__init__(path=("/", "/openapi.json"), media_type=MediaType.JSON)
-        self._rendered = b""
 
-    def render(self, request: HttpRequest, openapi_schema: Node) -> bytes:
-        self._rendered = self._rendered or json.encode(_complete(_loosened(openapi_schema), request.app))
-        return self._rendered
-
-
-def _loosened(node: Any) -> Any:
-    """A copy with `anyOf` for unions. Litestar writes `oneOf`, under which a whole number is no `int | float`."""
-    if isinstance(node, dict):
-        return {"anyOf" if key == "oneOf" else key: _loosened(value) for key, value in node.items()}
-    return [_loosened(each) for each in node] if isinstance(node, list) else node
-
-
-def _complete(document: Node, app: Litestar) -> Node:
-    schemas = document["components"]["schemas"]
-    document["components"]["securitySchemes"] = {"bearer": _BEARER}
-    for path, method, options in _routes(app):
-        if (operation := document["paths"].get(path, {}).get(method)) is None:
-            continue
-        target = read_target(re.sub("[{}]", "", path).encode())
-        operation["operationId"] = "_".join([method, *re.findall(r"\w+", path)])
-        _prune_parameters(operation, path)
-        _describe_bodies(operation, target, options, schemas)
-        _describe_errors(operation, target, schemas)
+def _operation(route: Route, path: str, method: str, schemas: Node) -> Node:
+    doc = route.doc
+    assert doc is not None
+    places = (("path", dict.fromkeys(re.findall(r"{(\w+)}", path), str)), ("query", doc.query), ("header", doc.headers))
+    operation = {
+        "tags": [doc.tag],
+        "summary": doc.summary,
+        "description": doc.description if isinstance(route.action, Endpoint) else inspect.getdoc(route.action) or "",
+        "operationId": "_".join([method, *re.findall(r"\w+", path)]),
+        "parameters": [
+            {"name": name, "in": place, "required": place == "path", "schema": _schema(kind, schemas)}
+            for place, kinds in places
+            for name, kind in kinds.items()
+        ],
+        "responses": _responses(route, doc, method != "head", schemas),
         # The empty requirement is a server that has no key.
-        operation["security"] = [] if target.is_open else [{"bearer": []}, {}]
-        if method == "head":
-            for response in operation["responses"].values():
-                response.pop("content", None)
-    return document
+        "security": [] if route.key == "none" else [{"bearer": []}, {}],
+    }
+    if doc.body:
+        operation["requestBody"] = {"required": not doc.is_body_optional, **_content(doc.body, schemas)}
+    return operation
 
 
-def _routes(app: Litestar) -> Iterator[tuple[str, str, Node]]:
-    for route in app.routes:
-        if isinstance(route, HTTPRoute):
-            for handler in route.route_handlers:
-                for method in handler.http_methods:
-                    yield route.path_format, method.lower(), handler.opt
+def _responses(route: Route, doc: Doc, have_bodies: bool, schemas: Node) -> Node:
+    reply = doc.reply
+    if reply is None:
+        returned = get_type_hints(route.action)["return"]
+        reply = {"application/json": get_args(returned)[0] if get_origin(returned) is Response else returned}
+    error = {"application/json": TorchServeError if route.encode_error is predictions.encode_error else ErrorResponse}
+    errors: dict[Any, str] = {"default": "Any other error.", **doc.errors}
+    if route.key != "none":
+        errors[401] = "The key is missing or wrong."
+    responses = {
+        str(status): {"description": text, **_content(body if have_bodies else {}, schemas)}
+        for body, texts in ((reply, {200: "Success.", **doc.statuses}), (error, errors))
+        for status, text in texts.items()
+    }
+    responses["200"]["headers"] = {name: {"schema": _schema(kind, schemas)} for name, kind in doc.headers.items()}
+    return dict(sorted(responses.items()))
+
+
+def _content(kinds: dict[str, Any], schemas: Node) -> Node:
+    return {"content": {media: {"schema": _schema(kind, schemas)} for media, kind in kinds.items()}} if kinds else {}
 
 
 def _schema(kind: Any, schemas: Node) -> Node:
-    """msgspec decodes these types, so its account of them replaces Litestar's."""
-    (schema,), components = json.schema_components([kind], ref_template=_REFERENCE)
+    if kind is bytes:
+        return {"type": "string", "contentMediaType": "application/octet-stream"}
+    if isinstance(kind, dict):
+        return {"type": "object", "properties": {name: _schema(each, schemas) for name, each in kind.items()}}
+    (schema,), components = json.schema_components([kind], ref_template="#/components/schemas/{name}")
     schemas.update(components)
     return schema
-
-
-def _json(schema: Node) -> Node:
-    return {"application/json": {"schema": schema}}
-
-
-def _prune_parameters(operation: Node, path: str) -> None:
-    """A handler with several paths is given the parameters of all of them."""
-    operation["parameters"] = [
-        each | {"required": True, "schema": {"type": "string"}} if each["in"] == "path" else each
-        for each in operation.get("parameters", ())
-        if each["in"] != "path" or f"{{{each['name']}}}" in path
-    ]
-
-
-def _describe_bodies(operation: Node, target: Target, options: Node, schemas: Node) -> None:
-    if kind := options.get("body_schema"):
-        content = _json(_schema(kind, schemas))
-        operation["requestBody"] = {"required": not options.get("body_optional"), "content": content}
-        if is_torchserve(target.path):
-            _describe_torchserve_change(operation, schemas[kind.__name__]["properties"])
-    if target.method == HTTP_INFER:
-        reply = operation["responses"]["200"]
-        for message in (operation["requestBody"], reply):
-            message["content"]["application/octet-stream"] = {"schema": _BYTES}
-        operation["parameters"].append({"name": _HEADER_LENGTH, "in": "header", **_HEADER_LENGTH_FIELD})
-        reply["headers"] = {_HEADER_LENGTH: _HEADER_LENGTH_FIELD}
-    elif target.method == HTTP_PREDICTIONS:
-        operation["requestBody"] = {"required": True, "content": _PREDICTION_BODY}
-        operation["responses"]["200"]["content"] = _json({}) | {"*/*": {"schema": _BYTES}}
-    elif target.area == "metrics":
-        operation["parameters"].append(_METRIC_NAMES)
-    elif target.path.endswith(("/load", "/unload")):
-        del operation["responses"]["200"]["content"]
-
-
-def _describe_torchserve_change(operation: Node, fields: Node) -> None:
-    """Each field of its body may be in the query instead, and one of them chooses between two statuses."""
-    operation["parameters"] += [{"name": name, "in": "query", "schema": field} for name, field in fields.items()]
-    if "synchronous" in fields:
-        responses = operation["responses"]
-        success = responses.get("200") or responses["202"]
-        responses["200"] = success | {"description": "Done."}
-        responses["202"] = success | {"description": "Accepted. Without `synchronous`, workers start afterwards."}
-
-
-def _describe_errors(operation: Node, target: Target, schemas: Node) -> None:
-    responses = operation["responses"]
-    # Litestar adds its own shape of a 400 to every route with a parameter, and no caller ever gets that shape.
-    if "status_code" in str(responses.get("400")):
-        del responses["400"]
-    error = _json(_schema(TorchServeError if is_torchserve(target.path) else ErrorResponse, schemas))
-    if not target.is_open:
-        responses.setdefault("401", {"description": "The key is missing or wrong.", "content": error})
-    if target.area == "health" and not target.path.endswith("/live"):
-        status = "500" if is_torchserve(target.path) else "503"
-        responses.setdefault(status, {"description": "No, with the reason.", "content": responses["200"]["content"]})
-    responses.setdefault("default", {"description": "Any other error.", "content": error})
-    for status, response in responses.items():
-        if status.startswith("2") and response["description"].startswith("Request fulfilled"):
-            response["description"] = "Success."
-    operation["responses"] = dict(sorted(responses.items()))

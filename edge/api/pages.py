@@ -1,20 +1,19 @@
 """The status route, the status page and the OpenAPI reference."""
 
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from time import monotonic
 
-from litestar import HttpMethod, Response, get, route
+from litestar import Response
 from litestar.exceptions import NotFoundException
-from litestar.handlers import HTTPRouteHandler
-from litestar.openapi import OpenAPIConfig
 from litestar.params import FromPath
 
-from edge import __version__
-from edge.api.context import Context
-from edge.api.openapi import Document
+from edge.api.openapi import write_document
+from edge.front.context import Context
+from edge.front.routing import Route
 from edge.telemetry.status import ServerStatus, read_status
 
-_READ = [HttpMethod.GET, HttpMethod.HEAD]
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # With no Trusted Types policy allowed, the browser itself refuses to turn any string into markup.
 _POLICY = (
@@ -29,43 +28,32 @@ _HEADERS = {
 }
 
 
-def routes(context: Context) -> list[HTTPRouteHandler]:
-    started = monotonic()
-    # Read now, so that an upgrade on disk cannot give a running server a page that is newer than its routes.
-    folder = Path(__file__).with_name("static")
-    files = {path.name: path.read_bytes() for path in folder.glob("*") if path.suffix in _MEDIA_TYPES}
+class Pages:
+    """`routes` is the route table, which need not be complete until the first request."""
 
-    def send(name: str) -> Response[bytes]:
-        if name not in files:
-            raise NotFoundException
-        return Response(files[name], media_type=_MEDIA_TYPES[Path(name).suffix], headers=_HEADERS)
+    def __init__(self, context: Context, routes: Sequence[Route]) -> None:
+        self._context = context
+        self._started = monotonic()
+        self._document = cache(lambda: write_document(routes))
+        # Read now, so that an upgrade on disk cannot give a running server a page that is newer than its routes.
+        folder = Path(__file__).with_name("static")
+        self._files = {path.name: path.read_bytes() for path in folder.glob("*") if path.suffix in _MEDIA_TYPES}
 
-    @get("/status", tags=["Status"], summary="Models, workers and running totals")
-    async def status() -> Response[ServerStatus]:
+    async def status(self) -> Response[ServerStatus]:
         """200 whether or not the server is ready. It loads no model. Later releases may add fields."""
-        return Response(read_status(context.settings, context.engine, started), headers={"cache-control": "no-store"})
+        status = read_status(self._context.settings, self._context.engine, self._started)
+        return Response(status, headers={"cache-control": "no-store"})
 
-    @route("/", http_method=_READ, include_in_schema=False)
-    async def status_page() -> Response[bytes]:
-        return send("status.html")
+    async def openapi(self) -> Response[bytes]:
+        return Response(self._document(), media_type="application/json")
 
-    @route("/docs", http_method=_READ, include_in_schema=False)
-    async def reference_page() -> Response[bytes]:
-        return send("reference.html")
+    async def status_page(self) -> Response[bytes]:
+        return await self.static_file("status.html")
 
-    @route("/static/{name:str}", http_method=_READ, include_in_schema=False)
-    async def static_file(name: FromPath[str]) -> Response[bytes]:
-        return send(name)
+    async def reference_page(self) -> Response[bytes]:
+        return await self.static_file("reference.html")
 
-    return [status, status_page, reference_page, static_file]
-
-
-def openapi_config() -> OpenAPIConfig:
-    return OpenAPIConfig(
-        title="Edge",
-        version=__version__,
-        description="An inference server for ONNX models: the Open Inference Protocol, and TorchServe's APIs.",
-        use_handler_docstrings=True,
-        path="/openapi.json",
-        render_plugins=[Document()],
-    )
+    async def static_file(self, name: FromPath[str]) -> Response[bytes]:
+        if name not in self._files:
+            raise NotFoundException
+        return Response(self._files[name], media_type=_MEDIA_TYPES[Path(name).suffix], headers=_HEADERS)

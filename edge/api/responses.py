@@ -1,11 +1,12 @@
-"""Litestar's side of the forms that both lanes share."""
+"""What the Litestar handlers share: their request type, and replies in the server's own forms."""
 
 from typing import Any
 
 from litestar import Request, Response
 from msgspec import json
 
-from edge.api.replies import Reply
+from edge._native.http_text import server_timing
+from edge.core.call import Reply
 from edge.core.inference import Headers
 
 HttpRequest = Request[Any, Any, Any]
@@ -16,9 +17,9 @@ def headers_of(request: HttpRequest) -> Headers:
 
 
 def response_from(reply: Reply) -> Response[Any]:
-    status, lines, chunks = reply
+    lines = reply.header_lines + (server_timing(reply.queue_s, reply.run_s) if reply.run_s >= 0 else b"")
     headers = dict(line.split(": ", 1) for line in lines.decode("latin-1").splitlines())
-    return Response(b"".join(chunks), status_code=status, media_type=headers.pop("content-type"), headers=headers)
+    return Response(b"".join(reply.chunks), status_code=reply.status, headers=headers)
 
 
 def indented(body: object, status: int = 200) -> Response[Any]:

@@ -61,6 +61,11 @@ class VersionNotFound(NotFound):
     torchserve_type = "ModelVersionNotFoundException"
 
 
+class MethodNotAllowed(EdgeError):
+    status = 405
+    torchserve_type = "MethodNotAllowedException"
+
+
 class RequestTimeout(EdgeError):
     status = 408
     grpc_code = "DEADLINE_EXCEEDED"

@@ -1,4 +1,4 @@
-"""Who may infer and who may change models: one set of rules for HTTP, the express lane and gRPC."""
+"""Who may infer and who may change models: one set of rules for every transport."""
 
 import hashlib
 import hmac

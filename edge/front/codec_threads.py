@@ -19,20 +19,8 @@ _NO_ROOM = "too many large replies wait to be written (--max-body-bytes)"
 _Result = TypeVar("_Result")
 
 
-def output_bytes(job: Job) -> int:
-    size_bytes = 0
-    for tensor in job.outputs:
-        size_bytes += len(tensor.data)
-    return size_bytes
-
-
-def is_slow_to_encode(job: Job) -> bool:
-    wanted = job.request.outputs
-    return output_bytes(job) > LARGE_BYTES or (bool(wanted) and any(output.classification for output in wanted))
-
-
 class CodecThreads:
-    """Nothing that waits on a disk or a network belongs here."""
+    """A small pool for work on bytes. Nothing that waits on a disk or a network belongs here."""
 
     def __init__(self, count: int, max_output_bytes: int) -> None:
         self._threads = ThreadPoolExecutor(count, "codec", _give_way_to_the_loop)
@@ -50,7 +38,7 @@ class CodecThreads:
 
     def encode(self, job: Job, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
         """Raises Unavailable, because a model can make outputs faster than they can be written. One always fits."""
-        size_bytes = output_bytes(job)
+        size_bytes = sum(len(tensor.data) for tensor in job.outputs)
         if size_bytes > LARGE_BYTES and self._output_bytes and self._output_bytes + size_bytes > self._max_output_bytes:
             self._guard.log(logging.WARNING, "503 for %s, after its run: %s", quoted(job.request.model), _NO_ROOM)
             raise Unavailable(_NO_ROOM)

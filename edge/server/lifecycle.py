@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -61,17 +62,22 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     # The first workers load while the web stack is imported.
     await asyncio.sleep(0)
     from edge.api.app import create_app
-    from edge.api.context import Context
-    from edge.api.http.server import HttpServer
-    from edge.front.access import Access
+    from edge.api.routes import route_table
+    from edge.front.access import Access, is_loopback
     from edge.front.codec_threads import CodecThreads
+    from edge.front.context import BodyBudget, Context
+    from edge.front.http1.connection import Connection
+    from edge.front.routing import Router
+    from edge.front.server import Server
     from edge.server.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
 
     threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
     access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
-    context = Context(settings, engine, catalog, access, Metrics(settings, engine, capture), threads)
-    http = HttpServer(context, create_app(context), tls)
+    metrics, bodies = Metrics(settings, engine, capture), BodyBudget(settings.max_body_bytes)
+    context = Context(settings, engine, catalog, access, metrics, threads, bodies)
+    routes = route_table(context)
+    http, router, app = Server(context, tls), Router(routes), create_app(context, routes)
     addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}
     closers = [http.close, *([capture.close] if capture else [])]
     if settings.allow_grpc:
@@ -83,7 +89,8 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
         )
         closers.append(grpc.close)
     for port in ports:
-        await http.listen(port.socket, port.areas)
+        checks_host = not access.needs_key and is_loopback(port.socket.getsockname()[0])
+        await http.listen(port.socket, partial(Connection, http, router, app, port.areas, checks_host))
     log.info("listening", extra={"fields": addresses})
     tuning.once_started()
     banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))

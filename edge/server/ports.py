@@ -5,9 +5,9 @@ import ssl
 
 from msgspec import Struct
 
-from edge.api.paths import Area
 from edge.core.errors import StartupError
 from edge.core.settings import Settings
+from edge.front.routing import Area
 
 _METRICS: frozenset[Area] = frozenset(("metrics", "health"))
 _INFERENCE: frozenset[Area] = frozenset(("inference", "health", "other"))

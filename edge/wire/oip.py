@@ -1,15 +1,16 @@
-"""Inference requests from, and replies to, HTTP bodies of the Open Inference Protocol.
+"""The Open Inference Protocol over HTTP: inference requests from bodies, and replies to them.
 
 Every function here raises only EdgeError, and is safe to call from any thread.
 """
 
 import math
-from typing import cast
 
 import msgspec
 
-from edge.core.errors import BadRequest, quoted
-from edge.core.inference import InferRequest
+from edge.core.call import Call, Endpoint, Reply
+from edge.core.errors import BadRequest, EdgeError, quoted
+from edge.core.inference import HTTP_INFER, InferRequest, ModelFacts, Outcome
+from edge.core.spec import ModelSpec
 from edge.core.tensors import ITEM_BYTES, Shape, Signature, Tensor, TensorSpec, pack_strings
 from edge.wire.framing import (
     HEADER_LENGTH,
@@ -27,7 +28,48 @@ from edge.wire.parameters import apply_parameters, requested_output
 from edge.wire.schemas import InferenceRequest, InferenceResponse, InferenceTensor
 
 _REQUEST = msgspec.json.Decoder(InferenceRequest)
-_RESPONSE = msgspec.json.Decoder(InferenceResponse)
+_LENGTH_HEADER = HEADER_LENGTH.lower().encode()
+_BINARY_TYPE = b"content-type: application/octet-stream\r\n" + _LENGTH_HEADER + b": %d\r\n"
+_JSON_TYPE = b"content-type: application/json\r\n"
+_ERROR_LINES = {401: b"www-authenticate: Bearer\r\n", 503: b"retry-after: 1\r\n"}
+# Binary tensors are not copied, so up to this size only the JSON before them takes any time.
+_QUICK_BINARY_BYTES = 4 << 20
+
+
+class InferEndpoint(Endpoint):
+    """`/v2/models/NAME/infer`: JSON, with or without binary tensors after it, or one raw tensor."""
+
+    method = HTTP_INFER
+
+    def decode(self, call: Call, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest:
+        if model is not None:
+            return decode_raw_request(body, model[1].signature, call.model, call.version)
+        return decode_request(body, call.headers.get(_LENGTH_HEADER), call.model, call.version)
+
+    def encode(self, call: Call, outcome: Outcome) -> Reply:
+        facts = outcome.facts
+        assert facts is not None
+        chunks, json_bytes = encode_response(outcome.request, outcome.version, outcome.outputs, facts.signature)
+        return Reply(200, _JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes, chunks)
+
+    def encode_error(self, call: Call, error: EdgeError) -> Reply:
+        return encode_error(error)
+
+    def needs_model(self, call: Call) -> bool:
+        return call.headers.get(_LENGTH_HEADER) == b"0"
+
+    def is_quick_to_decode(self, call: Call) -> bool:
+        return 0 < len(call.headers.get(_LENGTH_HEADER, b"")) < 5 and call.size_bytes <= _QUICK_BINARY_BYTES
+
+
+def encode_error(error: EdgeError) -> Reply:
+    return error_reply(error, "error", {})
+
+
+def error_reply(error: EdgeError, message_key: str, other_fields: dict[str, object]) -> Reply:
+    """A JSON error in any dialect's shape, with the headers that its status calls for."""
+    body = msgspec.json.encode(other_fields | {message_key: str(error).encode(errors="backslashreplace").decode()})
+    return Reply(error.status, _JSON_TYPE + _ERROR_LINES.get(error.status, b""), [body], error)
 
 
 def decode_request(body: bytes, header_length: bytes | None, model: str, version: str) -> InferRequest:
@@ -98,18 +140,3 @@ def encode_response(
         else:
             entries.append(json_entry(tensor))
     return join_body(InferenceResponse(request.model, version, entries, request.id), binary)
-
-
-def locate_tensors(body: bytes, header_length: bytes | None, is_reply: bool) -> list[tuple[str, int, int, bool]]:
-    """Each tensor of a body that is known to be valid: its name, where its values start and end, and if as binary."""
-    text = body if header_length is None else split_body(body, header_length)[0]
-    entries = read_envelope(text, _RESPONSE).outputs if is_reply else read_envelope(text, _REQUEST).inputs
-    places, position = [], len(text)
-    for entry in entries:
-        if entry.parameters and (size := entry.parameters.binary_data_size) is not None:
-            places.append((entry.name, position, position + size, True))
-            position += size
-        else:
-            start, end, _ = cast(list[int], entry.data)
-            places.append((entry.name, start, end, False))
-    return places

@@ -4,15 +4,14 @@ from typing import Any
 
 import msgspec
 
-from edge.api.context import Context
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import check_version
 from edge.api.grpc.unary import Answer, Check, Handler, unary_handler
-from edge.api.oip.extensions import UNSUPPORTED
-from edge.api.oip.metadata import model_metadata, server_metadata
+from edge.api.oip import UNSUPPORTED, Metadata, model_metadata
 from edge.core.errors import BadRequest, Unsupported, quoted
 from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
+from edge.front.context import Context
 from edge.serving.health import why_model_not_ready, why_not_ready
 from edge.telemetry.statistics import statistics
 from edge.wire.triton_messages import service_pb2
@@ -66,7 +65,7 @@ class _Control:
         return service_pb2.ModelReadyResponse(ready=not reason)
 
     async def server_metadata(self, request: Any) -> Any:
-        return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(server_metadata(self._context)))
+        return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(await Metadata(self._context).server()))
 
     async def model_metadata(self, request: Any) -> Any:
         check_version(self._engine, request.name, request.version)

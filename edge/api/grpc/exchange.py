@@ -1,141 +1,123 @@
-"""One inference request over gRPC, from its bytes to those of its reply. Unary calls and streams both run this."""
+"""gRPC's dialect, and an exchange in the form that grpc.aio's coroutines need."""
 
 import asyncio
-from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from edge._native.batcher import Job
-from edge.api.context import Context
-from edge.api.grpc.gathering import Gathering
 from edge.api.grpc.limits import Limits
-from edge.api.grpc.rpc import check_version, presentable
-from edge.core.errors import BadRequest, Cancelled, EdgeError
-from edge.core.inference import Headers, InferRequest
-from edge.front.codec_threads import LARGE_BYTES, is_slow_to_encode, output_bytes
+from edge.api.grpc.rpc import check_version, error_text
+from edge.core.call import Call, Endpoint, Reply
+from edge.core.errors import BadRequest, Cancelled, EdgeError, NotFound
+from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, InferRequest, Outcome
+from edge.front.codec_threads import LARGE_BYTES
+from edge.front.context import Context
+from edge.front.exchange import Exchange
+from edge.serving.engine import Engine
 from edge.wire.protobuf import decode_request, encode_response
 from edge.wire.triton_messages import service_pb2
 
 
-class Exchange:
-    """Call `start` or `refuse`, then `reply`, and always `close`. The engine sees each exchange exactly once."""
+class GrpcEndpoint(Endpoint):
+    """`ModelInfer`, or each message of `ModelStreamInfer`, where an error is a message too."""
 
-    __slots__ = (
-        "_context", "_ended", "_headers", "_held", "_job", "_limits", "_method", "_reply_bytes", "_request_bytes",
-        "error", "id", "model", "started", "version",
-    )  # fmt: skip
+    def __init__(self, engine: Engine, is_stream: bool) -> None:
+        self.method = GRPC_STREAM_INFER if is_stream else GRPC_INFER
+        self._engine = engine
+        self._is_stream = is_stream
 
-    def __init__(self, context: Context, limits: Limits, method: str, headers: Headers) -> None:
+    def decode(self, call: Call, body: bytes, model: object) -> InferRequest:
+        return decode_request(parse(call, body))
+
+    def encode(self, call: Call, outcome: Outcome) -> Reply:
+        assert outcome.facts is not None
+        response = encode_response(outcome.request, outcome.version, outcome.outputs, outcome.facts.signature)
+        return Reply(200, b"", [self._serialise(response, "")])
+
+    def encode_error(self, call: Call, error: EdgeError) -> Reply:
+        try:
+            if isinstance(error, NotFound):
+                check_version(self._engine, call.model, call.version)
+        except BadRequest as refusal:
+            error = refusal
+        message = self._serialise(service_pb2.ModelInferResponse(id=call.id), error_text(error))
+        return Reply(error.status, b"", [message], error)
+
+    def _serialise(self, response: Any, error_message: str) -> bytes:
+        if self._is_stream:
+            response.parameters["triton_final_response"].bool_param = True
+            response = service_pb2.ModelStreamInferResponse(error_message=error_message, infer_response=response)
+        return response.SerializeToString()  # type: ignore[no-any-return]
+
+
+def parse(call: Call, body: bytes) -> Any:
+    try:
+        message = service_pb2.ModelInferRequest.FromString(body)
+    except DecodeError:
+        raise BadRequest("the message is not a valid ModelInferRequest") from None
+    call.model, call.version, call.id = message.model_name, message.model_version, message.id
+    return message
+
+
+class AwaitedExchange:
+    """Call `start` or `refuse`, then `reply`, and always `close`."""
+
+    def __init__(self, context: Context, limits: Limits, endpoint: Endpoint, headers: dict[bytes, bytes]) -> None:
         self.started = monotonic()
-        #: As far as the message could be read.
-        self.model = self.version = self.id = ""
+        self.call = Call(headers, "", "")
         self.error: EdgeError | None = None
-        self._context = context
+        self.run_s = -1.0
         self._limits = limits
-        self._method = method
-        self._headers = headers
-        self._job: Job | None = None
-        #: The job again, from the model's answer until the reply has been made or given up.
-        self._held: Job | None = None
-        self._ended: asyncio.Future[None] | None = None
+        self._exchange: Exchange | None = Exchange(context, endpoint, self.call, self._respond)
+        self._replied: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._has_started = self._has_replied = False
         self._request_bytes = self._reply_bytes = 0
 
     @property
     def held_bytes(self) -> int:
         return self._request_bytes + self._reply_bytes
 
-    async def start(self, data: bytes, gathering: Gathering | None = None) -> None:
-        try:
-            if len(data) > LARGE_BYTES:
-                request = await self._decode_large(data)
+    def start(self, data: bytes) -> None:
+        self.call.chunks = [data]
+        if len(data) > LARGE_BYTES:
+            try:
+                try:
+                    self._limits.check_room()
+                except EdgeError:
+                    # On a stream, the refusal needs the request's id.
+                    parse(self.call, self.call.take_body())
+                    raise
+            except EdgeError as error:
+                self.call.error = error
             else:
-                request = decode_request(self._parse(data))
-            if request.version:
-                check_version(self._context.engine, request.model, request.version)
-        except Exception as error:
-            self.refuse(presentable(error))
-            return
-        request.method, request.headers = self._method, self._headers
-        if gathering and len(data) <= LARGE_BYTES and self._context.engine.gains_from_company(request):
-            await gathering.hold()
-        self._job = self._context.engine.submit(request, self._on_done)
+                self._request_bytes = len(data)
+                self._limits.request_bytes += len(data)
+        self.refuse(self.call.error)
 
-    def refuse(self, error: EdgeError) -> None:
-        self.error = error
-        request = InferRequest(self.model, self.version, [], self.id, method=self._method, headers=self._headers)
-        self._context.engine.refuse(request, error)
+    def refuse(self, error: EdgeError | None) -> None:
+        assert self._exchange is not None
+        self.call.error, self._has_started = error, True
+        self._exchange.start()
 
-    async def reply(self, serialise: Callable[[Any], bytes]) -> bytes:
-        """Passes the ModelInferResponse through `serialise`. After a failure it is empty, and `error` is set."""
-        job = self._job
-        if job is not None and job.on_done is not None:
-            self._ended = asyncio.get_running_loop().create_future()
-            await self._ended
-        if job is None or self.error:
-            return b""
-        try:
-            if is_slow_to_encode(job):
-                reply = await self._context.codec_threads.encode(job, lambda: _encode(job, serialise))
-            else:
-                reply = _encode(job, serialise)
-        except Exception as error:
-            reply, self.error = b"", presentable(error)
-        self._release()
-        return reply
+    async def reply(self) -> bytes:
+        return await self._replied
 
     def close(self) -> None:
-        job = self._job
-        if job is None:
-            if self.error is None:
-                self.refuse(Cancelled("the caller left"))
-        elif job.on_done is not None:
+        if not self._has_started:
+            self.refuse(Cancelled("the caller left"))
+        elif self._exchange and not self._has_replied:
             self.error = Cancelled("the caller left")
-            self._context.engine.cancel(job)
-        elif self._held is not None:
-            self.error = self.error or Cancelled("the caller left")
-            self._release()
+            self._exchange.cancel()
+        self._exchange = None
         self._limits.request_bytes -= self._request_bytes
         self._limits.reply_bytes -= self._reply_bytes
         self._request_bytes = self._reply_bytes = 0
 
-    def _release(self) -> None:
-        job, self._held = self._held, None
-        if job is not None:
-            self._context.engine.outcomes.release(job, self.error)
-
-    def _parse(self, data: bytes) -> Any:
-        try:
-            message = service_pb2.ModelInferRequest.FromString(data)
-        except DecodeError:
-            raise BadRequest("the message is not a valid ModelInferRequest") from None
-        self.model, self.version, self.id = message.model_name, message.model_version, message.id
-        return message
-
-    async def _decode_large(self, data: bytes) -> InferRequest:
-        try:
-            self._limits.check_room()
-        except EdgeError:
-            # On a stream, the refusal needs the request's id.
-            self._parse(data)
-            raise
-        self._request_bytes = len(data)
-        self._limits.request_bytes += len(data)
-        return await self._context.codec_threads.run(lambda: decode_request(self._parse(data)))
-
-    def _on_done(self, job: Job) -> None:
-        self.error = job.error
-        if job.error is None:
-            self._held = job
-            self._context.engine.outcomes.hold(job)
-        if (size_bytes := output_bytes(job)) > LARGE_BYTES:
+    def _respond(self, _: Call, reply: Reply) -> None:
+        self.error, self.run_s, self._has_replied = reply.error, reply.run_s, True
+        if (size_bytes := reply.size_bytes()) > LARGE_BYTES:
             self._reply_bytes = size_bytes
             self._limits.reply_bytes += size_bytes
-        if self._ended is not None and not self._ended.done():
-            self._ended.set_result(None)
-
-
-def _encode(job: Job, serialise: Callable[[Any], bytes]) -> bytes:
-    assert job.facts is not None
-    return serialise(encode_response(job.request, job.version, job.outputs, job.facts.signature))
+        if not self._replied.done():
+            self._replied.set_result(bytes(reply.chunks[0]))

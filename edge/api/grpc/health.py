@@ -5,12 +5,12 @@ from typing import Any
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from edge.api.context import Context
 from edge.api.grpc.control import SERVICE
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import Rpc, abort
 from edge.api.grpc.unary import read_message, unary_handler
 from edge.core.errors import EdgeError, NotFound, Unavailable, quoted
+from edge.front.context import Context
 from edge.serving.health import why_not_ready
 
 HEALTH_SERVICE = "grpc.health.v1.Health"

@@ -8,20 +8,21 @@ from typing import Any
 
 import grpc
 
-from edge.api.context import Context
-from edge.api.grpc.exchange import Exchange
+from edge.api.grpc.exchange import AwaitedExchange as Exchange
+from edge.api.grpc.exchange import GrpcEndpoint
 from edge.api.grpc.gathering import Gathering
 from edge.api.grpc.limits import Limits
-from edge.api.grpc.rpc import Rpc, abort, error_text, headers_of, log_access
+from edge.api.grpc.rpc import Rpc, abort, headers_of, log_access
 from edge.core.errors import BadRequest, Cancelled, EdgeError, RequestTimeout
 from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, Headers
-from edge.wire.triton_messages import service_pb2
+from edge.front.context import Context
 
 # A stream is read no further while this many of its requests, or this many bytes, are unanswered.
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 32 * 1024 * 1024
 
-_serialise = service_pb2.ModelInferResponse.SerializeToString
+# A run this short costs less than the trip to the worker and back.
+_QUICK_RUN_S = 0.00025
 
 
 class Inference:
@@ -30,11 +31,13 @@ class Inference:
         self._limits = limits
         self._gathering = Gathering()
         self._unary_calls = 0
+        self._was_quick = False
+        self._endpoint = GrpcEndpoint(context.engine, is_stream=False)
 
     async def infer(self, _: object, rpc: Rpc) -> bytes:
         """Reads its message itself, so that a caller with no key is refused before any of it is held."""
         context, limits, headers = self._context, self._limits, headers_of(rpc)
-        exchange = Exchange(context, limits, GRPC_INFER, headers)
+        exchange = Exchange(context, limits, self._endpoint, headers)
         limits.open_calls += 1
         self._unary_calls += 1
         try:
@@ -51,9 +54,12 @@ class Inference:
                 exchange.refuse(error)
             else:
                 # A lone caller has nobody to wait for.
-                await exchange.start(data, self._gathering if self._unary_calls > 1 else None)
+                if self._unary_calls > 1 and self._was_quick:
+                    await self._gathering.hold()
+                exchange.start(data)
                 del data
-            reply = await exchange.reply(_serialise)
+            reply = await exchange.reply()
+            self._was_quick = 0 <= exchange.run_s < _QUICK_RUN_S
             if exchange.error:
                 await abort(rpc, exchange.error)
             return reply
@@ -78,7 +84,7 @@ class Inference:
         self._limits.open_calls -= 1
         exchange.close()
         if self._context.settings.access_log:
-            log_access(rpc, GRPC_INFER, headers, exchange.started, exchange.error, exchange.model)
+            log_access(rpc, GRPC_INFER, headers, exchange.started, exchange.error, exchange.call.model)
 
 
 class _Stream:
@@ -141,11 +147,7 @@ class _Stream:
             if data is None:
                 return None
             exchange = self._exchange()
-            try:
-                await exchange.start(data)
-            except asyncio.CancelledError:
-                self._finish(exchange)
-                raise
+            exchange.start(data)
             del data
             self._unanswered.append(exchange)
             self._arrived.set()
@@ -163,12 +165,9 @@ class _Stream:
         return None
 
     async def _answer(self, exchange: Exchange, errors_end_it: bool) -> EdgeError | None:
-        reply = await exchange.reply(_stream_reply)
-        if exchange.error:
-            if errors_end_it:
-                return exchange.error
-            response = service_pb2.ModelInferResponse(id=exchange.id)
-            reply = _stream_reply(response, error_text(exchange.error))
+        reply = await exchange.reply()
+        if exchange.error and errors_end_it:
+            return exchange.error
         self._writing_since = monotonic()
         try:
             await self._rpc.write(reply)
@@ -189,15 +188,11 @@ class _Stream:
         return sum(each.held_bytes for each in self._unanswered)
 
     def _exchange(self) -> Exchange:
-        return Exchange(self._context, self._limits, GRPC_STREAM_INFER, self._headers)
+        return Exchange(self._context, self._limits, GrpcEndpoint(self._context.engine, True), self._headers)
 
     def _finish(self, exchange: Exchange) -> None:
         exchange.close()
         if self._context.settings.access_log:
-            log_access(self._rpc, GRPC_STREAM_INFER, self._headers, exchange.started, exchange.error, exchange.model)
-
-
-def _stream_reply(response: Any, error_message: str = "") -> bytes:
-    response.parameters["triton_final_response"].bool_param = True
-    message = service_pb2.ModelStreamInferResponse(error_message=error_message, infer_response=response)
-    return message.SerializeToString()  # type: ignore[no-any-return]
+            log_access(
+                self._rpc, GRPC_STREAM_INFER, self._headers, exchange.started, exchange.error, exchange.call.model
+            )

@@ -20,7 +20,7 @@ _MAX_STATUS_BYTES = 2000
 _STARTS_AS_A_NUMBER = re.compile(r"\s*\+?[0-9]")
 
 
-def headers_of(rpc: Rpc) -> Headers:
+def headers_of(rpc: Rpc) -> dict[bytes, bytes]:
     return {
         name.encode(): value.encode(errors="replace") if isinstance(value, str) else value
         for name, value in rpc.invocation_metadata()

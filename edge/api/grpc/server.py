@@ -14,13 +14,13 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import grpc
 
-from edge.api.context import Context
 from edge.api.grpc.control import SERVICE, control_methods
 from edge.api.grpc.health import HEALTH_SERVICE, Health
 from edge.api.grpc.inference import Inference
 from edge.api.grpc.limits import Limits
 from edge.core.errors import StartupError
 from edge.core.settings import Settings
+from edge.front.context import Context
 
 # A caller that does not acknowledge the goodbye would otherwise hold up the exit.
 _LINGER_S = 0.25

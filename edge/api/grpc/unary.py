@@ -6,11 +6,11 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from edge.api.context import Context
 from edge.api.grpc.limits import Limits
 from edge.api.grpc.rpc import Rpc, abort, headers_of, log_access, presentable
 from edge.core.errors import BadRequest, Cancelled, EdgeError, TooLarge
 from edge.core.inference import Headers
+from edge.front.context import Context
 
 Handler = Callable[[object, Rpc], Awaitable[bytes]]
 Answer = Callable[[Any], Awaitable[Any]]

@@ -1,13 +1,9 @@
 """TorchServe's management API."""
 
-from typing import Any
-
-from litestar import Response, delete, get, post, put
-from litestar.handlers import HTTPRouteHandler
+from litestar import Response
 from litestar.params import FromPath, FromQuery
 
-from edge.api.context import Context
-from edge.api.responses import HttpRequest, headers_of, indented
+from edge.api.responses import HttpRequest, indented
 from edge.api.torchserve.management_forms import (
     ListedModel,
     ModelDescription,
@@ -19,20 +15,11 @@ from edge.api.torchserve.management_forms import (
     read_parameters,
 )
 from edge.catalog.catalog import ChangesOff
-from edge.core.errors import BadRequest, EdgeError, LoadError, ModelNotFound, quoted
+from edge.core.errors import BadRequest, LoadError, MethodNotAllowed, ModelNotFound, quoted
+from edge.front.context import Context
 
-_MODEL_PATHS = ["/models/{model:str}", "/models/{model:str}/{version:str}"]
 _PAGE_LIMIT = 100
 _PROCESSING = "Processing worker updates..."
-
-
-class MethodNotAllowed(EdgeError):
-    status = 405
-    torchserve_type = "MethodNotAllowedException"
-
-
-def _parameters(schema: type) -> dict[str, Any]:
-    return {"body_schema": schema, "body_optional": True}
 
 
 def _count(name: str, text: str) -> int:
@@ -42,40 +29,39 @@ def _count(name: str, text: str) -> int:
         raise BadRequest(f"{name}: expected a whole number, got {quoted(text)}") from None
 
 
-def routes(context: Context) -> list[HTTPRouteHandler]:
-    registry, tags = context.catalog.registry, ["Management"]
+class Management:
+    """Lists, describes, registers, scales and unregisters models."""
 
-    def check_change(request: HttpRequest) -> None:
-        context.access.check_change(headers_of(request))
-        try:
-            context.catalog.check_mode()
-        except ChangesOff:
-            raise MethodNotAllowed("Requested method is not allowed: start Edge with --enable-model-api") from None
+    def __init__(self, context: Context) -> None:
+        self._catalog = context.catalog
+        self._registry = context.catalog.registry
 
-    @get("/models", tags=tags, summary="List the models")
-    async def list_models(limit: FromQuery[str] = "", next_page_token: FromQuery[str] = "") -> Response[ModelList]:
+    async def list_models(
+        self, limit: FromQuery[str] = "", next_page_token: FromQuery[str] = ""
+    ) -> Response[ModelList]:
         """Up to `limit` models, or 100. The first page has an empty token, or none."""
         size, first = (
             min(_count("limit", limit) or _PAGE_LIMIT, _PAGE_LIMIT),
             _count("next_page_token", next_page_token),
         )
-        models = [ListedModel(name, registry.entry(name).origin) for name in registry.names()[first : first + size]]
+        models = [
+            ListedModel(name, self._registry.entry(name).origin)
+            for name in self._registry.names()[first : first + size]
+        ]
         return indented(ModelList(next_page_token=str(first + size) if len(models) == size else None, models=models))
 
-    @get(_MODEL_PATHS, tags=tags, summary="Describe a model")
-    async def describe_model(model: FromPath[str], version: FromPath[str] = "") -> Response[list[ModelDescription]]:
+    async def describe(self, model: FromPath[str], version: FromPath[str] = "") -> Response[list[ModelDescription]]:
         """Its default version, the one named, or with `all` each one."""
-        entries = registry.entries(model) if version == "all" else [registry.entry(model, version)]
+        entries = self._registry.entries(model) if version == "all" else [self._registry.entry(model, version)]
         return indented([describe(entry) for entry in entries])
 
-    @post("/models", status_code=200, tags=tags, summary="Register a model", opt=_parameters(Registration))
-    async def register(request: HttpRequest) -> Response[StatusReply]:
+    async def register(self, request: HttpRequest) -> Response[StatusReply]:
         """The parameters may be in the query instead. `url` is a name in the model store, or an allowed URL."""
-        check_change(request)
+        self._check_mode()
         asked = read_parameters(Registration, request.scope["query_string"], await request.body())
         changes = asked.changes()
         try:
-            spec = await registry.register(asked.url or "", asked.model_name, changes, wait=asked.synchronous)
+            spec = await self._registry.register(asked.url or "", asked.model_name, changes, wait=asked.synchronous)
         except ModelNotFound as error:
             # TorchServe's scripts match on how this starts.
             url = quoted(asked.url).replace("'", "")
@@ -87,12 +73,13 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
         status = f'Model "{spec.name}" Version: {spec.version} registered with {workers} initial workers'
         return indented(StatusReply(status if workers else f"{status}. It loads on its first request."))
 
-    @put(_MODEL_PATHS, status_code=202, tags=tags, summary="Scale or tune a model", opt=_parameters(Scaling))
-    async def scale(request: HttpRequest, model: FromPath[str], version: FromPath[str] = "") -> Response[StatusReply]:
+    async def scale(
+        self, request: HttpRequest, model: FromPath[str], version: FromPath[str] = ""
+    ) -> Response[StatusReply]:
         """The parameters may be in the query instead. With `synchronous`, it answers 200 once the workers are up."""
-        check_change(request)
+        self._check_mode()
         asked = read_parameters(Scaling, request.scope["query_string"], await request.body())
-        deployment = await registry.adjust(model, version, asked.changes())
+        deployment = await self._registry.adjust(model, version, asked.changes())
         if not asked.synchronous:
             return indented(StatusReply(_PROCESSING), 202)
         workers = deployment.spec.settings.min_workers if deployment else 0
@@ -106,19 +93,19 @@ def routes(context: Context) -> list[HTTPRouteHandler]:
         status = f"Workers scaled to {workers} for model: {model}"
         return indented(StatusReply(f"{status}, version: {version}" if version else status))
 
-    @put("/models/{model:str}/{version:str}/set-default", tags=tags, summary="Choose a model's default version")
-    async def set_default(request: HttpRequest, model: FromPath[str], version: FromPath[str]) -> Response[StatusReply]:
-        check_change(request)
-        await registry.set_default(model, version)
+    async def set_default(self, model: FromPath[str], version: FromPath[str]) -> Response[StatusReply]:
+        self._check_mode()
+        await self._registry.set_default(model, version)
         return indented(StatusReply(f'Default version successfully updated for model "{model}" to "{version}"'))
 
-    @delete(_MODEL_PATHS, status_code=200, tags=tags, summary="Unregister a version")
-    async def unregister(
-        request: HttpRequest, model: FromPath[str], version: FromPath[str] = ""
-    ) -> Response[StatusReply]:
+    async def unregister(self, model: FromPath[str], version: FromPath[str] = "") -> Response[StatusReply]:
         """The default version goes last. Requests that were accepted are answered first."""
-        check_change(request)
-        await registry.unregister(model, version)
+        self._check_mode()
+        await self._registry.unregister(model, version)
         return indented(StatusReply(f'Model "{model}" unregistered'))
 
-    return [list_models, describe_model, register, scale, set_default, unregister]
+    def _check_mode(self) -> None:
+        try:
+            self._catalog.check_mode()
+        except ChangesOff:
+            raise MethodNotAllowed("Requested method is not allowed: start Edge with --enable-model-api") from None

@@ -1,19 +1,19 @@
 """Runs one call through an ASGI app."""
 
-import asyncio
 import re
+from collections.abc import Callable
 from typing import Any
 
-from edge.api.http.call import Call
-from edge.api.replies import Respond, error_reply
+from edge.core.call import Call, Reply
 from edge.core.errors import InternalError
+from edge.front.http1.reader import HttpCall
 from edge.host.logs import log
 
 _BREAKS_A_HEADER = re.compile(rb"[\r\n\0]")
 
 
-async def run_app(app: Any, call: Call, scheme: str, respond: Respond) -> None:
-    """No route streams, so the app gets the body in one piece and its reply is sent whole."""
+async def run_app(app: Any, call: HttpCall, scheme: str, respond: Callable[[Call, Reply], None]) -> None:
+    """No route streams, so the app gets the body in one piece, and the call itself as `state.call`."""
     path = call.target.path
     scope = {
         "type": "http",
@@ -29,13 +29,12 @@ async def run_app(app: Any, call: Call, scheme: str, respond: Respond) -> None:
         "headers": list(call.headers.items()),
         "server": None,
         "client": None,
-        "state": {},
+        "state": {"call": call},
     }
-    incoming = [{"type": "http.request", "body": call.take_body(), "more_body": False}]
     outgoing: list[dict[str, Any]] = []
 
     async def receive() -> dict[str, Any]:
-        return incoming.pop() if incoming else await asyncio.Future()
+        return {"type": "http.request", "body": call.take_body(), "more_body": False}
 
     async def send(message: dict[str, Any]) -> None:
         outgoing.append(message)
@@ -48,8 +47,7 @@ async def run_app(app: Any, call: Call, scheme: str, respond: Respond) -> None:
             raise ValueError("a header holds a line break")
     except Exception:
         log.exception("the app failed")
-        respond(*error_reply(path, InternalError()))
+        respond(call, call.target.route.encode_error(InternalError()))
     else:
-        respond(
-            start["status"], b"".join(b"%b: %b\r\n" % header for header in headers), [each["body"] for each in bodies]
-        )
+        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+        respond(call, Reply(start["status"], lines, [each["body"] for each in bodies]))

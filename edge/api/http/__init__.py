@@ -1,1 +1,0 @@
-"""Private: HTTP connections, in front of the Litestar app."""

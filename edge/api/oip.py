@@ -1,0 +1,154 @@
+"""The Open Inference Protocol's routes other than inference: metadata, and Triton's extensions."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+from litestar import Response
+from litestar.params import FromPath
+from msgspec import Struct
+
+from edge import __version__
+from edge.api.responses import HttpRequest, headers_of
+from edge.catalog.index import IndexEntry
+from edge.core.errors import BadRequest, TooLarge, Unsupported, quoted
+from edge.core.inference import ModelFacts
+from edge.core.spec import ModelSpec
+from edge.core.tensors import TensorSpec
+from edge.front.context import Context
+from edge.serving.engine import Engine
+from edge.telemetry.statistics import Statistics, statistics
+from edge.wire.compression import inflate
+from edge.wire.framing import read_envelope
+from edge.wire.schemas import ModelMetadata, ServerMetadata, TensorMetadata, TensorMetadataParameters
+
+EXTENSIONS = [
+    "classification",
+    "model_repository",
+    "model_configuration",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+]
+#: What to tell a caller of each extension that Edge lacks.
+UNSUPPORTED = {
+    "system_shared_memory": "the system_shared_memory extension is not supported; send tensors in the request",
+    "cuda_shared_memory": "the cuda_shared_memory extension is not supported; send tensors in the request",
+    "trace": "the trace extension is not supported; timings are in the statistics and the Server-Timing header",
+    "logging": "the logging extension is not supported; use --log-level and --log-format",
+    "generate": "the generate extension is not supported; use /infer or /predictions",
+}
+_T = TypeVar("_T")
+#: These bodies are decoded on the event loop.
+_MAX_BODY_BYTES = 1 << 20
+
+
+class IndexRequest(Struct, frozen=True):
+    ready: bool = False
+
+
+class ControlRequest(Struct, frozen=True):
+    parameters: dict[str, Any] = {}
+
+
+class Metadata:
+    """The routes that only read. gRPC's methods of the same names use them too."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    async def server(self) -> ServerMetadata:
+        return ServerMetadata(self._context.settings.id, __version__, EXTENSIONS)
+
+    async def model(self, model: FromPath[str], version: FromPath[str] = "") -> ModelMetadata:
+        return await model_metadata(self._context.engine, model, version)
+
+    async def config(self, model: FromPath[str], version: FromPath[str] = "") -> dict[str, Any]:
+        """The settings in effect, as Triton's `ModelConfig`."""
+        deployment, facts = await self._context.engine.describe(model, version)
+        return await self._context.codec_threads.run(lambda: _config_json(deployment.spec, facts))
+
+    async def all_statistics(self) -> Statistics:
+        return statistics(self._context.engine)
+
+    async def statistics(self, model: FromPath[str], version: FromPath[str] = "") -> Statistics:
+        return statistics(self._context.engine, model, version)
+
+
+class Repository:
+    """Triton's model repository routes."""
+
+    def __init__(self, context: Context) -> None:
+        self._catalog = context.catalog
+
+    async def index(self, request: HttpRequest) -> list[IndexEntry]:
+        """The body is empty, or `{"ready": true}` for only those that can infer."""
+        return await self._catalog.index((await _decode(request, IndexRequest)).ready)
+
+    async def load(self, request: HttpRequest, model: FromPath[str]) -> Response[bytes]:
+        """The body is empty, or `{"parameters": {"config": "<JSON>"}}`. If the load fails, nothing has changed."""
+        await self._catalog.load(model, _config_override((await _decode(request, ControlRequest)).parameters))
+        return Response(b"")
+
+    async def unload(self, request: HttpRequest, model: FromPath[str]) -> Response[bytes]:
+        """Returns once its workers have answered what they hold and exited."""
+        await _decode(request, ControlRequest)
+        await self._catalog.unload(model)
+        return Response(b"")
+
+
+def refusal(extension: str) -> Callable[[], Awaitable[None]]:
+    async def refuse() -> None:
+        raise Unsupported(UNSUPPORTED[extension])
+
+    return refuse
+
+
+async def model_metadata(engine: Engine, name: str, version: str) -> ModelMetadata:
+    deployment, facts = await engine.describe(name, version)
+    devices = sorted({worker.row.device for worker in deployment.pool.workers} - {""})
+    return ModelMetadata(
+        name=name,
+        versions=[version] if version else list(engine.versions(name)),
+        platform="onnxruntime_onnx",
+        inputs=[_tensor(spec) for spec in facts.signature.inputs],
+        outputs=[_tensor(spec) for spec in facts.signature.outputs],
+        properties={"content_hash": facts.content_hash, "device": ",".join(devices), "batching": facts.batching.reason},
+    )
+
+
+def _tensor(spec: TensorSpec) -> TensorMetadata:
+    # The protocol has no way to say "any rank".
+    shape = (-1,) if spec.shape is None else spec.shape
+    return TensorMetadata(
+        spec.name, spec.datatype, shape, (spec.classes and TensorMetadataParameters(spec.classes)) or None
+    )
+
+
+def _config_json(spec: ModelSpec, facts: ModelFacts) -> dict[str, Any]:
+    # protobuf is slow to import, which is why this runs on a thread.
+    from edge.repository.config.triton_view import model_config_json
+
+    return model_config_json(spec, facts)
+
+
+async def _decode(request: HttpRequest, kind: type[_T]) -> _T:
+    try:
+        body = inflate(await request.body(), headers_of(request).get(b"content-encoding", b""), _MAX_BODY_BYTES)
+        return read_envelope(body if body.strip() else b"{}", msgspec.json.Decoder(kind))
+    except TooLarge:
+        raise TooLarge(f"the body of a repository call is over {_MAX_BODY_BYTES} bytes; files cannot be sent") from None
+    except BadRequest as error:
+        raise BadRequest(f"the body is not a valid repository request: {error}") from None
+
+
+def _config_override(parameters: dict[str, Any]) -> str | None:
+    for key in parameters:
+        if key.startswith("file:"):
+            raise Unsupported("sending model files with a load call is not supported; copy them to the repository")
+        if key != "config":
+            raise BadRequest(f"unknown load parameter {quoted(key)}; the only one is config")
+    config = parameters.get("config")
+    if config is not None and not isinstance(config, str):
+        raise BadRequest("parameters.config: expected the model's config as a string of JSON")
+    return config or None

@@ -1,1 +1,0 @@
-"""Private: the Open Inference Protocol and Triton's extensions, over HTTP."""

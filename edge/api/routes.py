@@ -1,0 +1,137 @@
+"""The route table. HTTP connections, the Litestar app and the OpenAPI document are all built from it."""
+
+from functools import partial
+from typing import Annotated, Any
+
+from msgspec import Meta, structs
+
+from edge.api.health import Health
+from edge.api.oip import UNSUPPORTED, ControlRequest, IndexRequest, Metadata, Repository, refusal
+from edge.api.pages import Pages
+from edge.api.torchserve.management import Management
+from edge.api.torchserve.management_forms import Registration, Scaling
+from edge.front.context import Context
+from edge.front.routing import Doc, Route
+from edge.wire import predictions
+from edge.wire.framing import HEADER_LENGTH
+from edge.wire.oip import InferEndpoint
+from edge.wire.schemas import InferenceRequest, InferenceResponse
+
+GET, READ, POST, PUT, DELETE = (b"GET",), (b"GET", b"HEAD"), (b"POST",), (b"PUT",), (b"DELETE",)
+_JSON, _BINARY = "application/json", "application/octet-stream"
+
+_INFER = Doc(
+    "Inference",
+    "Infer",
+    f"With `{HEADER_LENGTH}`, that many bytes of JSON are followed by binary tensors.",
+    body={_JSON: InferenceRequest, _BINARY: bytes},
+    reply={_JSON: InferenceResponse, _BINARY: bytes},
+    headers={HEADER_LENGTH: Annotated[int, Meta(ge=0, description="The size of the JSON before binary tensors.")]},
+    errors={
+        400: "The request is malformed, does not match the model, or has values that the model rejects.",
+        404: "No such model or version.",
+        413: "The body is over `--http-max-input-size`.",
+        500: "This request crashes the model.",
+        503: "The queue is full, the wait was too long, or the model is down. Try again.",
+        504: "This request outruns `responseTimeout`.",
+    },
+)
+_PREDICT = Doc(
+    "Inference",
+    "Predict",
+    "Takes a file for a model with a handler, and plain JSON for any other: raw, or in the form field `data`.",
+    body={_JSON: Any, _BINARY: bytes, "multipart/form-data": {"data": bytes}},
+    reply={_JSON: Any, "*/*": bytes},
+)
+_SHARED_MEMORY = ("status", "unregister", *(f"region/{{region}}/{act}" for act in ("status", "register", "unregister")))
+_UNSUPPORTED_PATHS = {
+    "system_shared_memory": [f"/v2/systemsharedmemory/{path}" for path in _SHARED_MEMORY],
+    "cuda_shared_memory": [f"/v2/cudasharedmemory/{path}" for path in _SHARED_MEMORY],
+    "trace": ["/v2/trace/setting", "/v2/models/{model}/trace/setting"],
+    "logging": ["/v2/logging"],
+    "generate": [
+        f"/v2/models/{{model}}{version}/{verb}"
+        for version in ("", "/versions/{version}")
+        for verb in ("generate", "generate_stream")
+    ],
+}
+
+
+def route_table(context: Context) -> list[Route]:
+    """A path is judged by the first row that matches it."""
+    routes: list[Route] = []
+    health, metadata, repository = Health(context), Metadata(context), Repository(context)
+    management, pages = Management(context), Pages(context, routes)
+    probe = partial(Route, READ, area="health", key="none")
+    page = partial(Route, READ, area="page", key="none")
+    torchserve = partial(Route, encode_error=predictions.encode_error)
+    manage = partial(torchserve, area="management")
+    control = partial(Route, POST, area="management")
+    versions = ("/models/{model}", "/models/{model}/{version}")
+    # fmt: off
+    routes += [
+        Route(POST, _model("/infer"), InferEndpoint(), _INFER, "inference"),
+        torchserve(POST + PUT, ("/predictions/{model}", "/predictions/{model}/{version}"),
+                   predictions.PredictionsEndpoint(), _PREDICT, "inference"),
+
+        probe(("/v2/health/live",), health.live, Doc("Health", "The front is running")),
+        probe(("/v2/health/ready",), health.ready, _question("The server can infer now", 503)),
+        probe(_model("/ready"), health.model_ready, _question("A model can infer now", 503)),
+        probe(("/ping",), health.ping, _question("Every model has its workers, or is recovering", 500),
+              encode_error=predictions.encode_error),
+        Route(GET, ("/metrics",), health.metrics, Doc("Health", "Prometheus metrics", reply={"text/plain": str},
+              query={"name[]": list[str]}), "metrics", "none"),
+
+        Route(GET, ("/v2",), metadata.server, Doc("Metadata", "Server metadata")),
+        Route(GET, ("/v2/models/stats",), metadata.all_statistics, Doc("Metadata", "Statistics of all models")),
+        Route(GET, _model(""), metadata.model, Doc("Metadata", "Model metadata")),
+        Route(GET, _model("/config"), metadata.config, Doc("Metadata", "Model configuration")),
+        Route(GET, _model("/stats"), metadata.statistics, Doc("Metadata", "Model statistics")),
+        *(Route(GET + POST, tuple(_UNSUPPORTED_PATHS[name]), refusal(name)) for name in UNSUPPORTED),
+
+        control(("/v2/repository/index",), repository.index, _control("List models and their states", IndexRequest)),
+        control(("/v2/repository/models/{model}/load",), repository.load,
+                _control("Load or reload a model", ControlRequest, reply={}), key="change"),
+        control(("/v2/repository/models/{model}/unload",), repository.unload,
+                _control("Unload a model", ControlRequest, reply={}), key="change"),
+
+        manage(GET, ("/models",), management.list_models,
+               Doc("Management", "List the models", query={"limit": str, "next_page_token": str})),
+        manage(POST, ("/models",), management.register, _change("Register a model", Registration), key="change"),
+        manage(GET, versions, management.describe, Doc("Management", "Describe a model")),
+        manage(PUT, versions, management.scale, _change("Scale or tune a model", Scaling), key="change"),
+        manage(DELETE, versions, management.unregister, Doc("Management", "Unregister a version"), key="change"),
+        manage(PUT, ("/models/{model}/{version}/set-default",), management.set_default,
+               Doc("Management", "Choose a model's default version"), key="change"),
+
+        Route(GET, ("/status",), pages.status, Doc("Status", "Models, workers and running totals")),
+        Route(GET, ("/openapi.json",), pages.openapi),
+        page(("/",), pages.status_page),
+        page(("/docs",), pages.reference_page),
+        page(("/static/{name}",), pages.static_file),
+
+        Route((), ("/v2/repository", "/v2/repository/*"), None, area="management"),
+        manage((), ("/models/*",), None),
+        torchserve((), ("/models*", "/ping*", "/predictions*"), None),
+    ]
+    # fmt: on
+    return routes
+
+
+def _model(ending: str) -> tuple[str, ...]:
+    return f"/v2/models/{{model}}{ending}", f"/v2/models/{{model}}/versions/{{version}}{ending}"
+
+
+def _question(summary: str, status_for_no: int) -> Doc:
+    return Doc("Health", summary, statuses={status_for_no: "No, with the reason."})
+
+
+def _control(summary: str, body: type, reply: dict[str, Any] | None = None) -> Doc:
+    return Doc("Repository", summary, body={_JSON: body}, is_body_optional=True, reply=reply)
+
+
+def _change(summary: str, body: Any) -> Doc:
+    """Each field of the body may be in the query instead, and `synchronous` chooses between two statuses."""
+    query = {field.name: field.type for field in structs.fields(body)}
+    accepted = {202: "Accepted. Without `synchronous`, workers start afterwards."}
+    return Doc("Management", summary, body={_JSON: body}, is_body_optional=True, query=query, statuses=accepted)

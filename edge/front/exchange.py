@@ -1,0 +1,179 @@
+"""The one lifecycle of an inference call, whatever its transport and dialect."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from edge._native.batcher import Job
+from edge.core.call import Call, Endpoint, Reply
+from edge.core.errors import Cancelled, EdgeError, InternalError
+from edge.core.inference import InferRequest, ModelFacts
+from edge.core.spec import ModelSpec
+from edge.front.codec_threads import LARGE_BYTES
+from edge.front.context import Context
+from edge.host.logs import log
+from edge.wire.compression import choose_encoding, compress, inflate
+
+# Smaller replies fit one packet anyway.
+_COMPRESS_FROM_BYTES = 1024
+
+
+class Exchange:
+    """Takes one call through: resolve the model, decode, submit, encode, respond, and record what the caller got.
+
+    `respond` is called once, on the loop and perhaps before `start` returns, unless `cancel` comes first. A small call
+    runs on callbacks alone. A step that is large or must wait is a future, and at most one is pending.
+    """
+
+    def __init__(self, context: Context, endpoint: Endpoint, call: Call, respond: Callable[[Call, Reply], None]):
+        self._context = context
+        self._engine = context.engine
+        self._endpoint = endpoint
+        self._call = call
+        self._respond = respond
+        self._job: Job | None = None
+        self._pending: asyncio.Future[Any] | None = None
+
+    def start(self) -> None:
+        call = self._call
+        if call.error is not None:
+            self._fail(call.error)
+        elif self._endpoint.needs_model(call):
+            self._resolve(call.take_body())
+        else:
+            self._decode(call.take_body(), None)
+
+    def cancel(self) -> None:
+        """The caller has left. After the reply, this does nothing."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.cancel()
+            self._record(Cancelled("the caller left"))
+        elif self._job is not None:
+            self._engine.cancel(self._job)
+
+    def _resolve(self, body: bytes) -> None:
+        try:
+            servable = self._engine.find(self._call.model, self._call.version)
+        except EdgeError as error:
+            self._fail(error)
+            return
+        if servable.facts is None:
+            loading = asyncio.ensure_future(self._engine.describe(self._call.model, self._call.version))
+            self._after(loading, partial(self._on_loaded, body))
+        else:
+            self._decode(body, (servable.spec, servable.facts))
+
+    def _on_loaded(self, body: bytes, _: object) -> None:
+        self._resolve(body)
+
+    def _decode(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> None:
+        call = self._call
+        if call.content_encoding or (len(body) > LARGE_BYTES and not self._endpoint.is_quick_to_decode(call)):
+            decoding = self._context.codec_threads.run(partial(self._inflate_and_decode, body, model))
+            self._after(decoding, self._submit if model is None else partial(self._submit_if_current, body, model))
+            return
+        try:
+            request = self._endpoint.decode(call, body, model)
+        except Exception as error:
+            self._fail(error)
+        else:
+            self._submit(request)
+
+    def _inflate_and_decode(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest:
+        body = inflate(body, self._call.content_encoding, self._context.settings.http_max_input_size)
+        return self._endpoint.decode(self._call, body, model)
+
+    def _submit_if_current(self, body: bytes, model: tuple[ModelSpec, ModelFacts], request: InferRequest) -> None:
+        """A reload or a new default version can come while a thread decodes, and the body is then read again."""
+        try:
+            is_current = self._engine.find(request.model, request.version).spec is model[0]
+        except EdgeError:
+            is_current = False
+        if is_current:
+            self._submit(request)
+        else:
+            self._resolve(body)
+
+    def _submit(self, request: InferRequest) -> None:
+        request.method = self._endpoint.method
+        request.headers = self._call.headers
+        self._job = self._engine.submit(request, self._on_done)
+
+    def _on_done(self, job: Job) -> None:
+        self._job = job
+        if job.error is not None:
+            reply = self._endpoint.encode_error(self._call, job.error)
+            job.error = reply.error
+            self._respond(self._call, reply)
+            return
+        try:
+            if _is_slow_to_encode(job):
+                encoding = self._context.codec_threads.encode(job, partial(self._encode, job))
+                self._engine.outcomes.hold(job)
+                self._after(encoding, self._respond_held)
+                return
+            reply = self._encode(job)
+        except Exception as error:
+            self._engine.outcomes.hold(job)
+            self._fail(error)
+        else:
+            self._respond(self._call, reply)
+
+    def _encode(self, job: Job) -> Reply:
+        reply = self._endpoint.encode(self._call, job)
+        reply.queue_s, reply.run_s = job.queue_s, job.run_s
+        accepted = self._call.accept_encoding
+        if accepted and reply.size_bytes() >= _COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
+            reply.header_lines += b"content-encoding: %b\r\n" % encoding
+            reply.chunks = [compress(reply.chunks, encoding)]
+        return reply
+
+    def _respond_held(self, reply: Reply) -> None:
+        assert self._job is not None
+        try:
+            self._respond(self._call, reply)
+        finally:
+            self._engine.outcomes.release(self._job, None)
+
+    def _after(self, pending: "asyncio.Future[Any]", then: Callable[[Any], None]) -> None:
+        self._pending = pending
+        pending.add_done_callback(partial(self._resume, then))
+
+    def _resume(self, then: Callable[[Any], None], done: "asyncio.Future[Any]") -> None:
+        error = None if done.cancelled() else done.exception()
+        if self._pending is done:
+            self._pending = None
+            if error is None:
+                then(done.result())
+            else:
+                self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, EdgeError):
+            log.error("an inference call failed", exc_info=error)
+            error = InternalError()
+        reply = self._endpoint.encode_error(self._call, error)
+        self._record(reply.error or error)
+        self._respond(self._call, reply)
+
+    def _record(self, error: EdgeError) -> None:
+        """For a failure outside the engine: before the request was submitted, or while its answer was held."""
+        call = self._call
+        if self._job is None:
+            request = InferRequest(call.model, call.version, [], call.id, method=self._endpoint.method)
+            request.headers = call.headers
+            self._engine.refuse(request, error)
+        else:
+            self._engine.outcomes.release(self._job, error)
+
+
+def _is_slow_to_encode(job: Job) -> bool:
+    size_bytes = 0
+    for tensor in job.outputs:
+        size_bytes += len(tensor.data)
+    for output in job.request.outputs:
+        if output.classification:
+            return True
+    return size_bytes > LARGE_BYTES

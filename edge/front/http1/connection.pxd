@@ -1,0 +1,26 @@
+cimport cython
+
+from edge.core.call cimport Call, Reply
+from edge.front.exchange cimport Exchange
+from edge.front.http1.reader cimport HttpCall, Reader
+
+cdef Py_ssize_t LARGE_BYTES
+
+
+@cython.final
+cdef class Connection:
+    cdef object _context, _server, _app, _areas, _known_host, _transport, _work, _pipeline
+    cdef bint _checks_host, _needs_key, _is_express, _logs_access, _is_surplus, _write_paused, _advancing
+    cdef dict _status_lines
+    cdef Reader _reader
+    cdef HttpCall _call
+    cdef double _last_reply, _lingering_since, _send_by
+    cdef readonly Py_ssize_t unsent_bytes
+
+    cpdef _judge(self, HttpCall call)
+    cpdef _accept(self, HttpCall call)
+    @cython.locals(exchange=Exchange)
+    cdef _begin(self, HttpCall call)
+    @cython.locals(keep_alive=bint, is_head=bint, is_whole=bint, lines=bytes)
+    cpdef _respond(self, Call answered, Reply reply)
+    cdef _log(self, HttpCall call, int status, Py_ssize_t size_bytes)

@@ -1,0 +1,256 @@
+"""One HTTP/1.1 connection: its calls are answered one at a time and in order, by an exchange or by the app."""
+
+import asyncio
+import socket
+from collections import deque
+from http import HTTPStatus
+from time import monotonic
+from typing import Any
+
+from edge._native.http_text import write_reply
+from edge.core.call import Call, Reply
+from edge.core.errors import EdgeError, NotFound, Unavailable, quoted
+from edge.front.codec_threads import LARGE_BYTES
+from edge.front.exchange import Exchange
+from edge.front.http1.asgi import run_app
+from edge.front.http1.reader import MIN_BYTES_PER_S, HttpCall, Reader
+from edge.front.routing import Area, Router, Target
+from edge.front.server import Server
+from edge.host.logs import log
+
+_STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
+#: How every reply begins, so it can be sent before the status is known.
+_REPLY_START = b"HTTP/1.1 "
+_STATUS_LINE_ENDS = {status: line.removeprefix(_REPLY_START) for status, line in _STATUS_LINES.items()}
+_RESET_CHECK_RANGE_S = (0.001, 0.25)
+
+
+class Connection:
+    """An asyncio protocol. `areas` are what its port serves, or None for everything.
+
+    `checks_host` is for a loopback port of a server that has no API key.
+    """
+
+    def __init__(self, server: Server, router: Router, app: Any, areas: frozenset[Area] | None, checks_host: bool):
+        context = self._context = server.context
+        self._server = server
+        self._app = app
+        self._areas = areas
+        self._checks_host = checks_host
+        self._needs_key = context.access.needs_key
+        self._is_express = context.settings.express
+        self._logs_access = context.settings.access_log
+        #: The latest Host that passed, which spares the next call the check.
+        self._known_host: bytes | None = None
+        self._status_lines = _STATUS_LINES
+        self._reader = Reader(server, router, self._judge, self._invite_body, self._accept)
+        self._call: HttpCall | None = None
+        #: What to cancel if the caller leaves.
+        self._work: Exchange | asyncio.Task[None] | None = None
+        self._pipeline: deque[HttpCall] = deque()
+        self._is_surplus = self._write_paused = self._advancing = False
+        self._last_reply = server.now
+        self._lingering_since = 0.0
+        #: As of the last sweep: bytes that the caller has yet to take, and by when it must have taken more.
+        self.unsent_bytes = 0
+        self._send_by = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._is_surplus = self._server.register(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._reader.detach()
+        call, work, self._call, self._work = self._call, self._work, None, None
+        # A change to a model is finished even if nobody waits for the answer.
+        if call and work and call.target.route.area != "management":
+            work.cancel()
+        for each in filter(None, (call, *self._pipeline)):
+            self._context.bodies.release(each)
+        self._pipeline.clear()
+
+    def data_received(self, data: bytes) -> None:
+        self._reader.feed(data)
+        if self._reader.began:
+            self._reader.receive_directly(self._transport)
+
+    def eof_received(self) -> bool:
+        """A caller that has left and one that has only finished sending look alike, until they are sent something.
+
+        So the reply's first bytes go now, and one that has left answers with a reset. TLS has no half-close here.
+        """
+        if self._call is None or not self._transport.can_write_eof():
+            return False
+        self._call.keep_alive = False
+        self._reader.stop()
+        self._status_lines = _STATUS_LINE_ENDS
+        self._transport.write(_REPLY_START)
+        self._watch_for_reset(_RESET_CHECK_RANGE_S[0])
+        return True
+
+    def pause_writing(self) -> None:
+        self._write_paused = True
+
+    def resume_writing(self) -> None:
+        self._write_paused = False
+        self._advance()
+
+    def sweep(self, now: float) -> None:
+        settings = self._context.settings
+        timeout_s = settings.http_idle_timeout_secs
+        stall_s = settings.http_read_timeout_secs
+        unsent_bytes = self._transport.get_write_buffer_size()
+        if not self.unsent_bytes:
+            self._send_by = now + stall_s
+        elif unsent_bytes != self.unsent_bytes:
+            earned_s = abs(self.unsent_bytes - unsent_bytes) / MIN_BYTES_PER_S
+            self._send_by = min(now + stall_s, self._send_by + earned_s)
+        self.unsent_bytes = unsent_bytes
+        if unsent_bytes:
+            self._last_reply = now
+            if now > self._send_by:
+                self.abort()
+        elif self._lingering_since:
+            if now - self._lingering_since > stall_s:
+                self.abort()
+        elif self._pipeline:
+            # It is the server that has stopped reading.
+            self._reader.excuse(now)
+        elif self._reader.began:
+            self._reader.check_time(now, stall_s)
+        elif self._call is None and now - self._last_reply > timeout_s:
+            self._transport.close()
+
+    def is_answering(self) -> bool:
+        return self._call is not None or self._transport.get_write_buffer_size() > 0
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def _judge(self, call: HttpCall) -> None:
+        """Refuses a call for its port, its host name or its key, before its body is held."""
+        target = call.target
+        route = target.route
+        if self._areas is not None and route.area not in self._areas:
+            # Here it is no inference call, and so is not recorded as one.
+            call.target = Target(target.path, target.query, route)
+            call.error = NotFound(f"{quoted(target.path)} is not served on this port")
+            return
+        if self._is_surplus:
+            call.keep_alive = False
+        try:
+            if self._checks_host and call.headers.get(b"host") != self._known_host:
+                self._known_host = self._context.access.check_host(call.headers)
+            if self._needs_key and route.key != "none":
+                self._context.access.check_use(call.headers)
+            if self._is_surplus and route.key != "none":
+                raise Unavailable("the server has too many connections (--max-connections)")
+        except EdgeError as error:
+            call.error = error.with_traceback(None)
+
+    def _invite_body(self) -> None:
+        if self._call is None and not self._pipeline:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _accept(self, call: HttpCall) -> None:
+        if self._call is None and not self._pipeline and not self._write_paused:
+            self._begin(call)
+        else:
+            self._pipeline.append(call)
+            self._transport.pause_reading()
+
+    def _begin(self, call: HttpCall) -> None:
+        self._call, route, endpoint = call, call.target.route, call.target.endpoint
+        if self._logs_access:
+            call.started = monotonic()
+        if endpoint is not None and (call.error is not None or (self._is_express and call.method in route.methods)):
+            # The express lane: the exchange that the app's route would run, without the cost of getting there.
+            exchange = self._work = Exchange(self._context, endpoint, call, self._respond)
+            exchange.start()
+        elif call.error is not None:
+            self._respond(call, route.encode_error(call.error))
+        else:
+            self._work = self._server.start_task(run_app(self._app, call, self._server.scheme, self._respond))
+
+    def _respond(self, answered: Call, reply: Reply) -> None:
+        call, server = self._call, self._server
+        if call is not answered:
+            return
+        self._call = self._work = None
+        self._last_reply = server.now
+        if call.held_bytes:
+            self._context.bodies.release(call)
+        if self._transport.is_closing():
+            return
+        keep_alive = call.keep_alive and server.keeps_connections
+        lines = server.date_header
+        if not keep_alive:
+            lines += b"connection: close\r\n"
+        elif b"connection" in call.headers:
+            # An HTTP/1.0 client keeps the connection only if it is told so.
+            lines += b"connection: keep-alive\r\n"
+        size_bytes = reply.size_bytes()
+        is_head = call.method == b"HEAD"
+        is_whole = size_bytes <= LARGE_BYTES and not is_head
+        text = write_reply(self._status_lines[reply.status], lines, call.request_id, reply, is_whole)
+        if is_whole or is_head:
+            self._transport.write(text)
+        else:
+            self._transport.writelines([text, *reply.chunks])
+        if call.started:
+            self._log(call, reply.status, size_bytes)
+        if not keep_alive:
+            self._linger()
+        elif self._pipeline:
+            self._advance()
+
+    def _advance(self) -> None:
+        # A loop, because calls that are refused at once would otherwise nest as deep as the pipeline is long.
+        if self._advancing or not self._pipeline:
+            return
+        self._advancing = True
+        try:
+            while self._pipeline and self._call is None and not self._write_paused:
+                self._begin(self._pipeline.popleft())
+        finally:
+            self._advancing = False
+        if not self._pipeline and not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _watch_for_reset(self, delay_s: float) -> None:
+        """The transport reads no more after the end of the input, so it would not notice one."""
+        if self._call is None or self._transport.is_closing():
+            return
+        if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.abort()
+        else:
+            later_s = min(2 * delay_s, _RESET_CHECK_RANGE_S[1])
+            asyncio.get_running_loop().call_later(delay_s, self._watch_for_reset, later_s)
+
+    def _linger(self) -> None:
+        """Closing with input unread would reset the connection, and the caller might lose the reply."""
+        is_mid_request = self._reader.gave_up or self._reader.began or self._pipeline
+        self._reader.stop()
+        while self._pipeline:
+            self._context.bodies.release(self._pipeline.pop())
+        if not is_mid_request:
+            self._transport.close()
+            return
+        self._lingering_since = self._server.now
+        self._transport.resume_reading()
+        if self._transport.can_write_eof():
+            self._transport.write_eof()
+
+    def _log(self, call: HttpCall, status: int, size_bytes: int) -> None:
+        fields = {
+            "status": status,
+            "ms": round((monotonic() - call.started) * 1000, 3),
+            "bytes": size_bytes,
+            "client": (self._transport.get_extra_info("peername") or [""])[0],
+            "request_id": call.request_id.decode(),
+        }
+        log.info("%s %s", call.method.decode(), quoted(call.target.path, 200), extra={"fields": fields})

@@ -1,0 +1,100 @@
+"""The listeners, and what holds over all of their connections: the count, the clock and the sweep."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+from collections.abc import Callable, Coroutine
+from email.utils import formatdate
+from time import monotonic
+from typing import Any, Protocol
+
+from edge._native.http_text import RequestIds
+from edge.front.context import Context
+
+_SWEEP_EVERY_S = 0.5
+#: Connections over `--max-connections` get one answer, so that health checks still do. Past this many, none.
+_MAX_SURPLUS = 1024
+BACKLOG = 4096
+
+
+class Swept(Protocol):
+    """A connection, as the server sees it."""
+
+    #: As of the last sweep: bytes that the caller has yet to take.
+    unsent_bytes: int
+
+    def is_answering(self) -> bool: ...
+
+    def sweep(self, now: float) -> None:
+        """Ends it if it is too slow or has been idle too long."""
+
+    def close(self) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class Server:
+    """Accepts connections and looks at each twice a second, which spares every request a timer of its own."""
+
+    def __init__(self, context: Context, tls: ssl.SSLContext | None) -> None:
+        self.context = context
+        self.scheme = "https" if tls else "http"
+        #: False during shutdown: each reply then closes its connection.
+        self.keeps_connections = True
+        self.connections: set[Swept] = set()
+        #: Both as of the last sweep.
+        self.now = monotonic()
+        self.date_header = b""
+        self.next_request_id = RequestIds(os.urandom(6).hex().encode() + b"-").next
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+        self._listeners: list[asyncio.Server] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._sweep()
+
+    async def listen(self, bound: socket.socket, new_connection: Callable[[], Any]) -> None:
+        """`new_connection` gives an asyncio protocol that calls `register`."""
+        handshake_s = self.context.settings.http_read_timeout_secs if self._tls else None
+        listener = await self._loop.create_server(
+            new_connection, sock=bound, backlog=BACKLOG, ssl=self._tls, ssl_handshake_timeout=handshake_s
+        )
+        self._listeners.append(listener)
+
+    async def close(self, deadline: float) -> None:
+        for listener in self._listeners:
+            listener.close()
+        while monotonic() < deadline and any(connection.is_answering() for connection in self.connections):
+            await asyncio.sleep(0.01)
+        for connection in list(self.connections):
+            with contextlib.suppress(RuntimeError):
+                connection.close()
+
+    def register(self, connection: Swept) -> bool:
+        """Returns whether it is one too many."""
+        self.connections.add(connection)
+        surplus = len(self.connections) - self.context.settings.max_connections
+        if surplus > _MAX_SURPLUS:
+            connection.abort()
+        return surplus > 0
+
+    def start_task(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _sweep(self) -> None:
+        self._loop.call_later(_SWEEP_EVERY_S, self._sweep)
+        now = self.now = monotonic()
+        self.date_header = b"date: %b\r\n" % formatdate(usegmt=True).encode()
+        behind = [connection for connection in self.connections if connection.unsent_bytes]
+        for connection in list(self.connections):
+            connection.sweep(now)
+        # Of the callers that have been behind for two sweeps, those that hold the most go first.
+        excess_bytes = sum(each.unsent_bytes for each in behind) - self.context.settings.max_body_bytes
+        for connection in sorted(behind, key=lambda each: -each.unsent_bytes)[:-1]:
+            if excess_bytes > 0:
+                excess_bytes -= connection.unsent_bytes
+                connection.abort()
