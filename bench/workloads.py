@@ -15,7 +15,7 @@ class Workload(msgspec.Struct, frozen=True):
     connections: int
     #: The samples differ in length, so all are sent in turn. Otherwise one is repeated, which costs wrk least.
     mixed: bool = False
-    #: Each request has a trace header of its own, so none fits the express lane's stencils.
+    #: Each request has a trace header of its own.
     traced: bool = False
 
 

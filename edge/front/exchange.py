@@ -34,9 +34,13 @@ class Exchange:
         self._respond = respond
         self._job: Job | None = None
         self._pending: asyncio.Future[Any] | None = None
+        self._is_parked = False
 
-    def start(self) -> None:
-        call = self._call
+    def start(self, on_answer: Callable[[Call, int], None] | None = None) -> None:
+        """`on_answer` is for a transport that replies in order and at its reader's pace. It is told the size of the
+        model's answer, which then waits for `resume` and counts as cancelled if that never comes. Errors do not wait.
+        """
+        call, self._on_answer = self._call, on_answer
         if call.error is not None:
             self._fail(call.error)
         elif self._endpoint.needs_model(call):
@@ -44,11 +48,19 @@ class Exchange:
         else:
             self._decode(call.take_body(), None)
 
+    def resume(self) -> None:
+        """Encodes and sends an answer that waits, if there is one."""
+        if self._is_parked and self._job is not None:
+            self._is_parked = False
+            self._answer(self._job)
+
     def cancel(self) -> None:
         """The caller has left. After the reply, this does nothing."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.cancel()
+        if pending is not None or self._is_parked:
+            self._is_parked = False
             self._record(Cancelled("the caller left"))
         elif self._job is not None:
             self._engine.cancel(self._job)
@@ -107,19 +119,26 @@ class Exchange:
             reply = self._endpoint.encode_error(self._call, job.error)
             job.error = reply.error
             self._respond(self._call, reply)
-            return
+        elif self._on_answer is None:
+            self._answer(job)
+        else:
+            self._hold(job)
+            self._is_parked = True
+            self._on_answer(self._call, _output_bytes(job))
+
+    def _answer(self, job: Job) -> None:
         try:
-            if _is_slow_to_encode(job):
+            if _output_bytes(job) > LARGE_BYTES or _classifies(job):
                 encoding = self._context.codec_threads.encode(job, partial(self._encode, job))
-                self._engine.outcomes.hold(job)
-                self._after(encoding, self._respond_held)
+                self._hold(job)
+                self._after(encoding, self._send)
                 return
             reply = self._encode(job)
         except Exception as error:
-            self._engine.outcomes.hold(job)
+            self._hold(job)
             self._fail(error)
         else:
-            self._respond(self._call, reply)
+            self._send(reply)
 
     def _encode(self, job: Job) -> Reply:
         reply = self._endpoint.encode(self._call, job)
@@ -130,18 +149,23 @@ class Exchange:
             reply.chunks = [compress(reply.chunks, encoding)]
         return reply
 
-    def _respond_held(self, reply: Reply) -> None:
-        assert self._job is not None
+    def _send(self, reply: Reply) -> None:
         try:
             self._respond(self._call, reply)
         finally:
-            self._engine.outcomes.release(self._job, None)
+            if self._job is not None and self._job.is_held:
+                self._engine.outcomes.release(self._job, None)
+
+    def _hold(self, job: Job) -> None:
+        """Keeps the outcome from being recorded until it is known what the caller got."""
+        if not job.is_held:
+            self._engine.outcomes.hold(job)
 
     def _after(self, pending: "asyncio.Future[Any]", then: Callable[[Any], None]) -> None:
         self._pending = pending
-        pending.add_done_callback(partial(self._resume, then))
+        pending.add_done_callback(partial(self._continue, then))
 
-    def _resume(self, then: Callable[[Any], None], done: "asyncio.Future[Any]") -> None:
+    def _continue(self, then: Callable[[Any], None], done: "asyncio.Future[Any]") -> None:
         error = None if done.cancelled() else done.exception()
         if self._pending is done:
             self._pending = None
@@ -169,11 +193,15 @@ class Exchange:
             self._engine.outcomes.release(self._job, error)
 
 
-def _is_slow_to_encode(job: Job) -> bool:
+def _output_bytes(job: Job) -> int:
     size_bytes = 0
     for tensor in job.outputs:
         size_bytes += len(tensor.data)
-    for output in job.request.outputs:
+    return size_bytes
+
+
+def _classifies(job: Job) -> bool:
+    for output in job.request.outputs:  # noqa: SIM110 (a generator would cost every request an allocation)
         if output.classification:
             return True
-    return size_bytes > LARGE_BYTES
+    return False

@@ -71,7 +71,7 @@ class AwaitedExchange:
         self._limits = limits
         self._exchange: Exchange | None = Exchange(context, endpoint, self.call, self._respond)
         self._replied: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._has_started = self._has_replied = False
+        self._has_started = self._has_replied = self._is_turn = False
         self._request_bytes = self._reply_bytes = 0
 
     @property
@@ -98,9 +98,12 @@ class AwaitedExchange:
     def refuse(self, error: EdgeError | None) -> None:
         assert self._exchange is not None
         self.call.error, self._has_started = error, True
-        self._exchange.start()
+        self._exchange.start(self._on_answer)
 
     async def reply(self) -> bytes:
+        self._is_turn = True
+        if self._exchange:
+            self._exchange.resume()
         return await self._replied
 
     def close(self) -> None:
@@ -114,10 +117,14 @@ class AwaitedExchange:
         self._limits.reply_bytes -= self._reply_bytes
         self._request_bytes = self._reply_bytes = 0
 
-    def _respond(self, _: Call, reply: Reply) -> None:
-        self.error, self.run_s, self._has_replied = reply.error, reply.run_s, True
-        if (size_bytes := reply.size_bytes()) > LARGE_BYTES:
+    def _on_answer(self, _: Call, size_bytes: int) -> None:
+        if size_bytes > LARGE_BYTES:
             self._reply_bytes = size_bytes
             self._limits.reply_bytes += size_bytes
+        if self._is_turn and self._exchange:
+            self._exchange.resume()
+
+    def _respond(self, _: Call, reply: Reply) -> None:
+        self.error, self.run_s, self._has_replied = reply.error, reply.run_s, True
         if not self._replied.done():
             self._replied.set_result(bytes(reply.chunks[0]))

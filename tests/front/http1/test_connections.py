@@ -71,7 +71,7 @@ def test_a_request_may_arrive_a_byte_at_a_time(server):
         assert echoed(replies) == 5
 
 
-@pytest.mark.parametrize("earlier", [0, 5], ids=["first call", "from a stencil"])
+@pytest.mark.parametrize("earlier", [0, 5], ids=["first call", "later call"])
 @pytest.mark.parametrize("values", [[1], [1, 2, 3]], ids=["alone", "pipelined"])
 def test_a_caller_that_half_closes_gets_its_replies(server, earlier, values):
     with talk(server) as (connection, replies):

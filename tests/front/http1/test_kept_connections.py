@@ -1,4 +1,4 @@
-"""A connection that repeats one form of request, as the native lane sees it, and what interrupts that."""
+"""A connection that carries one request after another, and what interrupts that."""
 
 import contextlib
 import json
@@ -63,14 +63,6 @@ def waiting(server):
     return metric(server, "nv_inference_pending_request_count", model="waits")
 
 
-def settle(server, ask):
-    """Repeats a request to `waits` until there are stencils for it, with a batch-mate each time."""
-    for value in range(5):
-        ask(single(value), count=0)
-        server.infer("waits", x=np.float32([0]))
-        assert first_values(ask(b"")) == [2 * value + 1]
-
-
 def test_each_reply_has_its_own_values_and_ids(server):
     with caller(server) as ask:
         replies = [ask(lookup(n % 10, f"id-{n * n}"))[0] for n in range(200)]
@@ -91,7 +83,7 @@ def test_each_reply_has_its_own_values_and_ids(server):
     ],
     ids=["rejected", "malformed", "wrong key", "unusual id", "pipelined"],
 )
-def test_a_request_that_breaks_the_pattern_gets_the_general_answer(server, other, expected):
+def test_an_unusual_request_gets_its_own_answer_and_spoils_no_other(server, other, expected):
     with caller(server) as ask:
         for _ in range(2):
             assert [first_values(ask(lookup(1))) for _ in range(5)] == [[4]] * 5
@@ -100,7 +92,6 @@ def test_a_request_that_breaks_the_pattern_gets_the_general_answer(server, other
 
 def test_a_request_sent_behind_one_in_flight_is_answered_after_it(server):
     with caller(server) as ask:
-        settle(server, ask)
         ask(single(10), count=0)
         server.wait_until(lambda: waiting(server) == 1)
         ask(lookup(3), count=0)
@@ -110,7 +101,6 @@ def test_a_request_sent_behind_one_in_flight_is_answered_after_it(server):
 
 def test_a_caller_that_leaves_takes_its_request_with_it(server):
     with caller(server) as ask:
-        settle(server, ask)
         ask(single(10), count=0)
         server.wait_until(lambda: waiting(server) == 1)
     server.wait_until(lambda: metric(server, "nv_inference_request_failure", model="waits", reason="CANCELED") == 1)

@@ -1,0 +1,55 @@
+"""Which way an inference call takes through the front."""
+
+import json
+
+import pytest
+
+from tests.support import graphs
+from tests.support.counted_server import COMMAND, interpreted_calls
+from tests.support.raw_http import read_reply, request
+from tests.support.server import Server
+
+REQUESTS = 100
+APP = "litestar.app.__call__"
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    model = graphs.save(graphs.identity(), tmp_path_factory.mktemp("models") / "echo.onnx")
+    with (
+        Server(model, "--no-allow-grpc", command=COMMAND) as express,
+        Server(model, "--no-allow-grpc", "--no-express", command=COMMAND) as app,
+    ):
+        yield {"express": express, "app": app}
+
+
+def infer(number):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, number + 1], "data": [number] * (number + 1)}
+    body = json.dumps({"id": str(number), "inputs": [tensor]}).encode()
+    return request("/v2/models/echo/infer", body, traceparent=f"00-{number:032x}-{number:016x}-01")
+
+
+def predict(number):
+    return request("/predictions/echo", b"[[%d]]" % number)
+
+
+def calls_for(server, make_request):
+    def send_all():
+        with server.connect() as connection, connection.makefile("rb") as replies:
+            for number in range(REQUESTS):
+                connection.sendall(make_request(number))
+                assert read_reply(replies)[0] == 200
+
+    return interpreted_calls(server, send_all)
+
+
+@pytest.mark.parametrize("make_request", [infer, predict])
+def test_inference_reaches_litestar_only_without_the_express_lane(servers, make_request):
+    assert calls_for(servers["express"], make_request)[APP] == 0
+    assert calls_for(servers["app"], make_request)[APP] == REQUESTS
+
+
+def test_requests_that_differ_in_headers_id_and_shape_run_no_interpreted_code(servers):
+    calls = calls_for(servers["express"], infer)
+    assert calls, "the connection's own set-up is interpreted, so the count works"
+    assert [name for name, count in calls.items() if count >= REQUESTS] == []
