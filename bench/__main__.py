@@ -7,26 +7,27 @@ from pathlib import Path
 import msgspec
 
 from bench.figures import Run, number
+from bench.h2load import load_for
 from bench.host import BenchError, describe_run, run_python, say
 from bench.options import add_filter, in_turn, new_parser, noting_failure, run_command
 from bench.process import serving
 from bench.report import Series, write_comparison
 from bench.samples import load_model
 from bench.servers.base import Deployment, Server
-from bench.servers.edge import Edge, PaddingEdge
+from bench.servers.edge import Edge, PaddingEdge, UnconfiguredEdge
 from bench.servers.empty import EmptyAsgi
 from bench.servers.mosec import Mosec
 from bench.servers.torchserve import TorchServe
 from bench.servers.triton import NativeTriton, RaggedTriton, Triton
 from bench.sweep import sweep
 from bench.workloads import BATCH_SIZE, WORKLOADS, Workload
-from bench.wrk import Load
 
 Runs = Generator[Run, None, None]
 
 BARE = "bare"
 SERVERS: tuple[Server, ...] = (
     Edge(),
+    UnconfiguredEdge(),
     PaddingEdge(),
     Edge("edge-no-express", "Edge, express lane off", ["--no-express"]),
     Triton(),
@@ -44,6 +45,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--triton-backends", type=Path, metavar="DIR", help="also run Triton with DIR/onnxruntime, its native backend"
     )
+    parser.add_argument("--against", type=Path, metavar="DIR", help="also run the Edge that is built in place in DIR")
     parser.add_argument("--sweep-again", action="store_true", help="forget the batching settings found before")
     return parser.parse_args()
 
@@ -52,7 +54,7 @@ def measure_server(server: Server, workload: Workload, deployment: Deployment, s
     """One run for each `next`. The server has this model alone, so its memory and time to ready are this model's."""
     while True:
         with serving(server, [deployment]) as running:
-            load = Load(running, deployment, workload)
+            load = load_for(running, deployment, workload)
             load.warm_up()
             while server.stays_up:
                 run = load.measure(seconds)
@@ -73,14 +75,13 @@ def compare(
     model = load_model(workload.model)
     entrants: list[tuple[Series, Runs]] = []
     for server in servers:
-        # Changing headers matter to Edge alone.
-        if server.takes(workload) and (not workload.traced or server.name in ("edge", "empty-asgi")):
+        if server.takes(workload) and (server.speaks_grpc or not workload.is_grpc):
             with noting_failure(failures, f"{workload.name}, {server.name}, sweep"):
                 trials = sweep(server, workload, model, again=options.sweep_again)
                 deployment = Deployment(workload.model, model, trials[0].settings)
                 runs = measure_server(server, workload, deployment, options.seconds)
                 entrants.append((Series(workload.name, server.name, server.label, trials), runs))
-    if BARE in options.servers and workload.connections > 1 and not workload.traced:
+    if BARE in options.servers and workload.connections > 1 and not workload.is_grpc:
         series = Series(workload.name, BARE, f"Bare ONNX Runtime loop, batch {BATCH_SIZE}")
         entrants.append((series, measure_bare(workload, options.seconds)))
     try:
@@ -102,6 +103,8 @@ def main() -> list[str]:
     options = parse_options()
     workloads = [WORKLOADS[name] for name in options.workloads]
     servers = [server for server in SERVERS if server.name in options.servers and any(map(server.takes, workloads))]
+    if options.against:
+        servers.insert(1, Edge("other", "The other Edge", checkout=options.against.resolve()))
     if options.triton_backends:
         servers.append(NativeTriton(options.triton_backends))
     versions = {name: version for server in servers for name, version in server.install().items()}

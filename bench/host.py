@@ -108,7 +108,7 @@ def describe_run(module: str) -> dict[str, str]:
         **describe_machine(),
         "busy before the run": f"{psutil.cpu_percent(0.5):.0f}% of all cores",
         "edge": f"{metadata.version('edge-infer')} ({commit})",
-        **{name: metadata.version(name) for name in ("litestar", "uvicorn", "grpcio")},
+        **{name: metadata.version(name) for name in ("litestar", "uvicorn")},
         "wrk": _first_line("wrk", "--version").partition(" [")[0],
         "h2load": _first_line("h2load", "--version"),
     }

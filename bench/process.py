@@ -45,14 +45,10 @@ class Running:
 
     def wait_until_ready(self, deployments: list[Deployment]) -> None:
         """Ready is the first answer of every model, since some health routes say yes before that."""
-        path = self.server.health_path
-        if path is None:
-            self._wait(lambda: socket.create_connection((HOST, self.ports.grpc)).close())
-        else:
-            self._wait(lambda: self.request(path))
-            for each in deployments:
-                body = encode_request(each.model.samples[0], "binary")
-                self._wait(partial(self.request, self.server.infer_path(each.name), body))
+        self._wait(partial(self.request, self.server.health_path))
+        for each in deployments:
+            body = encode_request(each.model.samples[0], "binary")
+            self._wait(partial(self.request, self.server.infer_path(each.name), body))
         self.ready_s = time.perf_counter() - self._started
         self._require_loopback()
 

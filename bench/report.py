@@ -1,36 +1,31 @@
 """Turns the comparison's runs into tables, verdicts on the targets, and a chart."""
 
 import json
+import statistics
 from pathlib import Path
 
 import msgspec
 
 from bench.chart import Bar, draw
-from bench.figures import RUN_COLUMNS, Run, Verdict, median_rate, run_cells, table, verdict_table, write_results
+from bench.figures import RUN_COLUMNS, Run, Verdict, median_rate, run_cells, spread, table, verdict_table, write_results
 from bench.sweep import Trial
 from bench.workloads import WORKLOADS
 
-#: Workload, the server compared with, and the least ratio of Edge's median rate to its. The goals are set against
-#: Triton's native backend; those against its slower Python backend are raised to match.
-TARGETS = (
-    ("small-1", "triton-native", 1.0),
-    ("small-1", "triton-python", 2.0),
-    ("small-64", "triton-native", 2.0),
-    ("small-64", "triton-python", 4.4),
-    ("small-64", "empty-asgi", 2.0),
-    ("wide", "triton-native", 1.3),
-    ("wide", "triton-python", 2.1),
-    ("wide", "bare", 0.85),
-    ("wide", "bare", 0.9),
-    ("image-binary", "triton-native", 1.5),
-    ("image-binary", "triton-python", 2.4),
-    ("image-json", "triton-native", 1.5),
-    ("image-json", "triton-python", 1.7),
-    ("minilm", "triton-native", 1.4),
-    ("minilm", "triton-python", 1.8),
-)
+#: By workload, the least ratio of Edge's median rate to that of Triton's native backend. The second figure is the
+#: same goal as a ratio to commit 04d8568, for `--against`, from one run of that commit beside the native backend.
+GOALS = {
+    "small-1": (1.1, 1.65),
+    "small-64": (2.0, 2.2),
+    "wide": (1.3, 1.05),
+    "image-binary": (1.6, 1.85),
+    "image-json": (2.0, 1.25),
+    "minilm": (2.2, 1.1),
+    "grpc-small": (2.0, 10.0),
+    "grpc-image": (1.5, 3.7),
+}
 
-METHOD = """Each figure is a median, with the lowest and the highest round. Every server has one worker on one thread,
+METHOD = """Each figure is a median, with the lowest and the highest round. Every server has one worker on one thread (but
+for the row with no settings),
 and its answers were checked against ONNX Runtime first. Each run has a fresh server, but for TorchServe, which is
 started once a workload so that Java stays warm. CPU and PSS cover all of a server's processes. Ready is the time from
 its command to its first answer. The bare loop's latencies are those of a whole batch. TorchServe and mosec get the same
@@ -47,18 +42,16 @@ class Series(msgspec.Struct, frozen=True):
 
 
 def judge(results: list[Series]) -> list[Verdict]:
-    """The targets are for Edge as it comes, and with padding where lengths are mixed."""
-    found = {(series.workload, series.server): series for series in results}
+    """Edge against each other server: the median, lowest and highest of the ratios within a round."""
+    ours = {series.workload: series for series in results if series.server == "edge"}
     verdicts = []
-    for workload, rival_name, goal in TARGETS:
-        for name in ("edge", "edge-padding"):
-            if (edge := found.get((workload, name))) and (rival := found.get((workload, rival_name))):
-                ratio = median_rate(edge.runs) / median_rate(rival.runs)
-                measured = f"{ratio:.2f}x"
-                if name == "edge" and (plain := found.get((workload, "edge-no-express"))):
-                    measured += f" (express lane off: {median_rate(plain.runs) / median_rate(rival.runs):.2f}x)"
-                target = f"{WORKLOADS[workload].title}: {edge.label} against {rival.label}"
-                verdicts.append(Verdict(target, f"{goal}x", measured, ratio >= goal))
+    for rival in results:
+        if (edge := ours.get(rival.workload)) and not rival.server.startswith("edge"):
+            ratios = [this.rate / that.rate for this, that in zip(edge.runs, rival.runs, strict=True)]
+            goal = dict(zip(("triton-native", "other"), GOALS.get(rival.workload, ()), strict=False)).get(rival.server)
+            target = f"{WORKLOADS[rival.workload].title}: against {rival.label}"
+            met = None if goal is None else statistics.median(ratios) >= goal
+            verdicts.append(Verdict(target, f"{goal}x" if goal else "", spread(ratios), met))
     return verdicts
 
 

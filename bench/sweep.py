@@ -4,12 +4,12 @@ import hashlib
 
 import msgspec
 
+from bench.h2load import load_for
 from bench.host import BUILD, describe_machine, say
 from bench.process import serving
 from bench.samples import Model
 from bench.servers.base import Deployment, Server, Settings
 from bench.workloads import Workload
-from bench.wrk import Load
 
 TRIAL_S = 1
 
@@ -34,7 +34,7 @@ def sweep(server: Server, workload: Workload, model: Model, *, again: bool) -> l
     trials: list[Trial] = []
     with serving(server, deployments) as running:
         for deployment in deployments:
-            load = Load(running, deployment, workload)
+            load = load_for(running, deployment, workload)
             load.warm_up(0.3 if trials else min(server.warmup_s, 5))
             trials.append(Trial(deployment.settings, load.measure(TRIAL_S).rate))
     trials.sort(key=lambda trial: trial.rate or 0, reverse=True)

@@ -6,7 +6,10 @@ import statistics
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from bench.figures import Run, number, spread, table, write_results
+from bench.h2load import load_for
 from bench.host import BenchError, describe_run, say
 from bench.options import add_filter, in_turn, new_parser, noting_failure, run_command
 from bench.process import Running, serving
@@ -16,7 +19,9 @@ from bench.servers.edge import Edge
 from bench.workloads import WORKLOADS, Workload
 from bench.wrk import Load
 
+UNTRACED = "small-untraced"
 CHOICES = WORKLOADS | {
+    UNTRACED: Workload(UNTRACED, "small MLP, 64 connections; the other gets repeated headers", "small", "json", 64),
     "relu": Workload("relu", "Relu over 16 MiB, binary, 4 connections", "relu", "binary", 4),
     "resnet50": Workload("resnet50", "ResNet-50 with random weights, binary, 4 connections", "resnet50", "binary", 4),
 }
@@ -44,7 +49,9 @@ def compare(workload: Workload, sides: list[Side], options: argparse.Namespace) 
             deployment = Deployment(workload.model, model, settings)
             with serving(server, [deployment]) as running:
                 _require_accelerator(running, settings)
-                load = Load(running, deployment, workload)
+                load = load_for(
+                    running, deployment, replace(workload, traced=not (index and workload.name == UNTRACED))
+                )
                 load.warm_up()
                 runs[index].append(load.measure(options.seconds))
             say(f"{workload.name}, {server.label}, round {round_index + 1}: {number(runs[index][-1].rate)} requests/s")

@@ -13,7 +13,7 @@ from bench.host import BenchError
 from bench.process import HOST, Running
 from bench.samples import encode_request
 from bench.servers.base import Deployment
-from bench.workloads import Workload
+from bench.workloads import Workload, trace_header
 
 
 class Totals(msgspec.Struct, frozen=True):
@@ -34,12 +34,15 @@ class Load:
         self._arguments = ["--threads=1", f"--connections={workload.connections}", "--timeout=30s"]
         self._arguments += [f"--script={Path(__file__).with_name('wrk.lua')}"]
         self._arguments += [f"http://{HOST}:{running.ports.http}{running.server.infer_path(deployment.name)}", "--"]
-        for index, sample in enumerate(deployment.model.samples[: None if workload.mixed else 1]):
+        samples = deployment.model.samples[: None if workload.mixed else 1]
+        for index, sample in enumerate(samples):
             body = encode_request(sample, workload.encoding)
             file = running.folder / f"{deployment.name}-{workload.name}-{index}.body"
             file.write_bytes(body.content)
-            for trace in (f"00-{n:032x}-{n:016x}-01" for n in range(1, 252)) if workload.traced else ["0"]:
-                self._arguments += [str(file), str(body.header_bytes), trace]
+            # wrk holds each request whole. A prime count keeps a connection from getting the same one again.
+            count = 1 if workload.mixed or not workload.traced else 251 if len(body.content) < 10_000 else 3
+            for number in range(index * count + 1, (index + 1) * count + 1):
+                self._arguments += [str(file), str(body.header_bytes), trace_header(number) if workload.traced else "0"]
 
     def warm_up(self, seconds: float | None = None) -> None:
         self._send(seconds or self._running.server.warmup_s)

@@ -1,10 +1,8 @@
-"""Measures Edge at its limits: overload, health under load, start-up, large bodies, many connections and gRPC."""
-
-from pathlib import Path
+"""Measures Edge at its limits: overload, health under load, start-up, large bodies and many connections."""
 
 from bench.figures import verdict_table, write_results
 from bench.host import describe_run, say
-from bench.limits import footprint, grpc_load, pressure
+from bench.limits import footprint, pressure
 from bench.limits.finding import Finding, Plan
 from bench.options import add_filter, new_parser, noting_failure, run_command
 
@@ -14,18 +12,14 @@ CHECKS = {
     "startup": footprint.startup,
     "sizes": footprint.sizes,
     "connections": pressure.connections,
-    "grpc": grpc_load.grpc_throughput,
 }
 
 
 def main() -> list[str]:
     parser = new_parser("bench.limits", __doc__, rounds=3, seconds=3)
     add_filter(parser, "--checks", CHECKS)
-    parser.add_argument(
-        "--triton-backends", type=Path, metavar="DIR", help="also run Triton with DIR/onnxruntime, its native backend"
-    )
     options = parser.parse_args()
-    plan = Plan(options.rounds, options.seconds, options.triton_backends)
+    plan = Plan(options.rounds, options.seconds)
     setup = describe_run("bench.limits") | {"runs": f"{plan.rounds} of {plan.seconds} s each"}
     failures: list[str] = []
     findings: dict[str, Finding] = {}
@@ -33,7 +27,6 @@ def main() -> list[str]:
         say(f"Checking {name}")
         with noting_failure(failures, name):
             findings[name] = CHECKS[name](plan)
-            setup |= findings[name].versions
     sections = {"Targets": verdict_table(verdict for finding in findings.values() for verdict in finding.verdicts)}
     sections |= {finding.title: finding.text for finding in findings.values()}
     figures = {name: {"targets": finding.verdicts, "rounds": finding.rounds} for name, finding in findings.items()}

@@ -1,7 +1,5 @@
 """What a check is given and what it returns."""
 
-from pathlib import Path
-
 import msgspec
 
 from bench.figures import Verdict
@@ -10,7 +8,6 @@ from bench.figures import Verdict
 class Plan(msgspec.Struct, frozen=True):
     rounds: int
     seconds: int
-    triton_backends: Path | None
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -20,4 +17,3 @@ class Finding(msgspec.Struct, frozen=True):
     verdicts: list[Verdict]
     #: Every round's figures, for the JSON file.
     rounds: object
-    versions: dict[str, str] = {}

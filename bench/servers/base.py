@@ -34,8 +34,9 @@ class Ports(msgspec.Struct, frozen=True):
 class Server(ABC):
     name: str
     label: str
-    #: Answers 200 when it is worth sending a request. None for a server with no HTTP.
-    health_path: str | None = "/v2/health/ready"
+    #: Answers 200 when it is worth sending a request.
+    health_path = "/v2/health/ready"
+    speaks_grpc = False
     runs_model = True
     warmup_s = 0.5
     #: Started and warmed once for all the rounds of a workload, and idle between its turns.

@@ -13,6 +13,9 @@ from bench.workloads import Workload
 class Edge(Server):
     """With `checkout`, the Edge that is built there, on this environment's libraries."""
 
+    speaks_grpc = True
+    _settings: Settings | None = {"deviceType": "cpu", "intraOpThreads": 1}  # noqa: RUF012
+
     def __init__(
         self, name: str = "edge", label: str = "Edge", flags: Sequence[str] = (), checkout: Path = ROOT
     ) -> None:
@@ -20,12 +23,22 @@ class Edge(Server):
 
     def configure(self, folder: Path, ports: Ports, deployments: list[Deployment]) -> Launch:
         for deployment in deployments:
-            settings = {"deviceType": "cpu", "intraOpThreads": 1} | deployment.settings
-            (link_model(deployment, folder / "models") / "model-config.yaml").write_text(json.dumps(settings))
+            model = link_model(deployment, folder / "models")
+            if self._settings is not None:
+                (model / "model-config.yaml").write_text(json.dumps(self._settings | deployment.settings))
         command = [sys.executable, "-m", "edge", "serve", str(folder / "models"), *self._flags]
         command += ["--http-port", str(ports.http), "--grpc-port", str(ports.grpc)]
         environment = {"XDG_STATE_HOME": str(folder / "state"), "PYTHONPATH": str(self._checkout)}
         return Launch([*command, "--metrics-port", str(ports.spare[0])], environment)
+
+
+class UnconfiguredEdge(Edge):
+    """With no config file, so its session may use every core."""
+
+    _settings = None
+
+    def __init__(self) -> None:
+        super().__init__("edge-defaults", "Edge, no settings at all")
 
 
 class PaddingEdge(Edge):

@@ -1,4 +1,4 @@
-"""Servers that do no work, which show what the transport alone costs."""
+"""A server that does no work, which shows what the transport alone costs."""
 
 import sys
 from pathlib import Path
@@ -19,13 +19,3 @@ class EmptyAsgi(Server):
         command = [sys.executable, "-m", "uvicorn", "bench.peers.empty_asgi:app", "--host=127.0.0.1"]
         command += [f"--port={ports.http}", "--http=httptools", "--loop=uvloop", "--lifespan=off", "--no-access-log"]
         return Launch([*command, "--no-proxy-headers", "--no-server-header", "--no-date-header"])
-
-
-class EmptyGrpc(Server):
-    name = "empty-grpc"
-    label = "Empty grpc.aio handler"
-    health_path = None
-    runs_model = False
-
-    def configure(self, folder: Path, ports: Ports, deployments: list[Deployment]) -> Launch:
-        return Launch([sys.executable, "-m", "bench.peers.empty_grpc", str(ports.grpc)])

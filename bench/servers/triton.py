@@ -26,6 +26,7 @@ from bench.peers.triton_model import TritonPythonModel
 class Triton(Server):
     name = "triton-python"
     label = "Triton, Python backend"
+    speaks_grpc = True
     _backends = HOME / "backends"
     _backend = 'backend: "python"'
     _input_options = ""
@@ -43,9 +44,10 @@ class Triton(Server):
         """The contents of `dynamic_batching`; None leaves it out."""
         if workload.connections == 1:
             return [{"dynamic_batching": None}, {"dynamic_batching": ""}]
-        size = min(BATCH_SIZE, workload.connections // 2)
+        in_flight = workload.connections * max(1, workload.calls) * workload.messages
+        size = min(BATCH_SIZE, in_flight // 2)
         waiting = [f"preferred_batch_size: {size} max_queue_delay_microseconds: {us}" for us in (200, 2000)]
-        unbatched = [None] if workload.connections < BATCH_SIZE or workload.mixed else []
+        unbatched = [None] if in_flight < BATCH_SIZE or workload.mixed else []
         return [{"dynamic_batching": choice} for choice in ("", *waiting, *unbatched)]
 
     def configure(self, folder: Path, ports: Ports, deployments: list[Deployment]) -> Launch:

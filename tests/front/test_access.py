@@ -187,7 +187,7 @@ def test_a_web_page_cannot_change_a_server_that_has_no_admin_key(keyless, header
 @pytest.mark.parametrize("host", ["page.test", "page.test:8000", "localhost.page.test", "127.0.0.1.page.test", "[x"])
 def test_a_keyless_loopback_server_answers_to_no_other_name(keyless, host):
     for method, path, body in [*USES, *(("GET", path, None) for path in (*OPEN, "/"))]:
-        # On a connection that has passed the check, and has a stencil.
+        # On a connection that has passed the check.
         assert {status(keyless, method, path, None, body) for _ in range(4)} == {200}
         reply = keyless.client.request(method, path, json=body, headers={"host": host})
         assert reply.status_code == 403 and "--allowed-host" in reply.text, path

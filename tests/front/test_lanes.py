@@ -10,7 +10,8 @@ from tests.support.raw_http import read_reply, request
 from tests.support.server import Server
 
 REQUESTS = 100
-APP = "litestar.app.__call__"
+# What hands a call to the app. A coroutine would count once for each time that it is resumed.
+APP = "edge.front.server.start_task"
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vpt
 
 package: $(MODULES:%=$(OUT)/objects/%.so)
 	rm -rf $(OUT)/edge
-	tar -c --exclude='*.so' --exclude=__pycache__ edge | tar -x -C $(OUT)
+	tar -c --exclude='edge/_native/*.so' --exclude=__pycache__ edge | tar -x -C $(OUT)
 	cp $^ $(OUT)/edge/_native/
 
-$(OUT)/objects/%.cpp: native/%.pyx $(wildcard edge/_native/*.pxd)
+$(OUT)/objects/%.cpp: native/%.pyx $(shell find edge -name '*.pxd')
 	mkdir -p $(@D)
 	$(PYTHON) -m cython -3 --cplus -I . --module-name edge._native.$* $< -o $@
 

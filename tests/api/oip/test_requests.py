@@ -106,7 +106,6 @@ def test_broken_json_is_refused_with_its_position_and_logged(server, refusal, bo
     ],
 )
 def test_other_spellings_of_a_request_get_the_same_answer(server, body):
-    # Often enough for the connection to get a stencil.
     with httpx.Client(base_url=server.url, trust_env=False, timeout=60) as client:
         for _ in range(5):
             assert_clean_answer(client.post(INFER, content=json.dumps(body) if isinstance(body, dict) else body))
