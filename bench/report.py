@@ -24,9 +24,9 @@ GOALS = {
     "grpc-image": (1.5, 3.7),
 }
 
-METHOD = """Each figure is a median, with the lowest and the highest round. Every server has one worker on one thread (but
-for the row with no settings),
-and its answers were checked against ONNX Runtime first. Each run has a fresh server, but for TorchServe, which is
+METHOD = """Each figure is a median, with the lowest and the highest round. Every server has one worker on one thread,
+but for the row with no settings, and its answers were checked against ONNX Runtime first.
+Each run has a fresh server, but for TorchServe, which is
 started once a workload so that Java stays warm. CPU and PSS cover all of a server's processes. Ready is the time from
 its command to its first answer. The bare loop's latencies are those of a whole batch. TorchServe and mosec get the same
 bodies as the others and decode them with msgspec; their handlers run mixed lengths one length at a time, unpadded."""
