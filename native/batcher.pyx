@@ -26,9 +26,6 @@ cdef object ALONE = "alone", SPLIT = "split"
 cdef class Budget:
     """Bounds on waiting requests: one for each model, and one that all models share."""
 
-    cdef readonly Py_ssize_t requests, size_bytes
-    cdef Py_ssize_t max_requests, max_bytes
-
     def __init__(self, Py_ssize_t max_requests, Py_ssize_t max_bytes):
         self.max_requests = max_requests
         self.max_bytes = max_bytes
@@ -55,12 +52,6 @@ cdef class Job:
         self.outputs = []
         self.true_length = -1
 
-    def assign(self, owner, str version, facts, double timeout_s, /):
-        """Sets in one call what routing has decided, and returns the request."""
-        self.owner, self.version, self.facts = owner, version, facts
-        self.deadline = self.arrived + timeout_s
-        return self.request
-
     @property
     def wanted(self):
         return is_wanted(self)
@@ -72,12 +63,29 @@ cdef class Split:
 
 
 @cython.final
-@cython.internal
+@cython.freelist(8)
 cdef class Lane:
-    """The jobs that can share a batch, oldest first."""
+    """The jobs that can share a batch, oldest first, as a list linked through the jobs."""
 
-    cdef object key, jobs
-    cdef Py_ssize_t rows, row_limit
+    cdef void append(self, Job job) noexcept:
+        if self.last is None:
+            self.first = job
+        else:
+            self.last.behind = job
+        job.ahead, self.last = self.last, job
+        self.rows += job.rows
+
+    cdef void remove(self, Job job) noexcept:
+        if job.ahead is None:
+            self.first = job.behind
+        else:
+            job.ahead.behind = job.behind
+        if job.behind is None:
+            self.last = job.ahead
+        else:
+            job.behind.ahead = job.ahead
+        job.ahead = job.behind = None
+        self.rows -= job.rows
 
 
 @cython.final
@@ -114,19 +122,7 @@ cdef Py_ssize_t end_of(const char *data, Py_ssize_t at, Py_ssize_t limit, Py_ssi
 
 @cython.final
 cdef class Batcher:
-    cdef Budget own, shared
-    cdef dict lanes
-    cdef object retries
-    cdef double delay_s
-    cdef frozenset preferred
-    cdef Py_ssize_t largest_preferred
-    cdef readonly Py_ssize_t size
-    cdef bint splits
-    cdef Py_ssize_t max_elements
-    #: No waiting job expires before this, though none need expire then.
-    cdef readonly double next_deadline
-    #: After `take` gives None: when a partial batch will have waited long enough.
-    cdef readonly double next_due
+    """The queue of one model, which it gives out in batches."""
 
     def __init__(self, Budget own not None, Budget shared not None, double delay_s=0, preferred=()):
         self.own = own
@@ -144,17 +140,13 @@ cdef class Batcher:
         self.splits = splits
         self.max_elements = max_elements
 
-    @property
-    def waiting(self):
-        return self.own.requests
-
-    def add(self, Job job not None, list tensors not None, bint alone=False):
+    cpdef bint add(self, Job job, list tensors, bint alone=False) except -1:
         """Queues a job, or returns False if there is no room.
 
         An empty queue always has room, so no request is too large to be served and no model starves the others.
         """
         cdef tuple shape
-        cdef list key = []
+        key = None  # the shape of one row of each tensor
         cdef Py_ssize_t size_bytes = 0, rows = -1
         alone = alone or not self.size
         for tensor in tensors:
@@ -164,9 +156,9 @@ cdef class Batcher:
                 alone = True
             else:
                 rows = shape[0]
-                key.append(shape[1:])
+                key = shape[1:] if key is None else (key, shape[1:])
         job.size_bytes = size_bytes
-        if self.own.requests and not (self.own.fits(job) and self.shared.fits(job)):
+        if self.waiting and not (self.own.fits(job) and self.shared.fits(job)):
             return False
         job.tensors = tensors
         # Empty tensors can claim any count of rows at no cost to the caller.
@@ -178,18 +170,19 @@ cdef class Batcher:
 
         cdef Py_ssize_t row_limit = self.size
         if self.max_elements and rows and not alone:
-            row_limit = max(1, min(row_limit, self.max_elements // max(1, *map(prod, key))))
+            for tensor in tensors:
+                row_limit = max(1, min(row_limit, self.max_elements // max(1, prod(tensor.shape[1:]))))
         if alone or not rows:
             self.enter(job, ALONE, 0)
         elif rows <= row_limit:
-            self.enter(job, tuple(key), row_limit)
+            self.enter(job, key, row_limit)
         elif self.splits:
             self.enter(job, (SPLIT, row_limit), row_limit)
         else:
             self.enter(job, ALONE, 0)
         return True
 
-    def take(self, double now, bint only_if_full=False):
+    cpdef list take(self, double now, bint only_if_full=False):
         """The next batch that is due, or None. Call `expire` first."""
         cdef Lane lane, oldest = None
         cdef Job job, head = None
@@ -207,7 +200,7 @@ cdef class Batcher:
             if batch:
                 return batch
         for lane in self.lanes.values():
-            job = lane.jobs[0]
+            job = lane.first
             if head is None or job.turn < head.turn:
                 due_rows = self.due_rows(lane, job, now)
                 if due_rows >= 0:
@@ -219,8 +212,8 @@ cdef class Batcher:
         elif head.rows > row_limit > 0:
             return [self.cut_part(oldest, head, now)]
         batch = []
-        while oldest.jobs:
-            job = oldest.jobs[0]
+        while oldest.first is not None:
+            job = oldest.first
             rows += job.rows
             if batch and (rows > row_limit or not row_limit):
                 break
@@ -292,24 +285,29 @@ cdef class Batcher:
 
     cpdef list all_waiting(self):
         cdef Lane lane
+        cdef Job job
         cdef list jobs = [job for batch in self.retries for job in batch]
         for lane in self.lanes.values():
-            jobs.extend(lane.jobs)
+            job = lane.first
+            while job is not None:
+                jobs.append(job)
+                job = job.behind
         return jobs
 
     cdef Py_ssize_t due_rows(self, Lane lane, Job head, double now) except -2:
         """Most rows to take from this lane now: 0 for its first job alone, -1 while it may still wait."""
-        cdef Job job
+        cdef Job job = head
         cdef Py_ssize_t rows = 0, best = -1
         if not self.size:
             return 0
         if lane.rows >= lane.row_limit or now >= head.arrived + self.delay_s:
             return lane.row_limit
         if self.preferred:
-            for job in lane.jobs:
+            while job is not None:
                 rows += job.rows
                 if rows in self.preferred:
                     best = rows
+                job = job.behind
             # The largest size has been passed over, so no later arrival could complete it.
             if best < self.largest_preferred < rows:
                 return lane.row_limit
@@ -343,16 +341,16 @@ cdef class Batcher:
         if split.rows_cut == whole.rows:
             self.leave(whole)
         else:
-            lane.jobs.rotate(-1)
+            lane.remove(whole)
+            lane.append(whole)
         return part
 
     cdef int enter(self, Job job, key, Py_ssize_t row_limit) except -1:
         cdef Lane lane = self.lanes.get(key)
         if lane is None:
             lane = self.lanes[key] = Lane.__new__(Lane)
-            lane.key, lane.jobs, lane.row_limit = key, deque(), row_limit
-        lane.jobs.append(job)
-        lane.rows += job.rows
+            lane.key, lane.row_limit = key, row_limit
+        lane.append(job)
         self.start_waiting(job, lane)
         return 0
 
@@ -362,9 +360,8 @@ cdef class Batcher:
             return 0
         if type(job.waiting_in) is Lane:
             lane = job.waiting_in
-            lane.jobs.remove(job)
-            lane.rows -= job.rows
-            if not lane.jobs:
+            lane.remove(job)
+            if lane.first is None:
                 del self.lanes[lane.key]
         else:
             job.waiting_in.remove(job)
@@ -373,11 +370,13 @@ cdef class Batcher:
 
     cdef void start_waiting(self, Job job, place) noexcept:
         job.waiting_in = place
+        self.waiting += 1
         self.own.count(job, 1)
         self.shared.count(job, 1)
         self.next_deadline = min(self.next_deadline, job.deadline)
 
     cdef void stop_waiting(self, Job job) noexcept:
         job.waiting_in = None
+        self.waiting -= 1
         self.own.count(job, -1)
         self.shared.count(job, -1)

@@ -1,4 +1,4 @@
-# What the other native modules use of native/batcher.pyx. Cython looks for it by the module's name, so it is here.
+# What the other compiled modules use of native/batcher.pyx. Cython looks for it by the module's name, so it is here.
 
 cimport cython
 
@@ -25,14 +25,58 @@ cdef class Job:
     cdef readonly list tensors
     cdef readonly Job whole
     cdef public bint is_held  # its reply is made after `on_done` returns, and it is recorded then
-    cdef readonly object counters  # of the version that ran it, once one has
+    cdef public object counters  # of the version that ran it, once one has
+    cdef public double input_s, output_s, answered  # of that run
 
-    cdef double input_s, output_s, answered  # of that run
     cdef Py_ssize_t size_bytes
     cdef double turn  # when it came to wait, for ordering
     cdef object waiting_in  # a Lane, a list of jobs to retry together, or None
+    cdef Job ahead, behind  # in its Lane
     cdef Split split
     cdef Py_ssize_t part_index
+
+
+@cython.final
+cdef class Budget:
+    cdef readonly Py_ssize_t requests, size_bytes
+    cdef Py_ssize_t max_requests, max_bytes
+
+    cdef bint fits(self, Job job) noexcept
+    cdef void count(self, Job job, int sign) noexcept
+
+
+@cython.final
+cdef class Lane:
+    cdef object key
+    cdef Job first, last
+    cdef Py_ssize_t rows, row_limit
+
+    cdef void append(self, Job job) noexcept
+    cdef void remove(self, Job job) noexcept
+
+
+@cython.final
+cdef class Batcher:
+    cdef readonly Py_ssize_t size, waiting
+    cdef readonly double next_deadline  # no waiting job expires before this, though none need expire then
+    cdef readonly double next_due  # after `take` gives None: when a partial batch will have waited long enough
+    cdef Budget own, shared
+    cdef dict lanes
+    cdef object retries
+    cdef double delay_s
+    cdef frozenset preferred
+    cdef Py_ssize_t largest_preferred, max_elements
+    cdef bint splits
+
+    cpdef bint add(self, Job job, list tensors, bint alone=*) except -1
+    cpdef list take(self, double now, bint only_if_full=*)
+    cpdef list all_waiting(self)
+    cdef Py_ssize_t due_rows(self, Lane lane, Job head, double now) except -2
+    cdef Job cut_part(self, Lane lane, Job whole, double now)
+    cdef int enter(self, Job job, key, Py_ssize_t row_limit) except -1
+    cdef int leave(self, Job job) except -1
+    cdef void start_waiting(self, Job job, place) noexcept
+    cdef void stop_waiting(self, Job job) noexcept
 
 
 @cython.final

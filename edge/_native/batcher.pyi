@@ -1,7 +1,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any, final
 
-from edge._native.counters import Counters
 from edge.core.errors import EdgeError
 from edge.core.inference import InferRequest, ModelFacts
 from edge.core.tensors import Tensor
@@ -20,25 +19,26 @@ class Budget:
 class Job:
     on_done: Callable[[Job], None] | None
     owner: Any
+    counters: Any
     error: EdgeError | None
     facts: ModelFacts | None
     version: str
     outputs: list[Tensor]
     deadline: float
     queue_s: float
+    input_s: float
     run_s: float
+    output_s: float
+    answered: float
     crashes: int
     hangs: int
     true_length: int
     is_held: bool
     def __init__(self, request: InferRequest, on_done: Callable[[Job], None] | None, arrived: float) -> None: ...
-    def assign(self, owner: Any, version: str, facts: ModelFacts | None, timeout_s: float, /) -> InferRequest: ...
     @property
     def request(self) -> InferRequest: ...
     @property
     def arrived(self) -> float: ...
-    @property
-    def counters(self) -> Counters | None: ...
     @property
     def done(self) -> bool: ...
     @property
@@ -70,6 +70,9 @@ class Batcher:
     def expire(self, now: float) -> list[Job]: ...
     def all_waiting(self) -> list[Job]: ...
     def drain(self) -> list[Job]: ...
+
+@final
+class Lane: ...
 
 @final
 class Split: ...

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from edge.catalog.holdings import Holding
 from edge.catalog.index import IndexEntry, index_of
-from edge.catalog.ledger import Ledger
-from edge.catalog.registry import Registry
+from edge.catalog.management import Management
+from edge.catalog.reconciler import Reconciler
+from edge.catalog.records import ModelRecord
 from edge.catalog.watcher import Watcher
 from edge.core.errors import BadRequest, LoadError, ModelNotFound, StartupError, Unavailable, quoted
 from edge.core.settings import Settings
@@ -22,44 +22,43 @@ class ChangesOff(Unavailable):
 
 
 class Catalog:
-    """`sources` are what the PATHs in `settings.model_repository` held at start.
+    """The way into this package: the start, Triton's index, load and unload, and TorchServe's `management`.
 
-    Changes to one model take turns, and each runs to its end even if its caller is cancelled.
+    `sources` are what the PATHs in `settings.model_repository` held at start. Changes to one model take turns, and
+    each runs to its end even if its caller is cancelled.
     """
 
     def __init__(self, settings: Settings, engine: Engine, sources: Sequence[ModelSource]) -> None:
         self._settings = settings
         self._sources = sources
-        self._ledger = Ledger(settings, engine, sources)
-        self.registry = Registry(settings, self._ledger, self.check_mode)
+        self._reconciler = Reconciler(settings, engine, sources)
+        self.management = Management(settings, self._reconciler, self.check_mode)
         self._watching: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         """Routes every model that is served from the start, without waiting for any to load. Raises StartupError."""
-        ledger, settings = self._ledger, self._settings
-        ledger.state, problem = ledger.folder.restore()
-        if problem:
-            log.error("%s", problem)
-        registered = {each.name for each in ledger.state.registered}
+        reconciler, settings = self._reconciler, self._settings
+        reconciler.restore()
+        registered = {each.name for each in reconciler.state.registered}
         listed = self._chosen_at_start(registered)
         for name in sorted(listed.keys() | registered):
-            choices = ledger.state.choices(name)
-            holding = Holding(name=name, listed=None if choices.withdrawn else listed.get(name), at_start=True)
-            holding = ledger.reader.read(holding, choices)
-            if not holding.versions:
+            choices = reconciler.state.choices(name)
+            record = ModelRecord(name=name, listed=None if choices.withdrawn else listed.get(name), at_start=True)
+            record = reconciler.reader.read(record, choices)
+            if not record.versions:
                 log.warning("%s is not served, because it was unregistered; register or load it to undo that", name)
                 continue
-            if choices.default_version and choices.default_version not in holding.versions and not holding.problem:
+            if choices.default_version and choices.default_version not in record.versions and not record.problem:
                 log.warning("%s no longer has its default version, %s", name, choices.default_version)
-            ledger.start(holding)
-        if self._sources and not ledger.holdings and not settings.load_model:
+            reconciler.start(record)
+        if self._sources and not reconciler.records and not settings.load_model:
             log.info("no model is loaded yet; --load-model '*' loads all of them at start")
         poll_s = settings.repository_poll_secs if settings.model_control_mode == "poll" else None
-        self._watching = asyncio.create_task(Watcher(ledger, poll_s).run())
+        self._watching = asyncio.create_task(Watcher(reconciler, poll_s).run())
 
     def close(self) -> None:
         """Shutdown has begun: nothing more is polled or loaded."""
-        self._ledger.closed = True
+        self._reconciler.close()
         if self._watching:
             self._watching.cancel()
 
@@ -73,18 +72,18 @@ class Catalog:
             )
 
     async def index(self, ready_only: bool) -> list[IndexEntry]:
-        entries = index_of(self._ledger, await self._ledger.listed())
+        entries = index_of(self._reconciler, await self._reconciler.listed())
         return [entry for entry in entries if entry.state == "READY" or not ready_only]
 
     async def load(self, name: str, config_json: str | None = None) -> None:
         """Serves what the model's files hold now. Raises EdgeError, and then nothing has changed."""
         self.check_mode()
-        await self._ledger.change(lambda: self._load(name, config_json))
+        await self._reconciler.edit(name, lambda: self._load(name, config_json))
 
     async def unload(self, name: str) -> None:
         """Returns once its workers have answered what they hold and exited. Raises EdgeError."""
         self.check_mode()
-        await self._ledger.change(lambda: self._unload(name))
+        await self._reconciler.edit(name, lambda: self._unload(name))
 
     def _chosen_at_start(self, registered: set[str]) -> dict[str, ModelSource]:
         by_name: dict[str, ModelSource] = {}
@@ -101,34 +100,31 @@ class Catalog:
         return {name: source for name, source in by_name.items() if name in wanted}
 
     async def _load(self, name: str, config_json: str | None) -> None:
-        ledger = self._ledger
-        async with ledger.turn(name):
-            listed, old = (await ledger.listed()).get(name), ledger.holdings.get(name)
-            choices = structs.replace(ledger.state.choices(name), withdrawn=False, unregistered_versions=frozenset())
-            if listed is None and not choices.registered:
-                raise ModelNotFound(f"failed to load {quoted(name)}, failed to poll from model repository")
-            at_start = bool(old and old.at_start and not old.unloaded)
-            holding = Holding(name=name, listed=listed, config_json=config_json, at_start=at_start)
-            holding = await asyncio.to_thread(ledger.reader.read, holding, choices)
-            try:
-                if holding.problem:
-                    raise LoadError(holding.problem)
-                await ledger.apply(holding, choices, retry_failed=True)
-                # Those that are unchanged were kept, and may still be on their first load.
-                for deployment in ledger.engine.versions(name).values():
-                    if deployment.facts is None:
-                        await ledger.engine.describe(name, deployment.spec.version)
-            except LoadError as error:
-                ledger.report_failure(name, str(error))
-                kind = BadRequest if holding.problem and config_json is not None else LoadError
-                raise kind(f"failed to load '{name}': {error}") from None
-            ledger.failures.pop(name, None)
-            log.info("%s is loaded", name)
+        reconciler = self._reconciler
+        listed, old = (await reconciler.listed()).get(name), reconciler.records.get(name)
+        choices = structs.replace(reconciler.state.choices(name), withdrawn=False, unregistered_versions=frozenset())
+        if listed is None and not choices.registered:
+            raise ModelNotFound(f"failed to load {quoted(name)}, failed to poll from model repository")
+        at_start = bool(old and old.at_start and not old.unloaded)
+        record = ModelRecord(name=name, listed=listed, config_json=config_json, at_start=at_start)
+        record = await asyncio.to_thread(reconciler.reader.read, record, choices)
+        try:
+            if record.problem:
+                raise LoadError(record.problem)
+            await reconciler.apply(record, choices, retry_failed=True)
+            # Those that are unchanged were kept, and may still be on their first load.
+            for version in reconciler.engine.versions(name):
+                await reconciler.engine.describe(name, version)
+        except LoadError as error:
+            reconciler.report_failure(name, str(error))
+            kind = BadRequest if record.problem and config_json is not None else LoadError
+            raise kind(f"failed to load '{name}': {error}") from None
+        reconciler.forget_failures([name])
+        log.info("%s is loaded", name)
 
     async def _unload(self, name: str) -> None:
-        ledger = self._ledger
-        async with ledger.turn(name):
-            ledger.failures.pop(name, None)
-            if (holding := ledger.holdings.get(name)) and not holding.unloaded:
-                await ledger.apply(structs.replace(holding, unloaded=True), ledger.state.choices(name))
-                log.info("%s is unloaded", name)
+        reconciler = self._reconciler
+        reconciler.forget_failures([name])
+        if (record := reconciler.records.get(name)) and not record.unloaded:
+            await reconciler.apply(structs.replace(record, unloaded=True), reconciler.state.choices(name))
+            log.info("%s is unloaded", name)

@@ -5,11 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from edge.catalog.ledger import Ledger
+from edge.catalog.reconciler import Reconciler
 from edge.repository.names import version_order
 from edge.repository.sources.layout import ModelSource
-from edge.serving.deployment import Deployment
-from edge.serving.health import why_version_not_ready
+from edge.serving.servable import ModelSnapshot
 
 
 class IndexEntry(Struct, frozen=True, omit_defaults=True):
@@ -21,31 +20,31 @@ class IndexEntry(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
 
 
-def index_of(ledger: Ledger, listed: Mapping[str, ModelSource]) -> list[IndexEntry]:
-    held = {name for name, holding in ledger.holdings.items() if not holding.unloaded}
-    names = held | listed.keys() | ledger.loading | {each.name for each in ledger.state.registered}
-    return [entry for name in sorted(names) for entry in _entries(ledger, name)]
+def index_of(reconciler: Reconciler, listed: Mapping[str, ModelSource]) -> list[IndexEntry]:
+    held = {name for name, record in reconciler.records.items() if not record.unloaded}
+    names = held | listed.keys() | reconciler.loading | {each.name for each in reconciler.state.registered}
+    return [entry for name in sorted(names) for entry in _entries(reconciler, name)]
 
 
-def _entries(ledger: Ledger, name: str) -> Iterator[IndexEntry]:
-    holding, failure = ledger.holdings.get(name), ledger.failures.get(name, "")
-    deployments = ledger.engine.versions(name)
-    for version in sorted(holding.versions, key=version_order) if holding else ("",):
-        if version in deployments:
-            yield _served(deployments[version], failure)
-        elif name in ledger.loading:
+def _entries(reconciler: Reconciler, name: str) -> Iterator[IndexEntry]:
+    record, failure = reconciler.records.get(name), reconciler.failures.get(name, "")
+    served = reconciler.engine.versions(name)
+    for version in sorted(record.versions, key=version_order) if record else ("",):
+        if version in served:
+            yield _served(served[version].status(), failure)
+        elif name in reconciler.loading:
             yield IndexEntry(name, version, "LOADING")
-        elif holding:
-            reason = "unloaded" if holding.unloaded else holding.versions[version].problem or holding.problem
+        elif record:
+            reason = "unloaded" if record.unloaded else record.versions[version].problem or record.problem
             yield IndexEntry(name, version, "UNAVAILABLE", failure or reason)
         else:
             yield IndexEntry(name, version, "UNAVAILABLE" if failure else "", failure)
 
 
-def _served(deployment: Deployment, failure: str) -> IndexEntry:
-    name, version, pool = deployment.spec.name, deployment.spec.version, deployment.pool
-    if pool.load_error and not pool.loaded_workers:
-        return IndexEntry(name, version, "UNAVAILABLE", pool.load_error)
-    if reason := why_version_not_ready(deployment):
-        return IndexEntry(name, version, *(("UNAVAILABLE", reason) if deployment.facts else ("LOADING", "")))
+def _served(model: ModelSnapshot, failure: str) -> IndexEntry:
+    name, version = model.spec.name, model.spec.version
+    if model.load_error and not model.loaded_workers:
+        return IndexEntry(name, version, "UNAVAILABLE", model.load_error)
+    if model.reason:
+        return IndexEntry(name, version, *(("UNAVAILABLE", model.reason) if model.facts else ("LOADING", "")))
     return IndexEntry(name, version, "READY", failure and f"the latest load failed, so nothing changed: {failure}")

@@ -10,6 +10,20 @@ _FORMATS = {
     "BOOL": "<?", "UINT8": "<B", "UINT16": "<H", "UINT32": "<I", "UINT64": "<Q",
     "INT8": "<b", "INT16": "<h", "INT32": "<i", "INT64": "<q", "FP16": "<e", "FP32": "<f", "FP64": "<d",
 }  # fmt: skip
+# Padding is done on the loop, a piece at a time, and it only saves runs. A request past these gains nothing from it.
+_MAX_PIECES = 4096
+_MAX_BYTES = 16 << 20
+
+
+def is_cheap(inputs: list[Tensor], padding: Padding) -> bool:
+    for tensor in inputs:
+        if (rule := padding.inputs.get(tensor.name)) and rule.axis < len(tensor.shape):
+            size_bytes, length = len(tensor.data), tensor.shape[rule.axis]
+            if not size_bytes or prod(tensor.shape[: rule.axis]) > _MAX_PIECES:
+                return False
+            if size_bytes // length * max(padding.buckets) > _MAX_BYTES:
+                return False
+    return True
 
 
 def pad(inputs: list[Tensor], padding: Padding) -> tuple[list[Tensor], int]:

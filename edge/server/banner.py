@@ -9,46 +9,45 @@ from edge.core.errors import LoadError
 from edge.core.settings import Settings
 from edge.core.tensors import ITEM_BYTES, Tensor
 from edge.host.logs import printable
-from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
+from edge.serving.servable import ModelSnapshot
 from edge.wire.client import encode_request
 
 
 async def show_when_loaded(settings: Settings, engine: Engine, url: str) -> None:
-    for deployment in list(engine.deployments()):
-        if not deployment.on_demand:
+    for servable in engine.servables():
+        if workers := servable.spec.settings.min_workers:
             with contextlib.suppress(LoadError):
-                await deployment.loaded(deployment.spec.settings.min_workers)
+                await servable.loaded(workers)
     if settings.log_format == "json":
         return
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    rows = [("MODEL", "VERSION", "DEVICE", "WORKERS", "BATCHING"), *map(_row, engine.deployments())]
+    models = [each.status() for each in engine.servables()]
+    rows = [("MODEL", "VERSION", "DEVICE", "WORKERS", "BATCHING"), *map(_row, models)]
     rows += [(name, "-", "-", "0", f"cannot load: {reason}") for name, reason in engine.unreadable.items()]
     widths = [max(len(row[column]) for row in rows) for column in range(4)] + [0]
     lines = ["", *("  ".join(map(str.ljust, row, widths)) for row in rows), "", f"Edge is serving at {url}"]
     curl = 'curl -H "Authorization: Bearer $EDGE_API_KEY"' if settings.api_key else "curl"
-    tries = filter(None, (_request_to_try(engine.find(name), curl, url) for name in engine.names()))
+    tries = filter(None, (_request_to_try(engine.find(name).status(), curl, url) for name in engine.names()))
     lines += ["", "Try:", "  " + next(tries, f"{curl} {url}/v2/health/ready"), ""]
     with contextlib.suppress(OSError):
         print("\n".join(map(printable, lines)), flush=True)
 
 
-def _row(deployment: Deployment) -> tuple[str, ...]:
-    spec, pool = deployment.spec, deployment.pool
-    devices = ",".join(sorted({worker.row.device for worker in pool.workers} - {""})) or "-"
-    if pool.load_error:
-        verdict = f"cannot load: {pool.load_error}"
-    elif deployment.facts is None:
+def _row(model: ModelSnapshot) -> tuple[str, ...]:
+    if model.load_error:
+        verdict = f"cannot load: {model.load_error}"
+    elif model.facts is None:
         verdict = "decided when it loads, on its first request"
     else:
-        batching = deployment.facts.batching
+        batching = model.facts.batching
         verdict = f"up to {batching.size} rows: {batching.reason}" if batching.size else f"off: {batching.reason}"
-    return spec.name, spec.version, devices, str(pool.loaded_workers), verdict
+    return model.spec.name, model.spec.version, model.devices or "-", str(model.loaded_workers), verdict
 
 
-def _request_to_try(deployment: Deployment, curl: str, url: str) -> str:
+def _request_to_try(model: ModelSnapshot, curl: str, url: str) -> str:
     """A request that the model accepted while it loaded."""
-    spec, facts = deployment.spec, deployment.facts
+    spec, facts = model.spec, model.facts
     if facts is None:
         return ""
     if spec.settings.handler:
@@ -57,7 +56,7 @@ def _request_to_try(deployment: Deployment, curl: str, url: str) -> str:
     for folder in spec.folders:
         if os.path.isfile(path := os.path.join(folder, "request.json")):
             return f"{curl} -d {shlex.quote('@' + path)} {address}"
-    sample = next((each.report.sample for each in deployment.pool.workers if each.report and each.report.sample), ())
+    sample = next((report.sample for report in model.reports if report.sample), ())
     datatypes = {tensor.name: tensor.datatype for tensor in facts.signature.inputs}
     if not sample:
         return ""

@@ -59,8 +59,8 @@ def after_death(batch: list[Job], had_begun: bool, death: Death | None, now: flo
     return Verdict([[job] for job in batch])
 
 
-class Culprits:
-    """The few requests that are known to end a worker, so that a client's retries do not."""
+class Quarantine:
+    """The few requests that are known to end a worker. Their repeats are refused, so that retries end no more."""
 
     LIMIT = 64
     LIFETIME_S = 60.0

@@ -1,306 +1,197 @@
-"""One version of one model being served: its queue, and the traffic between the queue and its workers."""
+"""The Servable that runs one version of one model: a request's way from admission to its answer. Compiled."""
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable
 from time import monotonic
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from edge._native.batcher import Batcher, Budget, Job
-from edge._native.counters import Counters
 from edge._native.rows import complete
 from edge.core import padding
-from edge.core.errors import EdgeError, LoadError, ModelCrashed, Rejected, Unavailable
+from edge.core.errors import EdgeError, ModelCrashed, Rejected, Unavailable
 from edge.core.inference import Batching, ModelFacts
 from edge.core.spec import ModelSpec, Padding
-from edge.core.tensors import Tensor
 from edge.host.logs import log
 from edge.ipc.messages import DEFAULT_MAX_OUTPUT_BYTES, Done, Failed, RowFailure
 from edge.processes.policy import Death
-from edge.serving.blame import Culprits, Verdict, after_death, after_failure
-from edge.serving.outcomes import Outcomes
-from edge.serving.pool import Machine, Pool
-from edge.serving.worker import Worker, is_suspect
+from edge.serving.blame import Quarantine, Verdict, after_death, after_failure
+from edge.serving.dispatch import Dispatcher
+from edge.serving.outcomes import Counters
+from edge.serving.pool import Pool
+from edge.serving.resources import SharedResources
+from edge.serving.servable import ModelSnapshot
+from edge.serving.worker import Worker
 from edge.wire.validate import check_request
 
-# Padding is done on the loop, a piece at a time, and it only saves runs. A request past these gains nothing from it.
-_MAX_PADDED_PIECES = 4096
-_MAX_PADDED_BYTES = 16 << 20
-# Under a backlog, a worker whose runs are this short is handed its next batch early: the wake-ups between two runs
-# would cost a tenth of its time. If the run in hand then drags on, that batch goes back to the queue.
-_SHORT_RUN_S = 0.02
-_RECALL_AFTER_S = 0.05
-# A GPU is always handed its next batch early, and a run drags on when it takes this many times as long as the last.
-_GPU_PATIENCE = 3
-# A run this short costs less than the trip to the worker and back.
-_QUICK_RUN_S = 0.00025
 # What holding one output of one part of a split request costs, besides its data.
 _PART_OVERHEAD_BYTES = 256
 
 
-class Surroundings(Struct, frozen=True):
-    """What all deployments share."""
-
-    machine: Machine
-    outcomes: Outcomes
-    budget: Budget
-    max_model_queue_bytes: int
-    #: Asks for a first worker for a model that loads on demand. Raises Unavailable.
-    demand: Callable[["Deployment"], None]
-
-
 class Deployment:
-    def __init__(self, spec: ModelSpec, counters: Counters, surroundings: Surroundings) -> None:
+    """Checks and queues requests, and ends them as its workers report. Its Pool keeps the workers themselves."""
+
+    def __init__(self, spec: ModelSpec, counters: Counters, shared: SharedResources) -> None:
         settings = spec.settings
         self.spec = spec
         self.counters = counters
+        #: The loaded model's signature and batching; batching can be turned off later.
+        self.facts: ModelFacts | None = None
         #: A request has succeeded with these files. The counters cannot tell, because they outlive a reload.
         self.has_answered = False
-        self.max_output_bytes = max(DEFAULT_MAX_OUTPUT_BYTES, surroundings.max_model_queue_bytes)
-        self.pool = Pool(surroundings.machine, spec, self)
-        #: The pool's, except that batching may since have been turned off.
-        self.facts: ModelFacts | None = None
-        self.culprits = Culprits()
-        self.batcher = Batcher(
-            Budget(settings.job_queue_size, surroundings.max_model_queue_bytes),
-            surroundings.budget,
-            settings.max_batch_delay_ms / 1000,
-            settings.preferred_batch_sizes,
-        )
-        #: Callers in `loaded`.
-        self.awaited_by = 0
-        self.last_used = monotonic()
-        #: When the model was last seen to be unable to load.
-        self.failed_at = -math.inf
-        self.last_death: Death | None = None
-        self._outcomes = surroundings.outcomes
-        self._demand = surroundings.demand
+        #: The pool keeps this up to date, so that the usual request need not ask it.
+        self.has_loaded_worker = False
+        self.max_output_bytes = max(DEFAULT_MAX_OUTPUT_BYTES, shared.max_model_queue_bytes)
+        self.quarantine = Quarantine()
+        budget = Budget(settings.job_queue_size, shared.max_model_queue_bytes)
+        delay_s = settings.max_batch_delay_ms / 1000
+        self._batcher = Batcher(budget, shared.budget, delay_s, settings.preferred_batch_sizes)
+        self._dispatcher = Dispatcher(self._batcher, monotonic())
+        self._outcomes = shared.outcomes
         self._timeout_s = settings.client_timeout_ms / 1000 or math.inf
+        self._padding: Padding | None = None
         self._required_inputs = 0
-        self._last_run_s = math.inf
-        self._is_down = self.closed = False
-        self._changed = asyncio.Event()
-        self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
-
-    @property
-    def on_demand(self) -> bool:
-        return self.spec.settings.min_workers == 0
-
-    @property
-    def has_work(self) -> bool:
-        return self.batcher.waiting > 0 or any(worker.working_since for worker in self.pool.workers + self.pool.leaving)
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self.has_work or self.awaited_by)
-
-    @property
-    def is_quick_and_free(self) -> bool:
-        would_go_at_once = bool(self.pool.free) and not self.spec.settings.max_batch_delay_ms
-        return would_go_at_once and self._last_run_s < _QUICK_RUN_S and self.batcher.size > 1
+        self.pool: Pool = Pool(self, self._dispatcher, shared)
 
     def admit(self, job: Job) -> None:
-        """Queues a request, or raises EdgeError."""
-        facts, pool, batcher = self.facts, self.pool, self.batcher
-        request = job.assign(self, self.spec.version, facts, self._timeout_s)
-        tensors, alone = request.inputs, True
-        if facts is not None:
+        request, facts = job.request, self.facts
+        job.owner, job.version, job.facts = self, self.spec.version, facts
+        if facts is None:
+            tensors, alone = request.inputs, True
+        else:
             tensors = check_request(request, facts.signature)
-            if self.culprits.known and (error := self.culprits.find(request)):
+            if self.quarantine.known and (error := self.quarantine.find(request)):
                 raise error
-            if facts.batching.pads and (rules := self.spec.settings.padding) and _is_cheap_to_pad(tensors, rules):
-                tensors, job.true_length = padding.pad(tensors, rules)
+            if self._padding is not None and padding.is_cheap(tensors, self._padding):
+                tensors, job.true_length = padding.pad(tensors, self._padding)
             # An optional input replaces a weight, which has no rows to share out.
             alone = len(tensors) > self._required_inputs
-        if not pool.workers:
-            self._demand(self)
-        elif self._is_down:
-            raise self.down_error()
-        if 0 < request.timeout_s < self._timeout_s:
-            job.deadline = job.arrived + request.timeout_s
-        if not batcher.add(job, tensors, alone):
-            raise Unavailable(f"Exceeds maximum queue size: {batcher.waiting} requests wait for '{request.model}'")
-        may_stage = pool.hungry and (batcher.waiting >= batcher.size or pool.hungry[-1].on_gpu)
-        if pool.free or may_stage or job.deadline < self._timer_at:
-            self._advance()
+        if not self.has_loaded_worker:
+            self.pool.demand()
+        timeout_s = request.timeout_s
+        job.deadline = job.arrived + (timeout_s if 0 < timeout_s < self._timeout_s else self._timeout_s)
+        if not self._batcher.add(job, tensors, alone):
+            waiting = self._batcher.waiting
+            raise Unavailable(f"Exceeds maximum queue size: {waiting} requests wait for '{request.model}'")
+        if job.deadline < self._timer_at or self._dispatcher.has_taker():
+            self.advance()
 
-    def fail(self, job: Job, error: EdgeError) -> None:
-        """Ends a job, unless it has ended already."""
-        if ended := self.batcher.fail(job, error):
-            self._outcomes.record_failure(ended, self.counters)
-            self._outcomes.deliver((ended,))
+    def cancel(self, job: Job, error: EdgeError) -> None:
+        if ended := self._batcher.fail(job, error):
+            self._outcomes.deliver_failure(ended, self.counters)
 
-    def down_error(self) -> Unavailable:
-        return Unavailable(f"model '{self.spec.name}' version {self.spec.version} cannot load: {self.pool.load_error}")
+    def status(self) -> ModelSnapshot:
+        return self.pool.snapshot(monotonic())
 
-    async def loaded(self, workers: int) -> None:
-        """Waits until this many workers are loaded, or all that it has if they are fewer. Raises LoadError."""
-        self.awaited_by += 1
-        try:
-            while self.pool.loaded_workers < max(1, min(workers, len(self.pool.workers))):
-                if self.closed:
-                    raise LoadError(f"'{self.spec.name}' was unloaded while it was loading")
-                if self.pool.load_error:
-                    raise LoadError(self.pool.load_error)
-                await self._changed.wait()
-        finally:
-            self.awaited_by -= 1
+    def loaded(self, workers: int) -> Awaitable[None]:
+        return self.pool.wait_for(workers)
 
-    async def drain(self) -> None:
-        """For a deployment that gets no more requests: answers those that it has, then ends its workers."""
-        while self.has_work:
-            await asyncio.sleep(0.01)
-        await self.close("the model was unloaded", kill=False)
-
-    async def close(self, reason: str, kill: bool) -> None:
-        self.closed = True
-        await self.pool.close(kill)
-        for job in self.batcher.drain():
-            self.fail(job, Unavailable(reason))
-        self._set_timer(math.inf)
-        self._notify()
-        await self.pool.remove_snapshot()
-
-    def facts_changed(self) -> None:
-        waiting = self.batcher.drain()
-        facts = self.facts = self.pool.facts
-        assert facts is not None
-        self._required_inputs = sum(not spec.optional for spec in facts.signature.inputs)
-        self._is_down = False
-        budget = self.spec.settings.padding.max_elements if self.spec.settings.padding else 0
-        self.batcher.configure(facts.batching.size, facts.batching.splits, budget)
-        for job in waiting:
-            try:
-                self.admit(job)
-            except EdgeError as error:
-                self.fail(job, error)
-
-    def workers_changed(self) -> None:
-        self._is_down = bool(self.pool.load_error) and not self.pool.loaded_workers
-        if self._is_down:
-            self.failed_at = monotonic()
-            if self.on_demand:
-                self.pool.resize(0)
-            for job in self.batcher.drain():
-                self.fail(job, self.down_error())
-        self._notify()
-        self._advance()
+    def close(self, reason: str, at_once: bool) -> Awaitable[None]:
+        return self.pool.close(reason, at_once)
 
     def answered(self, worker: Worker, batch: list[Job], report: Done, received: float) -> None:
-        now = self.last_used = monotonic()
-        rows, gather_s, self._last_run_s = worker.rows, worker.gather_s, report.run_s
+        now, run_s, input_s, rows = monotonic(), report.run_s, worker.gather_s, worker.rows
         # The worker gets its next batch before any reply is written.
-        self._advance()
-        if (report.run_s < _SHORT_RUN_S or worker.on_gpu) and worker.can_prefetch and worker not in self.pool.hungry:
-            self.pool.hungry.append(worker)
-            if self.batcher.waiting:
-                self._advance()
+        self._expire(now)
+        self._wake_by(self._dispatcher.answered(worker, run_s, now))
         for failure in report.row_failures:
             self._fail_row(batch, failure)
-        if batch[0].whole:
-            self._bound_split(batch[0], batch[0].whole)
-        jobs = complete(batch, report.run_s, worker.held_s)
-        if settings := self.spec.settings.padding:
-            for job in jobs:
-                if job.true_length >= 0:
-                    job.outputs = padding.trim(job.outputs, settings, job.true_length)
-        self.has_answered |= bool(jobs)
-        self.counters.add_run(jobs, rows, gather_s, report.run_s, now - received, now)
+        job = batch[0]
+        if job.whole is not None:
+            self._bound_split(job, job.whole)
+        jobs = complete(batch, run_s, worker.held_s)
+        for job in jobs:
+            if job.true_length >= 0 and (rules := self.spec.settings.padding):
+                job.outputs = padding.trim(job.outputs, rules, job.true_length)
+            job.counters, job.input_s, job.output_s, job.answered = self.counters, input_s, now - received, now
+            self.has_answered = True
+        self.counters.add_run(rows, input_s, run_s, now - received)
         self._outcomes.deliver(jobs)
 
-    def failed(self, batch: list[Job], report: Failed) -> None:
+    def failed(self, worker: Worker, batch: list[Job], report: Failed) -> None:
+        self._dispatcher.release(worker)
+        # They reached a worker in time, and must not expire for a batch-mate's fault.
+        for job in batch:
+            job.deadline = math.inf
         if batch and report.kind == "unsplittable" and (len(batch) > 1 or batch[0].whole):
             self._stop_batching(report.message)
             for job in reversed(batch):
-                job.deadline = math.inf
-                self.batcher.unsplit(job)
+                self._batcher.unsplit(job)
         elif batch:
-            # They reached a worker in time, and must not expire for a batch-mate's fault.
-            for job in batch:
-                job.deadline = math.inf
             self._carry_out(after_failure(batch, report), batch)
-        self._advance()
+        self.advance()
 
     def lost(self, held: list[tuple[list[Job], bool]], death: Death | None) -> None:
-        if death:
-            self.last_death = death
-            restarts = self.counters.restarts_by_cause
-            restarts[death.cause] = restarts.get(death.cause, 0) + 1
-        shared = sum(bool(batch) and had_begun for batch, had_begun in held) > 1
+        """A process ended with these batches, each with whether it had been begun."""
+        shared = len([batch for batch, had_begun in held if batch and had_begun]) > 1
         for batch, had_begun in reversed(held):
             if batch:
                 self._carry_out(after_death(batch, had_begun, death, monotonic(), shared=shared), batch)
 
+    def adopt(self, facts: ModelFacts) -> None:
+        """The model has loaded for the first time, so the requests that waited for that can be checked."""
+        waiting, rules = self._batcher.drain(), self.spec.settings.padding
+        self.facts, self._padding = facts, rules if facts.batching.pads else None
+        self._required_inputs = len([spec for spec in facts.signature.inputs if not spec.optional])
+        self._batcher.configure(facts.batching.size, facts.batching.splits, rules.max_elements if rules else 0)
+        for job in waiting:
+            try:
+                self.admit(job)
+            except EdgeError as error:
+                self.cancel(job, error)
+
+    def advance(self) -> None:
+        """Drops what has expired, sends the batches that can go, and sets the timer for whatever comes next."""
+        now = monotonic()
+        self._expire(now)
+        self._wake_by(self._dispatcher.dispatch(now))
+
+    def fail_waiting(self, reason: str) -> None:
+        if self.pool.closed:
+            self._set_timer(math.inf)
+        for job in self._batcher.drain():
+            self.cancel(job, Unavailable(reason))
+
     def _carry_out(self, verdict: Verdict, batch: list[Job]) -> None:
-        self.batcher.retry(verdict.retries)
+        self._batcher.retry(verdict.retries)
         if verdict.error:
-            self.fail(batch[0], verdict.error)
+            self.cancel(batch[0], verdict.error)
         if verdict.error and verdict.remember:
-            self.culprits.add(batch[0].request, verdict.error, monotonic())
+            self.quarantine.add(batch[0].request, verdict.error, monotonic())
             # Its caller's own retries may be waiting already.
-            for job in self.batcher.all_waiting():
-                if error := self.culprits.find(job.request):
-                    self.fail(job, error)
+            for job in self._batcher.all_waiting():
+                if error := self.quarantine.find(job.request):
+                    self.cancel(job, error)
 
     def _bound_split(self, part: Job, whole: Job) -> None:
         """Each part may hold its rows' share of the limit, so a request that is too large ends at its first."""
-        size_bytes = sum(len(tensor.data) + _PART_OVERHEAD_BYTES for tensor in part.outputs)
+        size_bytes = sum([len(tensor.data) + _PART_OVERHEAD_BYTES for tensor in part.outputs])
         if size_bytes * whole.rows > self.max_output_bytes * part.rows:
             excess = f"would be over the limit of {self.max_output_bytes >> 20} MiB"
-            self.fail(part, Rejected(f"the outputs of {whole.rows} rows {excess}; send fewer rows at a time"))
+            self.cancel(part, Rejected(f"the outputs of {whole.rows} rows {excess}; send fewer rows at a time"))
 
     def _fail_row(self, batch: list[Job], failure: RowFailure) -> None:
         row = failure.row
         for job in batch:
             row -= job.rows
             if row < 0 or job is batch[-1]:
-                self.fail(job, (Rejected if failure.callers_fault else ModelCrashed)(failure.message))
+                self.cancel(job, (Rejected if failure.callers_fault else ModelCrashed)(failure.message))
                 return
 
     def _stop_batching(self, reason: str) -> None:
-        if self.facts and self.batcher.size:
-            log.warning("%s/%s: batching is now off: %s", self.spec.name, self.spec.version, reason)
-            self.facts = structs.replace(self.facts, batching=Batching(0, reason))
-            self.batcher.configure(0)
+        if self.facts and self._batcher.size:
+            log.warning("%s: batching is now off: %s", self.pool.label, reason)
+            self.facts, self._padding = structs.replace(self.facts, batching=Batching(0, reason)), None
+            self._batcher.configure(0)
 
-    def _advance(self) -> None:
-        """Drops what has expired, gives each free worker a batch, and sets the timer for whichever comes next."""
-        batcher, free, now = self.batcher, self.pool.free, monotonic()
-        if now >= batcher.next_deadline:
-            for job in batcher.expire(now):
+    def _expire(self, now: float) -> None:
+        if now >= self._batcher.next_deadline:
+            for job in self._batcher.expire(now):
                 job.queue_s = now - job.arrived
-                self.fail(job, Unavailable(f"Request timeout expired after {job.queue_s * 1000:.0f} ms in the queue"))
-        while free and (batch := batcher.take(now)):
-            worker = free.pop()
-            worker.run(batch, now)
-            if worker.on_gpu and worker.can_prefetch:
-                self.pool.hungry.append(worker)
-        while not free and (hungry := self.pool.hungry):
-            worker = hungry[-1]
-            if now - worker.working_since > (self._patience_s(worker) if worker.on_gpu else _SHORT_RUN_S):
-                hungry.pop()
-            elif not (batch := batcher.take(now, not self._takes_partial_batch(worker))):
-                break
-            elif is_suspect(batch):
-                batcher.retry([batch])
-                break
-            else:
-                hungry.pop().run(batch, now)
-                self._wake_by(now + self._patience_s(worker))
-        if batcher.waiting:
-            self._wake_by(min(batcher.next_deadline, batcher.next_due) if free else batcher.next_deadline)
-
-    def _takes_partial_batch(self, worker: Worker) -> bool:
-        """A busy GPU does, but not of fewer requests than of late, which would make every batch smaller."""
-        return worker.on_gpu and self.batcher.waiting >= max(worker.recent_requests)
-
-    def _patience_s(self, worker: Worker) -> float:
-        """How long a run may take before the batch behind it goes back to the queue."""
-        is_known = worker.on_gpu and self._last_run_s < math.inf
-        return max(_RECALL_AFTER_S, _GPU_PATIENCE * self._last_run_s if is_known else 0)
+                self.cancel(job, Unavailable(f"Request timeout expired after {job.queue_s * 1000:.0f} ms in the queue"))
 
     def _wake_by(self, when: float) -> None:
         if when < self._timer_at:
@@ -309,31 +200,12 @@ class Deployment:
     def _set_timer(self, when: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer_at = when
-        self._timer = None if when == math.inf else self._loop.call_later(when - monotonic(), self._on_timer)
+        self._timer, self._timer_at = None, when
+        if when < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(when - monotonic(), self._on_timer)
 
     def _on_timer(self) -> None:
         # The loop's timers count whole milliseconds. One that fires early is just set again.
         self._timer, self._timer_at = None, math.inf
-        for worker in self.pool.workers + self.pool.leaving:
-            if monotonic() < (recall_at := worker.working_since + self._patience_s(worker)):
-                if worker.holds_two:
-                    self._wake_by(recall_at)
-            else:
-                self.batcher.retry([worker.recall()])
-        self._advance()
-
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-
-def _is_cheap_to_pad(tensors: list[Tensor], rules: Padding) -> bool:
-    for tensor in tensors:
-        if (rule := rules.inputs.get(tensor.name)) and rule.axis < len(tensor.shape):
-            size_bytes, length = len(tensor.data), tensor.shape[rule.axis]
-            if not size_bytes or math.prod(tensor.shape[: rule.axis]) > _MAX_PADDED_PIECES:
-                return False
-            if size_bytes // length * max(rules.buckets) > _MAX_PADDED_BYTES:
-                return False
-    return True
+        self._wake_by(self._dispatcher.recall(self.pool.workers + self.pool.leaving, monotonic()))
+        self.advance()

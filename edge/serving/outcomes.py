@@ -1,16 +1,18 @@
-"""Where every request ends: its caller is told, then the log, the counters and the observers."""
+"""Where every request ends: its caller is told, then the log, the counters and the observers. Compiled."""
 
 import logging
-from collections.abc import Sequence
 from time import monotonic
 
 from edge._native.batcher import Job
-from edge._native.counters import Counters, count_successes
-from edge._native.rows import call_back
 from edge.core.errors import AccessDenied, Cancelled, EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable, quoted
 from edge.core.inference import Observer
 from edge.host.logs import FloodGuard, log
 
+#: Upper bounds of the latency histogram. One more bucket holds the rest.
+LATENCY_BOUNDS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+_BOUNDS_S, _LAST_BUCKET = LATENCY_BOUNDS_S, len(LATENCY_BOUNDS_S)
+# Callers choose how many rows an unsplit request has, so larger runs share the entry of the next power of two.
+_EXACT_ROWS = 256
 _REASONS: dict[type[EdgeError], str] = {
     Unavailable: "REJECTED",
     Cancelled: "CANCELED",
@@ -20,7 +22,60 @@ _REASONS: dict[type[EdgeError], str] = {
 }
 
 
+class Runs:
+    """The totals of the runs that had one count of rows."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.input_s = self.run_s = self.output_s = 0.0
+
+
+class Counters:
+    """The running totals of one version, which outlive its reloads."""
+
+    def __init__(self) -> None:
+        self.successes = self.rows = self.runs = 0
+        #: Sums over the requests answered, each of which counts the whole of its batch's times.
+        self.request_s = self.queue_s = self.input_s = self.run_s = self.output_s = 0.0
+        self.failure_s = 0.0
+        #: On `time.monotonic`; 0 before the first answer.
+        self.last_answer = 0.0
+        #: Requests in each bucket of LATENCY_BOUNDS_S, not cumulative.
+        self.latency_counts = [0 for _ in range(_LAST_BUCKET + 1)]
+        self.failures_by_reason = dict.fromkeys(("REJECTED", "CANCELED", "BACKEND", "OTHER"), 0)
+        self.runs_by_rows: dict[int, Runs] = {}
+        self.restarts_by_cause: dict[str, int] = {}
+
+    def add_run(self, rows: int, input_s: float, run_s: float, output_s: float) -> None:
+        """Its requests count later, once their replies have been made, which can still fail."""
+        self.runs += 1
+        self.rows += rows
+        key = rows if rows <= _EXACT_ROWS else 1 << int.bit_length(rows - 1)
+        runs = self.runs_by_rows.get(key)
+        if runs is None:
+            runs = self.runs_by_rows[key] = Runs()
+        runs.count += 1
+        runs.input_s += input_s
+        runs.run_s += run_s
+        runs.output_s += output_s
+
+    def add_success(self, job: Job) -> None:
+        latency_s, bucket = job.answered - job.arrived, 0
+        while bucket < _LAST_BUCKET and latency_s > _BOUNDS_S[bucket]:
+            bucket += 1
+        self.latency_counts[bucket] += 1
+        self.successes += 1
+        self.request_s += latency_s
+        self.queue_s += job.queue_s
+        self.run_s += job.run_s
+        self.input_s += job.input_s
+        self.output_s += job.output_s
+        self.last_answer = max(self.last_answer, job.answered)
+
+
 class Outcomes:
+    """Tells callers how their jobs ended, and records each job exactly once."""
+
     def __init__(self) -> None:
         self.observers: list[Observer] = []
         #: Jobs between `hold` and `release`.
@@ -30,9 +85,24 @@ class Outcomes:
         # Apart, so that a flood of bad requests cannot hide the server's own faults.
         self._guards = {4: FloodGuard(), 5: FloodGuard()}
 
-    def deliver(self, jobs: Sequence[Job]) -> None:
-        call_back(jobs, _log_undelivered)
-        self._show(count_successes(jobs))
+    def deliver(self, jobs: list[Job]) -> None:
+        """For jobs that ended together: calls each one's `on_done`, then records those that it did not hold."""
+        for job in jobs:
+            on_done, job.on_done = job.on_done, None
+            if on_done is not None:
+                try:
+                    on_done(job)
+                except Exception:
+                    log.exception("a reply could not be delivered")
+            counters = job.counters
+            if counters is not None and not job.is_held:
+                counters.add_success(job)
+        if self.observers:
+            self._show([job for job in jobs if not job.is_held])
+
+    def deliver_failure(self, job: Job, counters: Counters | None) -> None:
+        self._record_failure(job, counters)
+        self.deliver([job])
 
     def hold(self, job: Job) -> None:
         """For `on_done`, unless it has written the model's answer as a reply: nothing is recorded until `release`."""
@@ -42,21 +112,24 @@ class Outcomes:
     def release(self, job: Job, error: EdgeError | None) -> None:
         """Records a held job, once. `error` is what its caller got in place of the model's answer."""
         self.held -= 1
-        assert job.counters is not None
+        counters = job.counters
+        assert counters is not None
         if error is None:
-            job.counters.add_success(job)
+            counters.add_success(job)
         else:
             job.error, job.outputs = error, []
-            self.record_failure(job, job.counters)
-        self._show((job,))
+            self._record_failure(job, counters)
+        if self.observers:
+            self._show([job])
 
-    def record_failure(self, job: Job, counters: Counters | None) -> None:
+    def _record_failure(self, job: Job, counters: Counters | None) -> None:
         error, request = job.error, job.request
         assert error is not None
         # A traceback would keep the request's body alive in a cycle.
         error.__traceback__ = error.__context__ = error.__cause__ = None
         if counters is not None:
-            counters.add_failure(_REASONS.get(type(error), "OTHER"), monotonic() - job.arrived)
+            counters.failures_by_reason[_REASONS.get(type(error), "OTHER")] += 1
+            counters.failure_s += monotonic() - job.arrived
         if isinstance(error, AccessDenied):
             self.denied[error.status] += 1
         if not isinstance(error, Cancelled):
@@ -65,13 +138,9 @@ class Outcomes:
                 logging.WARNING, "%d for %s: %.500s", error.status, quoted(request.model), error, request_id=request_id
             )
 
-    def _show(self, jobs: Sequence[Job]) -> None:
+    def _show(self, jobs: list[Job]) -> None:
         for observer in self.observers:
             try:
                 observer(jobs)
             except Exception:
                 log.exception("an observer of requests failed")
-
-
-def _log_undelivered(error: Exception) -> None:
-    log.error("a reply could not be delivered", exc_info=error)

@@ -1,191 +1,266 @@
-"""The workers of one deployment: how many there are, which are free, and whether the model loads."""
+"""The workers of one deployment: how many there are, whether the model loads, and the state that follows."""
 
 import asyncio
-import os
+import math
 import shutil
-from typing import Protocol
+from time import monotonic
+from typing import TYPE_CHECKING
 
 from edge._native.batcher import Job
-from edge.core.inference import ModelFacts
+from edge.core.errors import LoadError, Unavailable
 from edge.core.spec import ModelSpec
 from edge.host.logs import log
-from edge.ipc.messages import Done, Failed, Loaded, Start
+from edge.ipc.messages import Loaded, Start
+from edge.processes.health import can_infer, is_active, why_cannot_infer
 from edge.processes.policy import Death
-from edge.processes.states import BUSY, FAILED, READY
-from edge.processes.supervisor import Supervisor
-from edge.serving.snapshots import SnapshotFolders
+from edge.processes.states import BUSY, FAILED, NAMES, READY
+from edge.serving.dispatch import Dispatcher
+from edge.serving.resources import SharedResources
+from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
 from edge.serving.worker import Worker
+
+if TYPE_CHECKING:
+    from edge.serving.deployment import Deployment
 
 # A worker that is killed while it loads says nothing about the model, unless it keeps happening.
 _DEATHS_THAT_MEAN_CANNOT_LOAD = 3
 
 
-class Machine:
-    """What all pools share."""
-
-    def __init__(self, supervisor: Supervisor, cores: int, state_dir: str) -> None:
-        self.supervisor = supervisor
-        self.cores = cores
-        self.cache_dir = os.path.join(state_dir, "engines")
-        # Hidden, so that a state folder inside a model's does not look like a change to the model.
-        self.snapshots = SnapshotFolders(os.path.join(os.path.abspath(state_dir), ".snapshots"))
-        self.pools: set[Pool] = set()
-
-    def share_cores(self, spec: ModelSpec) -> tuple[int, bool]:
-        """Threads for one of this model's workers, and whether they may spin: only if the front keeps a core."""
-        # The two sides of a reload count once.
-        specs = {(pool.spec.name, pool.spec.version): pool.spec.settings for pool in self.pools if pool.workers}
-        share = max(1, self.cores // max(1, sum(settings.worker_limit for settings in specs.values())))
-        in_all = sum(settings.worker_limit * (settings.intra_op_threads or share) for settings in specs.values())
-        return spec.settings.intra_op_threads or share, in_all < self.cores
-
-
-class Consumer(Protocol):
-    max_output_bytes: int
-
-    def facts_changed(self) -> None:
-        """The model has loaded for the first time."""
-
-    def workers_changed(self) -> None: ...
-
-    def answered(self, worker: Worker, batch: list[Job], report: Done, received: float) -> None: ...
-
-    def failed(self, batch: list[Job], report: Failed) -> None: ...
-
-    def lost(self, held: list[tuple[list[Job], bool]], death: Death | None) -> None: ...
-
-
 class Pool:
-    def __init__(self, machine: Machine, spec: ModelSpec, consumer: Consumer) -> None:
-        self.spec = spec
-        self.facts: ModelFacts | None = None
+    """The Owner of a deployment's workers. Only the residency policy calls `resize`."""
+
+    def __init__(self, deployment: "Deployment", dispatcher: Dispatcher, shared: SharedResources) -> None:
+        self.label = f"{deployment.spec.name}/{deployment.spec.version}"
+        self.dispatcher = dispatcher
+        self.workers: list[Worker] = []
         #: Why the latest attempt to load failed; empty after a success.
         self.load_error = ""
-        self.load_s = 0.0
-        self.workers: list[Worker] = []
-        #: A stack, so that under light load the same few workers stay warm and the rest can be seen to be idle.
-        self.free: list[Worker] = []
-        #: Busy, but with room for a second batch and a reason to be given one.
-        self.hungry: list[Worker] = []
+        #: When the model was last seen to be unable to load.
+        self.failed_at = -math.inf
+        #: Callers in `wait_for`.
+        self.awaited_by = 0
+        self.closed = False
+        # The workers' reports on batches go straight to the compiled code.
+        self.answered, self.failed = deployment.answered, deployment.failed
+        self._deployment = deployment
+        self._machine, self._residency = shared.machine, shared.residency
         self._leaving: list[Worker] = []
-        self._machine = machine
-        self._consumer = consumer
+        self._first_report: Loaded | None = None
+        self._load_s = 0.0
         self._deaths_while_loading = 0
-        self._snapshot_dir = ""
-        machine.pools.add(self)
+        self._last_restart = self._copy_dir = ""
+        self._changed = asyncio.Event()
+        shared.machine.pools.add(self)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._deployment.spec
 
     @property
     def leaving(self) -> list[Worker]:
         """Retired workers whose process is not yet gone."""
-        self._leaving = [worker for worker in self._leaving if not worker.gone.is_set()]
+        if self._leaving:
+            self._leaving = [worker for worker in self._leaving if not worker.gone.is_set()]
         return self._leaving
 
     @property
     def loaded_workers(self) -> int:
         return sum(worker.row.state in (READY, BUSY) for worker in self.workers)
 
+    @property
+    def queued(self) -> int:
+        return self.dispatcher.batcher.waiting
+
+    @property
+    def has_work(self) -> bool:
+        return self.queued > 0 or any(worker.working_since for worker in self.workers + self.leaving)
+
     def resize(self, count: int) -> None:
-        settings = self.spec.settings
+        """Raises Unavailable if the server has no room for another process."""
+        timeouts_s = (self.spec.settings.load_timeout_s, self.spec.settings.response_timeout_s)
         while len(self.workers) < count:
             number = min(set(range(count)) - {worker.number for worker in self.workers})
-            name = f"{self.spec.name}/{self.spec.version}"
-            timeouts_s = (settings.load_timeout_s, settings.response_timeout_s)
-            self.workers.append(Worker(self._machine.supervisor, self, name, number, timeouts_s))
+            self.workers.append(Worker(self._machine.supervisor, self, self.label, number, timeouts_s))
         while len(self.workers) > count:
-            worker = min(self.workers, key=lambda each: (each.row.state in (READY, BUSY), each.idle_since))
-            self.workers.remove(worker)
-            self._withdraw(worker)
-            self.leaving.append(worker)
-            worker.retire()
+            self._retire(min(self.workers, key=lambda each: (each.row.state in (READY, BUSY), each.idle_since)))
 
-    async def close(self, kill: bool = False) -> None:
-        self.resize(0)
-        for worker in self.leaving if kill else ():
+    def demand(self) -> None:
+        """For a request that finds no loaded worker: sees that one is on its way, or raises Unavailable."""
+        if self.load_error and not self.loaded_workers:
+            raise Unavailable(cannot_load(self.spec, self.load_error))
+        if not self.workers:
+            self._residency.demand(self)
+
+    async def wait_for(self, workers: int) -> None:
+        self.awaited_by += 1
+        try:
+            while self.loaded_workers < max(1, min(workers, len(self.workers))):
+                if self.closed:
+                    raise LoadError(f"'{self.spec.name}' was unloaded while it was loading")
+                if self.load_error:
+                    raise LoadError(self.load_error)
+                self.demand()
+                await self._changed.wait()
+        finally:
+            self.awaited_by -= 1
+
+    async def close(self, reason: str, at_once: bool) -> None:
+        while self.has_work and not at_once:
+            await asyncio.sleep(0.01)
+        self.closed = True
+        while self.workers:
+            self._retire(self.workers[-1])
+        for worker in self.leaving if at_once else ():
             worker.kill(None)
         await asyncio.gather(*(worker.gone.wait() for worker in self.leaving))
         self._machine.pools.discard(self)
+        self._deployment.fail_waiting(reason)
+        self._notify()
+        if self._copy_dir:
+            await asyncio.to_thread(shutil.rmtree, self._copy_dir, ignore_errors=True)
 
-    async def remove_snapshot(self) -> None:
-        """After `close`. Large files take a while to remove."""
-        if self._snapshot_dir:
-            await asyncio.to_thread(shutil.rmtree, self._snapshot_dir, ignore_errors=True)
+    def snapshot(self, now: float) -> ModelSnapshot:
+        deployment, settings = self._deployment, self.spec.settings
+        workers = [_worker_snapshot(worker, now) for worker in self.workers]
+        state, reason = self._state(workers)
+        active = sum([is_active(worker.row, now, settings.max_retry_timeout_s) for worker in self.workers])
+        # A model that has failed without ever loading gets no grace.
+        if deployment.facts is None and any(worker.row.recovering_since for worker in self.workers):
+            active = 0
+        return ModelSnapshot(
+            spec=deployment.spec,
+            facts=deployment.facts,
+            state=state,
+            reason=reason,
+            load_error=self.load_error,
+            load_s=self._load_s,
+            workers=workers,
+            leaving=[_worker_snapshot(worker, now) for worker in self.leaving],
+            active_workers=active,
+            queued_requests=self.queued,
+            last_restart=self._last_restart,
+            unproved_reason=self._why_unproved(settings.handler or ""),
+            counters=deployment.counters,
+        )
 
     def may_start(self, worker: Worker) -> bool:
         # One worker copies the files and probes the graph; the others are told what it found.
-        return self.facts is not None or (worker is self.workers[0] and not self.leaving)
+        return self._first_report is not None or (worker is self.workers[0] and not self.leaving)
 
     def start_message(self, worker: Worker) -> Start:
         device_ids = self.spec.settings.device_ids or (0,)
         threads, may_spin = self._machine.share_cores(self.spec)
         device_id = worker.number if device_ids == "all" else device_ids[worker.number % len(device_ids)]
-        self._snapshot_dir = self._snapshot_dir or self._machine.snapshots.new_folder()
-        cache_dir, max_output_bytes = self._machine.cache_dir, self._consumer.max_output_bytes
+        self._copy_dir = self._copy_dir or self._machine.copies.new_folder()
+        cache_dir, max_output_bytes = self._machine.cache_dir, self._deployment.max_output_bytes
         return Start(
             self.spec,
-            self.facts,
+            self._first_report.facts if self._first_report else None,
             device_id,
             threads,
             may_spin,
             cache_dir,
             max_output_bytes,
-            self._snapshot_dir,
+            self._copy_dir,
             len(self.workers) > 1,
         )
 
     def loaded(self, worker: Worker, report: Loaded) -> None:
         self.load_error, self._deaths_while_loading = "", 0
-        self.load_s = worker.idle_since - worker.started
-        log.info("%s is ready on %s (pid %d, %.2f s)", worker.label, report.device, worker.row.pid, self.load_s)
-        if self.facts is None:
+        self._load_s = worker.idle_since - worker.started
+        log.info("%s is ready on %s (pid %d, %.2f s)", worker.label, report.device, worker.row.pid, self._load_s)
+        if self._first_report is None:
             self._adopt(report)
-        self.free.append(worker)
-        self._consumer.workers_changed()
-
-    def answered(self, worker: Worker, batch: list[Job], report: Done, received: float) -> None:
-        self._release(worker)
-        self._consumer.answered(worker, batch, report, received)
-
-    def failed(self, worker: Worker, batch: list[Job], report: Failed) -> None:
-        self._release(worker)
-        self._consumer.failed(batch, report)
+        self.dispatcher.release(worker)
+        self.workers_changed()
 
     def stopped(self, worker: Worker, held: list[tuple[list[Job], bool]], death: Death | None) -> None:
-        self._withdraw(worker)
+        self.dispatcher.withdraw(worker)
+        if death:
+            self._last_restart, restarts = death.detail, self._deployment.counters.restarts_by_cause
+            restarts[death.cause] = restarts.get(death.cause, 0) + 1
         if death and worker.row.state == FAILED:
             self._deaths_while_loading += 1
-            is_certain = death.cause in ("load_failed", "startup_timeout")
-            if is_certain or self._deaths_while_loading >= _DEATHS_THAT_MEAN_CANNOT_LOAD:
-                self.load_error = (
-                    death.detail.removeprefix("cannot load: ") if is_certain else f"its worker {death.detail}"
-                )
-        self._consumer.lost(held, death)
+            if death.cause in ("load_failed", "startup_timeout"):
+                self.load_error = death.detail.removeprefix("cannot load: ")
+            elif self._deaths_while_loading >= _DEATHS_THAT_MEAN_CANNOT_LOAD:
+                self.load_error = f"its worker {death.detail}"
+        if len(held) > 1 and held[1][0]:
+            log.debug("%s has ended, so its prefetched batch goes back to the queue", worker.label)
+        self._deployment.lost(held, death)
         # The request that did it has had its answer. Backing off would make others wait for a row of such requests.
         if any(had_begun and len(batch) == 1 and not batch[0].wanted for batch, had_begun in held):
             worker.excuse_failures()
-        self._consumer.workers_changed()
+        self.workers_changed()
 
-    def _withdraw(self, worker: Worker) -> None:
-        for offered in (self.free, self.hungry):
-            if worker in offered:
-                offered.remove(worker)
+    def workers_changed(self) -> None:
+        self._deployment.has_loaded_worker = self.loaded_workers > 0
+        if self.load_error and not self.loaded_workers:
+            self._residency.load_failed(self, monotonic())
+            self._deployment.fail_waiting(cannot_load(self.spec, self.load_error))
+        self._notify()
+        self._deployment.advance()
 
-    def _release(self, worker: Worker) -> None:
-        if worker in self.hungry:
-            self.hungry.remove(worker)
-        if not (worker.retiring or worker.working_since):
-            self.free.append(worker)
+    def _retire(self, worker: Worker) -> None:
+        self.workers.remove(worker)
+        self.dispatcher.withdraw(worker)
+        self.leaving.append(worker)
+        self._deployment.has_loaded_worker = self.loaded_workers > 0
+        worker.retire()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     def _adopt(self, report: Loaded) -> None:
-        name = f"{self.spec.name}/{self.spec.version}"
         for warning in (*self.spec.warnings, *report.warnings):
-            log.warning("%s: %s", name, warning)
+            log.warning("%s: %s", self.label, warning)
         if report.fallback_reason:
-            log.warning("%s runs on the CPU: %s", name, report.fallback_reason)
+            log.warning("%s runs on the CPU: %s", self.label, report.fallback_reason)
         if report.placement:
-            log.warning("%s runs partly on the CPU: %s", name, report.placement)
-        batching = report.facts.batching
-        log.info(
-            "%s: batching is %s: %s", name, f"on ({batching.size} rows)" if batching.size else "off", batching.reason
-        )
-        self.facts = report.facts
-        self._consumer.facts_changed()
+            log.warning("%s runs partly on the CPU: %s", self.label, report.placement)
+        size, reason = report.facts.batching.size, report.facts.batching.reason
+        log.info("%s: batching is %s: %s", self.label, f"on ({size} rows)" if size else "off", reason)
+        self._first_report = report
+        self._deployment.adopt(report.facts)
+
+    def _state(self, workers: list[WorkerSnapshot]) -> tuple[ModelState, str]:
+        problems = [worker.problem for worker in workers]
+        if "" in problems:
+            return "ready", ""
+        if self.load_error:
+            return "failed", f"cannot load: {self.load_error}"
+        has_loaded = any(worker.row.has_loaded for worker in self.workers)
+        state: ModelState = "recovering" if has_loaded else "loading" if workers else "on_demand"
+        # Unloaded, or loading for a request, is how an on-demand model should be.
+        if not (self.spec.settings.min_workers or has_loaded):
+            return state, ""
+        return state, f"no worker can infer ({', '.join(problems)})" if self._first_report else "loading"
+
+    def _why_unproved(self, handler: str) -> str:
+        if not handler.endswith(".py") or self._deployment.has_answered:
+            return ""
+        if any(worker.report and worker.report.sample for worker in self.workers):
+            return ""
+        return f"{handler} is unproved: it has answered no request yet, and no warmup.json holds a file for it"
+
+
+def cannot_load(spec: ModelSpec, why: object) -> str:
+    return f"model '{spec.name}' version {spec.version} cannot load: {why}"
+
+
+def _worker_snapshot(worker: Worker, now: float) -> WorkerSnapshot:
+    row = worker.row
+    return WorkerSnapshot(
+        number=worker.number,
+        server_index=row.index,
+        state=NAMES[row.state],
+        problem="" if can_infer(row, now) else why_cannot_infer(row),
+        is_loaded=row.state in (READY, BUSY),
+        pid=row.pid,
+        memory_bytes=row.memory_bytes if row.pid else 0,
+        device=row.device,
+        started=worker.started,
+        report=worker.report,
+        runs_by_path=dict(worker.runs_by_path),
+    )

@@ -6,7 +6,6 @@ import re
 
 from edge.core.errors import HANDLER_MISTAKE, EdgeError, LoadError
 from edge.core.inference import HTTP_PREDICTIONS, InferRequest
-from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
 from edge.wire.torchserve_body import decode_body
 
@@ -22,26 +21,16 @@ _SAMPLES = {
 _SAMPLE_TIMEOUT_S = 10
 
 
-def why_unproved(deployment: Deployment) -> str:
-    """Empty for a model without a handler of its own, and once a request or the file in `warmup.json` has worked."""
-    handler = deployment.spec.settings.handler or ""
-    if not handler.endswith(".py") or deployment.has_answered:
-        return ""
-    if any(worker.report and worker.report.sample for worker in deployment.pool.workers):
-        return ""
-    return f"{handler} is unproved: it has answered no request yet, and no warmup.json holds a file for it"
-
-
 async def try_samples(engine: Engine, name: str) -> None:
     """Posts made-up files to an unproved handler until one works, and raises LoadError if one shows a mistake in it.
 
     A handler may act on what it is sent, so a server never does this. Refusing made-up data is no mistake.
     """
-    deployment, failures = engine.find(name), set()
+    servable, failures = engine.find(name), set()
     for kind, data in _SAMPLES.items():
-        if not why_unproved(deployment) or deployment.facts is None:
+        if not servable.status().unproved_reason or servable.facts is None:
             return
-        inputs, _ = decode_body(data, "", deployment.facts.signature, deployment.spec.settings.handler)
+        inputs, _ = decode_body(data, "", servable.facts.signature, servable.spec.settings.handler)
         try:
             async with asyncio.timeout(_SAMPLE_TIMEOUT_S):
                 await engine.infer(InferRequest(name, "", inputs, method=HTTP_PREDICTIONS), _no_reply)
@@ -52,11 +41,8 @@ async def try_samples(engine: Engine, name: str) -> None:
                 raise LoadError(f"a sample ({kind}) failed: {error}") from None
             failures.add(str(error))
     # Data of five kinds does not lack the same key, or have the same wrong type.
-    if (
-        why_unproved(deployment)
-        and len(failures) == 1
-        and re.search("raised (Key|Type)Error", failure := failures.pop())
-    ):
+    is_uniform = servable.status().unproved_reason and len(failures) == 1
+    if is_uniform and re.search("raised (Key|Type)Error", failure := failures.pop()):
         raise LoadError(f"every sample failed: {failure}")
 
 

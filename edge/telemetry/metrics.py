@@ -1,21 +1,48 @@
 """A Prometheus scrape. Nothing is formatted, and no device is read, until one comes."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from edge import __version__
 from edge.core.settings import Settings
+from edge.processes.policy import Cause
+from edge.processes.states import NAMES
 from edge.serving.engine import Engine
 from edge.serving.health import why_not_ready
+from edge.serving.outcomes import LATENCY_BOUNDS_S
+from edge.serving.servable import ModelSnapshot
 from edge.telemetry.exposition import Family, Page, labels
-from edge.telemetry.gpus import Gpus
-from edge.telemetry.host import Host
-from edge.telemetry.models import add_model, add_unreadable
+from edge.telemetry.machine import MachineMetrics
 from edge.telemetry.torchserve import TorchServeCounters
 
 if TYPE_CHECKING:
     from edge.payloads.capture import Capture
+
+_SUCCESS = Family("nv_inference_request_success", "counter", "Requests answered")
+_FAILURE = Family("nv_inference_request_failure", "counter", "Requests that failed")
+_ROWS = Family("nv_inference_count", "counter", "Rows run")
+_RUNS = Family("nv_inference_exec_count", "counter", "Runs of the model")
+_REQUEST_US = Family("nv_inference_request_duration_us", "counter", "Time from arrival to answer")
+_QUEUE_US = Family("nv_inference_queue_duration_us", "counter", "Time in the queue")
+_INPUT_US = Family("nv_inference_compute_input_duration_us", "counter", "Time gathering inputs")
+_INFER_US = Family("nv_inference_compute_infer_duration_us", "counter", "Time running the model")
+_OUTPUT_US = Family("nv_inference_compute_output_duration_us", "counter", "Time sharing out outputs")
+_PENDING = Family("nv_inference_pending_request_count", "gauge", "Requests in the queue")
+_LOAD_SECS = Family("nv_model_load_duration_secs", "gauge", "Time that the latest worker took to load")
+
+_LATENCY = Family("edge_request_duration_seconds", "histogram", "Time from arrival to answer")
+_BATCH_ROWS = Family("edge_batch_rows", "histogram", "Rows in a run")
+_BATCH_LIMIT = Family("edge_batch_limit_rows", "gauge", "Most rows in a run; 0 when batching is off")
+_MODEL_READY = Family("edge_model_ready", "gauge", "1 if the version is ready")
+_MEMORY = Family("edge_model_memory_bytes", "gauge", "Resident memory of the workers")
+_WORKERS = Family("edge_workers", "gauge", "Workers in each state")
+_DEVICES = Family("edge_device_workers", "gauge", "Loaded workers, by the device really in use")
+_FALLBACKS = Family("edge_cpu_fallback_workers", "gauge", "Loaded workers that fell back to the CPU")
+_RESTARTS = Family("edge_worker_restarts_total", "counter", "Workers that ended unasked")
+
+_ROW_BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 _BUILD = Family("edge_build_info", "gauge", "Always 1; the label is Edge's version")
 _READY = Family("edge_ready", "gauge", "1 if the server is ready")
@@ -36,24 +63,27 @@ _VERSIONS_AT_ONCE = 8
 
 
 class Metrics:
+    """Writes the metrics page: Triton's metrics, those that Triton lacks, and TorchServe's if asked for."""
+
     def __init__(self, settings: Settings, engine: Engine, capture: "Capture | None") -> None:
         self._settings = settings
         self._engine = engine
         self._capture = capture
-        self._host = Host()
-        self._gpus = Gpus()
+        self._machine = MachineMetrics()
         self._torchserve = TorchServeCounters(engine) if settings.torchserve else None
 
     async def scrape(self, names: Collection[str] = ()) -> bytes:
         """All metrics, or those with these names."""
         engine, page = self._engine, Page(names)
-        for count, deployment in enumerate(list(engine.deployments()), 1):
-            add_model(page, deployment)
+        for count, servable in enumerate(engine.servables(), 1):
+            snapshot = servable.status()
+            model = labels(model=snapshot.spec.name, version=snapshot.spec.version)
+            _add_requests(page, model, snapshot)
+            _add_workers(page, model, snapshot)
             if count % _VERSIONS_AT_ONCE == 0:
                 await asyncio.sleep(0)
         for name in engine.unreadable:
-            if not engine.versions(name):
-                add_unreadable(page, name)
+            page.add(_MODEL_READY, labels(model=name, version=""), 0)
         page.add(_READY, "", int(not why_not_ready(engine, self._settings.strict_readiness)))
         for status, count in engine.outcomes.denied.items():
             page.add(_DENIED, labels(reason=_DENIAL_REASONS[status]), count)
@@ -63,6 +93,46 @@ class Metrics:
                 page.add(family, labels(processor=processor.label), getattr(processor, field))
         if self._torchserve:
             self._torchserve.add_to(page)
-        self._host.add_to(page)
-        await self._gpus.add_to(page)
+        await self._machine.add_to(page)
         return page.text()
+
+
+def _add_requests(page: Page, model: str, snapshot: ModelSnapshot) -> None:
+    counters = snapshot.counters
+    page.add(_SUCCESS, model, counters.successes)
+    for reason, count in counters.failures_by_reason.items():
+        # In Triton's order, for scripts that match whole lines.
+        page.add(_FAILURE, labels(model=snapshot.spec.name, reason=reason, version=snapshot.spec.version), count)
+    page.add(_ROWS, model, counters.rows)
+    page.add(_RUNS, model, counters.runs)
+    for family, seconds in (
+        (_REQUEST_US, counters.request_s),
+        (_QUEUE_US, counters.queue_s),
+        (_INPUT_US, counters.input_s),
+        (_INFER_US, counters.run_s),
+        (_OUTPUT_US, counters.output_s),
+    ):
+        page.add(family, model, round(seconds * 1e6))
+    page.add(_PENDING, model, snapshot.queued_requests)
+    page.add_histogram(_LATENCY, model, LATENCY_BOUNDS_S, counters.latency_counts, counters.request_s)
+    run_counts = [0] * (len(_ROW_BOUNDS) + 1)
+    for rows, runs in counters.runs_by_rows.items():
+        run_counts[sum(rows > bound for bound in _ROW_BOUNDS)] += runs.count
+    page.add_histogram(_BATCH_ROWS, model, _ROW_BOUNDS, run_counts, counters.rows)
+    page.add(_BATCH_LIMIT, model, snapshot.facts.batching.size if snapshot.facts else 0)
+
+
+def _add_workers(page: Page, model: str, snapshot: ModelSnapshot) -> None:
+    page.add(_LOAD_SECS, model, snapshot.load_s)
+    page.add(_MODEL_READY, model, int(not snapshot.reason))
+    page.add(_MEMORY, model, snapshot.memory_bytes)
+    states = Counter(worker.state for worker in snapshot.workers + snapshot.leaving)
+    for state in NAMES:
+        page.add(_WORKERS, f'{model},state="{state}"', states[state])
+    loaded = [worker.report for worker in snapshot.workers if worker.report and worker.is_loaded]
+    for device, count in Counter(report.device for report in loaded).items():
+        page.add(_DEVICES, f"{model},{labels(device=device)}", count)
+    page.add(_FALLBACKS, model, sum(bool(report.fallback_reason) for report in loaded))
+    # Every cause starts at 0, or `increase()` would miss its first restart.
+    for cause in get_args(Cause):
+        page.add(_RESTARTS, f'{model},cause="{cause}"', snapshot.counters.restarts_by_cause.get(cause, 0))

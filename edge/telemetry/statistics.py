@@ -4,8 +4,8 @@ import time
 
 from msgspec import Struct
 
-from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
+from edge.serving.servable import ModelSnapshot
 
 
 class Duration(Struct, frozen=True):
@@ -57,23 +57,18 @@ class Statistics(Struct, frozen=True):
 
 def statistics(engine: Engine, name: str = "", version: str = "") -> Statistics:
     """Of one version, of all versions of one model, or of all models. Raises EdgeError."""
-    if not name:
-        return Statistics([_of_version(each) for each in engine.deployments()])
-    found = engine.find(name, version)
-    return Statistics([_of_version(each) for each in ([found] if version else engine.versions(name).values())])
+    chosen = [engine.find(name, version)] if name else engine.servables()
+    if name and not version:
+        chosen = list(engine.versions(name).values())
+    return Statistics([_of_version(each.status()) for each in chosen])
 
 
-def memory_bytes(deployment: Deployment) -> int:
-    """Resident in the workers that are running."""
-    return sum(worker.row.memory_bytes for worker in deployment.pool.workers if worker.child)
-
-
-def _of_version(deployment: Deployment) -> ModelStatistics:
-    counters = deployment.counters
+def _of_version(model: ModelSnapshot) -> ModelStatistics:
+    counters = model.counters
     answered_at = counters.last_answer and time.time() - (time.monotonic() - counters.last_answer)
     return ModelStatistics(
-        name=deployment.spec.name,
-        version=deployment.spec.version,
+        name=model.spec.name,
+        version=model.spec.version,
         last_inference=round(answered_at * 1000),
         inference_count=counters.rows,
         execution_count=counters.runs,
@@ -89,7 +84,7 @@ def _of_version(deployment: Deployment) -> ModelStatistics:
             BatchStatistics(rows, *(_duration(runs.count, each) for each in (runs.input_s, runs.run_s, runs.output_s)))
             for rows, runs in sorted(counters.runs_by_rows.items())
         ],
-        memory_usage=[MemoryUsage("CPU", 0, memory_bytes(deployment))],
+        memory_usage=[MemoryUsage("CPU", 0, model.memory_bytes)],
     )
 
 

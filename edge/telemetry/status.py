@@ -1,25 +1,19 @@
 """The server's state at one moment, for the status route, the page and `edge status`."""
 
 import os
-from pathlib import Path
 from time import monotonic
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from edge import __version__
-from edge._native.counters import LATENCY_BOUNDS_S, Counters
 from edge.core.settings import Settings
 from edge.core.tensors import Datatype
-from edge.processes.health import can_infer, why_cannot_infer
-from edge.processes.states import NAMES
-from edge.serving.deployment import Deployment
+from edge.host.proc import resident_bytes
 from edge.serving.engine import Engine
-from edge.serving.health import why_not_ready, why_version_not_ready
-from edge.serving.proof import why_unproved
-from edge.serving.worker import Worker
-
-ModelState = Literal["ready", "on_demand", "loading", "recovering", "failed"]
+from edge.serving.health import why_not_ready
+from edge.serving.outcomes import LATENCY_BOUNDS_S, Counters
+from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -95,79 +89,60 @@ class ServerStatus(Struct, frozen=True):
 
 def read_status(settings: Settings, engine: Engine, started: float) -> ServerStatus:
     """Never loads a model or waits for a worker. `started` is on the clock of `time.monotonic`."""
-    now, reason = monotonic(), why_not_ready(engine, settings.strict_readiness)
-    models = [_model(each, each is engine.find(each.spec.name), now) for each in engine.deployments()]
-    models += [
-        ModelStatus(name, "", "failed", f"cannot load: {why}")
-        for name, why in engine.unreadable.items()
-        if not engine.versions(name)
-    ]
+    reason = why_not_ready(engine, settings.strict_readiness)
+    models = [_model(each.status(), each is engine.find(each.spec.name)) for each in engine.servables()]
+    models += [ModelStatus(name, "", "failed", f"cannot load: {why}") for name, why in engine.unreadable.items()]
     return ServerStatus(
         name=settings.id,
         version=__version__,
         ready=not reason,
         reason=reason,
-        uptime_s=now - started,
+        uptime_s=monotonic() - started,
         pid=os.getpid(),
-        memory_bytes=_resident_bytes(),
+        memory_bytes=resident_bytes(),
         cores=engine.machine.cores,
         latency_bounds_s=LATENCY_BOUNDS_S,
         models=tuple(sorted(models, key=lambda model: model.name)),
     )
 
 
-def _model(deployment: Deployment, is_default: bool, now: float) -> ModelStatus:
-    spec, pool, facts = deployment.spec, deployment.pool, deployment.facts
-    reason = why_version_not_ready(deployment)
-    workers = sorted(pool.workers, key=lambda worker: worker.number) + pool.leaving
+def _model(model: ModelSnapshot, is_default: bool) -> ModelStatus:
+    spec, facts = model.spec, model.facts
+    workers = sorted(model.workers, key=lambda worker: worker.number) + model.leaving
     return ModelStatus(
         name=spec.name,
         version=spec.version,
-        state=_state(deployment, reason, now),
-        reason=reason,
+        state=model.state,
+        reason=model.reason,
         is_default=is_default,
         handler=spec.settings.handler or "",
-        unproved_reason=why_unproved(deployment),
+        unproved_reason=model.unproved_reason,
         fallback_reason=max((each.report.fallback_reason for each in workers if each.report), default=""),
         placement=max((each.report.placement for each in workers if each.report), default=""),
         batch_size=facts.batching.size if facts else 0,
         batching_reason=facts.batching.reason if facts else "",
-        queued_requests=deployment.batcher.waiting,
+        queued_requests=model.queued_requests,
         queue_limit=spec.settings.job_queue_size,
-        workers=tuple(_worker(worker, now) for worker in workers),
-        restarts=dict(deployment.counters.restarts_by_cause),
-        last_restart=deployment.last_death.detail if deployment.last_death else "",
-        sample_inputs=_sample_inputs(deployment),
-        totals=_totals(deployment.counters),
+        workers=tuple(map(_worker, workers)),
+        restarts=dict(model.counters.restarts_by_cause),
+        last_restart=model.last_restart,
+        sample_inputs=_sample_inputs(model),
+        totals=_totals(model.counters),
     )
 
 
-def _state(deployment: Deployment, reason: str, now: float) -> ModelState:
-    pool = deployment.pool
-    if any(can_infer(worker.row, now) for worker in pool.workers):
-        return "ready"
-    if reason and pool.load_error:
-        return "failed"
-    if not pool.workers:
-        return "on_demand"
-    return "recovering" if any(worker.row.has_loaded for worker in pool.workers) else "loading"
-
-
-def _worker(worker: Worker, now: float) -> WorkerStatus:
-    row = worker.row
-    state = NAMES[row.state] if can_infer(row, now) else why_cannot_infer(row)
+def _worker(worker: WorkerSnapshot) -> WorkerStatus:
+    state, runs = worker.problem or worker.state, worker.runs_by_path
     paths = {name: reason or "on" for name, reason in worker.report.fast_paths.items()} if worker.report else {}
-    memory_bytes = row.memory_bytes if row.pid else 0
-    return WorkerStatus(worker.number, state, row.pid, row.device, memory_bytes, paths, dict(worker.runs_by_path))
+    return WorkerStatus(worker.number, state, worker.pid, worker.device, worker.memory_bytes, paths, runs)
 
 
-def _sample_inputs(deployment: Deployment) -> tuple[InputStatus, ...] | None:
-    if deployment.facts is None:
+def _sample_inputs(model: ModelSnapshot) -> tuple[InputStatus, ...] | None:
+    if model.facts is None:
         return None
-    reports = (worker.report for worker in deployment.pool.workers if worker.report)
-    accepted = {name: shape for report in reports for name, shape, _ in report.sample}
+    accepted = {name: shape for report in model.reports for name, shape, _ in report.sample}
     inputs = []
-    for spec in deployment.facts.signature.inputs:
+    for spec in model.facts.signature.inputs:
         if not spec.optional:
             smallest = (1,) if spec.shape is None else tuple(abs(size) for size in spec.shape)
             inputs.append(InputStatus(spec.name, spec.datatype, accepted.get(spec.name, smallest)))
@@ -183,10 +158,3 @@ def _totals(counters: Counters) -> Totals:
         latency_s=counters.request_s,
         latency_counts=tuple(counters.latency_counts),
     )
-
-
-def _resident_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return 0

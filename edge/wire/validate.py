@@ -111,7 +111,7 @@ def _check_outputs(request: InferRequest, signature: Signature) -> None:
 
 
 def _names(specs: Iterable[TensorSpec]) -> str:
-    return ", ".join(repr(spec.name) for spec in specs) or "none"
+    return ", ".join([repr(spec.name) for spec in specs]) or "none"
 
 
 def _dims(shape: Shape) -> str:

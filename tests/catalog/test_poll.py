@@ -1,8 +1,13 @@
+import asyncio
 import shutil
-import time
 
 import pytest
+import uvloop
 
+from edge.catalog.reconciler import Reconciler
+from edge.catalog.watcher import Watcher
+from edge.core.settings import Settings
+from edge.server.lifecycle import create_engine
 from tests.support.control import Traffic, ask, index, pids, put_archive, put_model, scale_of
 from tests.support.model_folders import GRAPH, write
 from tests.support.server import Server
@@ -95,21 +100,27 @@ def test_a_repository_that_goes_missing_unloads_nothing(server, store):
 
 
 def test_files_are_not_read_while_they_keep_changing(tmp_path):
-    flags = ["--model-control-mode", "poll", "--repository-poll-secs", "0.5", "--no-allow-grpc"]
-    with Server(tmp_path, *flags) as server:
-        put_model(tmp_path / "growing", 2)
-        put_model(tmp_path / "still", 3)
-        longest_pause_s = 0
+    """The test makes each look itself, so a write comes between any two however slow the machine is."""
+    store = tmp_path / "store"
+    put_model(store / "growing", 2)
+    put_model(store / "still", 3)
+    settings = Settings(model_repository=(str(store),), model_control_mode="poll", state_dir=str(tmp_path / "state"))
 
-        def write_more():
-            nonlocal longest_pause_s, written
-            with (tmp_path / "growing/vocabulary.txt").open("a") as file:
-                file.write("word\n")
-            longest_pause_s, written = max(longest_pause_s, time.monotonic() - written), time.monotonic()
-            return server.is_ready("still")
+    async def watch():
+        engine = create_engine(settings)
+        reconciler = Reconciler(settings, engine, [])
+        watcher = Watcher(reconciler, poll_s=1)
+        try:
+            while "still" not in engine.names():
+                with (store / "growing/vocabulary.txt").open("a") as file:
+                    file.write("word\n")
+                await watcher.look()
+                assert "growing" not in {*reconciler.loading, *reconciler.records, *reconciler.failures}
+                await asyncio.sleep(0.02)
+            while "growing" not in engine.names():
+                await watcher.look()
+                await asyncio.sleep(0.02)
+        finally:
+            await engine.close(deadline=0)
 
-        written = time.monotonic()
-        server.wait_until(write_more)
-        # A starved writer really has stopped, as far as anyone can tell.
-        assert "growing" not in server.log or longest_pause_s > 0.4
-        server.wait_until(lambda: server.is_ready("growing"))
+    uvloop.run(asyncio.wait_for(watch(), 60))

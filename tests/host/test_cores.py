@@ -5,7 +5,7 @@ import pytest
 
 from edge.core.spec import ModelSettings, ModelSpec
 from edge.host.cores import usable_cores
-from edge.serving.pool import Machine
+from edge.serving.resources import Machine
 
 
 def version_1(folder, quota_us):

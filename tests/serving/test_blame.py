@@ -8,7 +8,7 @@ from edge.core.inference import InferRequest
 from edge.core.tensors import Tensor
 from edge.ipc.messages import Failed
 from edge.processes.policy import Death
-from edge.serving.blame import Culprits, after_death, after_failure
+from edge.serving.blame import Quarantine, after_death, after_failure
 
 CRASH, HANG, FROZEN = (Death(cause, "ended") for cause in ("crash", "hang", "frozen"))
 
@@ -85,30 +85,30 @@ def test_a_frozen_worker_does_not_make_a_slow_request_of_an_innocent_one():
 
 
 def test_a_culprit_is_known_by_every_byte_whatever_the_order_of_its_inputs():
-    culprits, data = Culprits(), bytes(10_000)
-    culprits.add(request(data, b"second"), ModelCrashed("it crashes"), now=0)
+    quarantine, data = Quarantine(), bytes(10_000)
+    quarantine.add(request(data, b"second"), ModelCrashed("it crashes"), now=0)
     reordered = request(memoryview(data), b"second")
     reordered.inputs.reverse()
-    assert isinstance(culprits.find(reordered), ModelCrashed)
+    assert isinstance(quarantine.find(reordered), ModelCrashed)
     for position in (0, 1, 9_999):
-        assert culprits.find(request(data[:position] + b"\1" + data[position + 1 :], b"second")) is None
-    assert culprits.find(request(b"second", data)) is None
+        assert quarantine.find(request(data[:position] + b"\1" + data[position + 1 :], b"second")) is None
+    assert quarantine.find(request(b"second", data)) is None
 
 
 def test_a_culprit_is_forgotten_after_a_minute():
-    culprits = Culprits()
-    culprits.add(request(b""), RunTimeout("it hangs"), now=100)
-    culprits.forget_until(160 - 1e-6)
-    assert isinstance(culprits.find(request(b"")), RunTimeout)
-    culprits.forget_until(160)
-    assert not culprits.known
+    quarantine = Quarantine()
+    quarantine.add(request(b""), RunTimeout("it hangs"), now=100)
+    quarantine.forget_until(160 - 1e-6)
+    assert isinstance(quarantine.find(request(b"")), RunTimeout)
+    quarantine.forget_until(160)
+    assert not quarantine.known
 
 
 def test_only_the_latest_culprits_are_kept():
-    culprits = Culprits()
+    quarantine = Quarantine()
     for index in range(100):
-        culprits.add(request(bytes([index])), ModelCrashed("it crashes"), now=index / 10)
-    assert [index for index in range(100) if culprits.find(request(bytes([index])))] == list(range(36, 100))
+        quarantine.add(request(bytes([index])), ModelCrashed("it crashes"), now=index / 10)
+    assert [index for index in range(100) if quarantine.find(request(bytes([index])))] == list(range(36, 100))
 
 
 def test_a_lone_request_that_shared_the_device_is_tried_again_whatever_its_deadline():

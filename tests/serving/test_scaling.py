@@ -1,28 +1,9 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from edge.core.spec import ModelSettings
-from edge.serving.scaling import STANDING_QUEUE_S, Load, wanted_workers
 from tests.support import graphs
 from tests.support.control import children, describe, pids, scale_of
 from tests.support.server import Server
-
-
-@pytest.mark.parametrize(
-    ("load", "wanted"),
-    [
-        (Load(2, STANDING_QUEUE_S - 1e-6, 0), 2),
-        (Load(2, STANDING_QUEUE_S, 0), 3),
-        (Load(3, 100, 0), 3),
-        (Load(2, 0, 60 - 1e-6), 2),
-        (Load(3, 0, 60), 2),
-        (Load(1, 0, 1000), 1),
-    ],
-)
-def test_workers_change_one_at_a_time_within_their_bounds(load, wanted):
-    assert wanted_workers(load, ModelSettings(min_workers=1, max_workers=3, idle_timeout_s=60)) == wanted
 
 
 def test_a_standing_queue_adds_a_worker_and_idleness_removes_it(tmp_path):

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 
-class SnapshotFolders:
+class CopyFolders:
     """Each server has a folder of its own under `root`, and holds a lock on it for as long as it lives.
 
     So servers can share a state folder, and what one leaves after `kill -9` is removed by the next.
@@ -40,7 +40,7 @@ class SnapshotFolders:
         finally:
             os.close(turn)
         if others:
-            threading.Thread(target=_remove_abandoned, args=[others], name="snapshots", daemon=True).start()
+            threading.Thread(target=_remove_abandoned, args=[others], name="copies", daemon=True).start()
         return own
 
 

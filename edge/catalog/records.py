@@ -16,7 +16,7 @@ from edge.repository.sources.archive import archive_stem
 from edge.repository.sources.layout import ModelSource, names_version, read_model, stamp
 
 
-class Version(Struct, frozen=True):
+class VersionRecord(Struct, frozen=True):
     #: The folder, file or archive that it comes from.
     source: ModelSource
     #: As the files have it, before any override. None if they cannot be read, and `problem` says why.
@@ -24,14 +24,16 @@ class Version(Struct, frozen=True):
     problem: str = ""
 
 
-class Holding(Struct, frozen=True, kw_only=True):
+class ModelRecord(Struct, frozen=True, kw_only=True):
+    """One model that is served, or was until it was unloaded."""
+
     name: str
     #: The repository's model of this name, if that is served; registered sources may add versions to it.
     listed: ModelSource | None = None
     #: The config that a load call gave.
     config_json: str | None = None
     #: Where not even the versions can be read, the one key is empty.
-    versions: dict[str, Version] = {}
+    versions: dict[str, VersionRecord] = {}
     #: Of all its sources, from just before they were read.
     stamp: str = ""
     at_start: bool = False
@@ -49,37 +51,37 @@ class Plan(Struct, frozen=True):
 
 
 def stamp_of(listed: ModelSource | None, registered: Sequence[Registered]) -> str:
-    """It blocks."""
+    """Changes whenever a file of these sources does. It reads the disk, so call it on a thread."""
     return " ".join(stamp(source) for source, _ in _sources(listed, registered))
 
 
-class Reader:
-    """Its calls block."""
+class RecordReader:
+    """Reads models from disk. Every method blocks, so call it on a thread."""
 
     def __init__(self, folder: StateFolder, limit_bytes: int) -> None:
         self._folder = folder
         self._limit_bytes = limit_bytes
 
-    def read_source(self, source: ModelSource, config_json: str | None = None) -> dict[str, Version]:
+    def read_source(self, source: ModelSource, config_json: str | None = None) -> dict[str, VersionRecord]:
         """Raises LoadError."""
         if any(archive_stem(Path(path)) is not None for path in source.paths):
             self._folder.use_archives()
         specs = read_model(
             source, unpack_dir=self._folder.unpack_dir, config_json=config_json, limit_bytes=self._limit_bytes
         )
-        return {spec.version: Version(source, spec) for spec in specs}
+        return {spec.version: VersionRecord(source, spec) for spec in specs}
 
-    def read(self, holding: Holding, choices: Choices) -> Holding:
-        """The holding with its versions read anew. A source that cannot be read spoils only its own."""
-        new_stamp = stamp_of(holding.listed, choices.registered)
-        versions: dict[str, Version] = {}
-        for source, expected in _sources(holding.listed, choices.registered):
+    def read(self, record: ModelRecord, choices: Choices) -> ModelRecord:
+        """The record with its versions read anew. A source that cannot be read spoils only its own."""
+        new_stamp = stamp_of(record.listed, choices.registered)
+        versions: dict[str, VersionRecord] = {}
+        for source, expected in _sources(record.listed, choices.registered):
             try:
-                versions = self.read_source(source, holding.config_json) | versions
+                versions = self.read_source(source, record.config_json) | versions
             except LoadError as error:
-                versions = dict.fromkeys(expected or ("",), Version(source, None, str(error))) | versions
+                versions = dict.fromkeys(expected or ("",), VersionRecord(source, None, str(error))) | versions
         kept = {name: version for name, version in versions.items() if name not in choices.unregistered_versions}
-        return structs.replace(holding, versions=kept, stamp=new_stamp)
+        return structs.replace(record, versions=kept, stamp=new_stamp)
 
 
 def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> list[tuple[ModelSource, tuple[str, ...]]]:
@@ -98,18 +100,18 @@ def _source_of(registered: Registered) -> ModelSource:
     return ModelSource(registered.name, registered.path, registered.origin, is_version=is_version)
 
 
-def default_version(holding: Holding, choices: Choices) -> str:
-    if choices.default_version and choices.default_version in holding.versions:
+def default_version(record: ModelRecord, choices: Choices) -> str:
+    if choices.default_version and choices.default_version in record.versions:
         return choices.default_version
-    return max(holding.versions, key=version_order, default="")
+    return max(record.versions, key=version_order, default="")
 
 
-def plan(holding: Holding, choices: Choices) -> Plan:
-    default = default_version(holding, choices)
+def plan(record: ModelRecord, choices: Choices) -> Plan:
+    default = default_version(record, choices)
     # Another version must not stand in for the default unasked.
-    if holding.unloaded or not holding.versions or holding.versions[default].spec is None:
+    if record.unloaded or not record.versions or record.versions[default].spec is None:
         return Plan([], "")
-    specs = [version.spec for version in holding.versions.values() if version.spec]
+    specs = [version.spec for version in record.versions.values() if version.spec]
     return Plan([adjusted(spec, choices) for spec in sorted(specs, key=lambda s: version_order(s.version))], default)
 
 

@@ -1,0 +1,29 @@
+cimport cython
+
+from edge._native.batcher cimport Batcher, Job
+from edge.serving.dispatch cimport Dispatcher
+from edge.serving.outcomes cimport Counters, Outcomes
+
+
+@cython.final
+cdef class Deployment:
+    cdef public object spec
+    cdef readonly object facts, max_output_bytes, quarantine, pool
+    cdef readonly Counters counters
+    cdef readonly bint has_answered
+    cdef public bint has_loaded_worker
+    cdef Batcher _batcher
+    cdef Dispatcher _dispatcher
+    cdef Outcomes _outcomes
+    cdef object _padding, _timer
+    cdef double _timeout_s, _timer_at
+    cdef Py_ssize_t _required_inputs
+
+    @cython.locals(tensors=list, alone=cython.bint, timeout_s=double)
+    cpdef admit(self, Job job)
+    @cython.locals(job=Job, jobs=list, now=double, run_s=double, input_s=double)
+    cpdef answered(self, worker, list batch, report, double received)
+    @cython.locals(now=double)
+    cpdef advance(self)
+    cdef _expire(self, double now)
+    cdef _wake_by(self, double when)

@@ -1,0 +1,151 @@
+"""The residency policy: how many workers each model has. It has no clock and no timer.
+
+A model gets more under a standing queue and fewer when idle, and only so many are loaded on demand at once.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from edge.core.errors import Unavailable
+from edge.host.logs import log
+from edge.processes.policy import MAX_RESTART_DELAY_S
+
+if TYPE_CHECKING:
+    from edge.serving.pool import Pool
+
+#: A queue that never empties for this long, with every worker loaded and busy, earns another worker.
+STANDING_QUEUE_S = 1.0
+#: An on-demand model that cannot load is tried again after as long as it has been failing, from this up to the cap.
+RETRY_LOAD_S = 2.0
+#: Where there is no free room it waits this long instead, or a broken model would empty the box.
+RETRY_EVICTION_S = 60.0
+_ROOM_CHECK_S = 0.01
+
+
+class Residency:
+    """The only caller of `Pool.resize`.
+
+    `max_loaded` bounds the on-demand models that have a process; 0 is no bound. `wake(delay_s)` asks for a call of
+    `make_room` after that long.
+    """
+
+    def __init__(self, max_loaded: int, wake: Callable[[float], None]) -> None:
+        self._max_loaded = max_loaded or math.inf
+        self._wake = wake
+        self._resident: set[Pool] = set()
+        #: Those that need a first worker, in the order of their turns.
+        self._waiting: dict[Pool, None] = {}
+        self._backlog_since: dict[Pool, float] = {}
+        self._failing_since: dict[Pool, float] = {}
+
+    def configure(self, pool: "Pool") -> None:
+        """Brings a new or changed model within its bounds. Raises Unavailable."""
+        pool.resize(_within_bounds(pool, len(pool.workers)))
+
+    def shed_spares(self, pool: "Pool") -> None:
+        """Goes down to `minWorkers` without waiting for `idleTimeout`, unless requests need the workers."""
+        least = pool.spec.settings.min_workers
+        if _is_idle(pool) or (least and not pool.queued):
+            pool.resize(least)
+
+    def demand(self, pool: "Pool") -> None:
+        """Gets a model with no workers its first one, as soon as there is room."""
+        self._waiting[pool] = None
+        self._wake(0)
+
+    def load_failed(self, pool: "Pool", now: float) -> None:
+        pool.failed_at = now
+        if _is_on_demand(pool):
+            pool.resize(0)
+
+    def review(self, pools: list["Pool"], now: float) -> None:
+        """Called a few times a second with all that are served."""
+        self._retry_failed(pools, now)
+        previous, self._backlog_since = self._backlog_since, {}
+        for pool in pools:
+            if pool.workers:
+                self._resident.add(pool)
+                self._scale(pool, previous.get(pool, now), now)
+            elif pool.queued:
+                # Its last worker was on its way out, and died with a batch.
+                self._waiting[pool] = None
+        # A loaded model may also have been changed to load on demand.
+        if self._count_residents() > self._max_loaded or self._waiting:
+            self._wake(0)
+
+    def make_room(self) -> None:
+        """Starts the waiting models that fit, and unloads the least recently used idle ones for the rest."""
+        self._count_residents()
+        for pool in list(self._waiting):
+            if pool.workers or pool.closed or (_is_idle(pool) and not pool.load_error):
+                del self._waiting[pool]
+            elif len(self._resident) < self._max_loaded and pool not in self._resident:
+                del self._waiting[pool]
+                self._resident.add(pool)
+                try:
+                    pool.resize(1)
+                except Unavailable as error:
+                    pool.load_error = str(error)
+                    pool.workers_changed()
+        staying = [pool for pool in self._resident if pool.workers]
+        excess = len(staying) + len(self._waiting) - self._max_loaded
+        for pool in sorted(filter(_is_idle, staying), key=lambda each: each.dispatcher.last_used):
+            if excess > 0:
+                excess -= 1
+                log.info("%s: unloading to make room", pool.label)
+                pool.resize(0)
+        if self._waiting:
+            self._wake(_ROOM_CHECK_S)
+
+    def _scale(self, pool: "Pool", backlog_since: float, now: float) -> None:
+        """Adds or removes at most one worker."""
+        step = 0
+        if pool.queued or pool.awaited_by:
+            if not pool.dispatcher.free and pool.loaded_workers == len(pool.workers):
+                self._backlog_since[pool] = backlog_since
+                step = int(now - backlog_since >= STANDING_QUEUE_S)
+        # A worker that is trying a failed load again is not idle.
+        elif pool.loaded_workers or not pool.load_error:
+            idle_since = min((worker.idle_since for worker in pool.workers if not worker.working_since), default=now)
+            step = -int(now - idle_since >= pool.spec.settings.idle_timeout_s)
+        if step and (count := _within_bounds(pool, len(pool.workers) + step)) != len(pool.workers):
+            log.info("%s: scaling to %d workers", pool.label, count)
+            self._backlog_since.pop(pool, None)
+            with suppress(Unavailable):
+                pool.resize(count)
+
+    def _retry_failed(self, pools: list["Pool"], now: float) -> None:
+        """No request asks for this: a model that cannot load is not ready, so a balancer sends it none."""
+        self._failing_since = {
+            pool: self._failing_since.get(pool, now) for pool in pools if pool.load_error and _is_on_demand(pool)
+        }
+        # The longest wait first, so that a model that stays broken cannot keep the free room from one that is mended.
+        for pool in sorted(self._failing_since, key=lambda each: each.failed_at):
+            if pool.workers:
+                continue
+            is_full = self._count_residents() + len(self._waiting) >= self._max_loaded
+            failing_s = pool.failed_at - self._failing_since[pool]
+            delay_s = RETRY_EVICTION_S if is_full else min(max(RETRY_LOAD_S, failing_s), MAX_RESTART_DELAY_S)
+            if now - pool.failed_at >= delay_s:
+                self._waiting[pool] = None
+                # A try in free room gives way to any request. One that has waited for an eviction gets to finish.
+                pool.dispatcher.last_used = now if is_full else -math.inf
+
+    def _count_residents(self) -> int:
+        # Counted from the processes themselves, so that no failure can leave the count wrong.
+        self._resident = {pool for pool in self._resident if _is_on_demand(pool) and (pool.workers or pool.leaving)}
+        return len(self._resident)
+
+
+def _is_on_demand(pool: "Pool") -> bool:
+    return pool.spec.settings.min_workers == 0
+
+
+def _is_idle(pool: "Pool") -> bool:
+    return not (pool.has_work or pool.awaited_by)
+
+
+def _within_bounds(pool: "Pool", count: int) -> int:
+    return max(pool.spec.settings.min_workers, min(count, pool.spec.settings.worker_limit))

@@ -1,0 +1,94 @@
+"""The way in for every request: finds the Servable of a name and version, and hands it the job. Compiled."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from edge._native.batcher import Job
+from edge.core.errors import Cancelled, EdgeError, ModelNotFound, Unavailable, VersionNotFound, quoted
+from edge.core.inference import InferRequest
+from edge.serving.outcomes import Outcomes
+from edge.serving.servable import Servable
+
+SHUTTING_DOWN = "Server exiting: it is shutting down"
+
+
+class Router:
+    """The routing table. The Engine, which extends it, decides what is in it."""
+
+    def __init__(self) -> None:
+        self.outcomes = Outcomes()
+        #: Models with no route because their files cannot even be read, with the reason. They count against health,
+        #: and their requests get 503.
+        self.unreadable: dict[str, str] = {}
+        self.accepting = True
+        #: By name, then by version. The empty version is the default one again.
+        self._routes: dict[str, dict[str, Servable]] = {}
+
+    def submit(self, request: InferRequest, on_done: Callable[[Job], None]) -> Job:
+        """Calls `on_done` once with the outcome, perhaps before returning, unless the job is cancelled first."""
+        job = Job(request, on_done, monotonic())
+        servable = self._lookup(request.model, request.version)
+        try:
+            if not self.accepting:
+                raise Unavailable(SHUTTING_DOWN)
+            if servable is None:
+                raise self._not_found(request.model, request.version)
+            servable.admit(job)
+        except EdgeError as error:
+            self._end_unadmitted(job, servable, error)
+        return job
+
+    def cancel(self, job: Job) -> None:
+        """The caller has left. A job that is still queued costs no compute."""
+        job.on_done = None
+        if job.owner is not None:
+            job.owner.cancel(job, Cancelled("the caller left"))
+
+    def refuse(self, request: InferRequest, error: EdgeError) -> None:
+        """Records an inference call that failed before `submit`, so that counters and observers see it too."""
+        self._end_unadmitted(Job(request, None, monotonic()), self._lookup(request.model, request.version), error)
+
+    def find(self, name: str, version: str = "") -> Servable:
+        """Raises EdgeError."""
+        servable = self._lookup(name, version)
+        if servable is None:
+            raise self._not_found(name, version)
+        return servable
+
+    def names(self) -> list[str]:
+        return sorted(self._routes)
+
+    def versions(self, name: str) -> dict[str, Servable]:
+        return {version: servable for version, servable in self._routes.get(name, {}).items() if version}
+
+    def servables(self) -> list[Servable]:
+        return [servable for name in self.names() for servable in self.versions(name).values()]
+
+    def route(self, name: str, versions: dict[str, Servable], default: str) -> None:
+        """Makes these the model's only versions, with the last as default unless one of them is named."""
+        self.unreadable.pop(name, None)
+        self._routes.pop(name, None)
+        if versions:
+            self._routes[name] = versions | {"": versions.get(default, list(versions.values())[-1])}
+
+    def _lookup(self, name: str, version: str) -> Servable | None:
+        versions = self._routes.get(name)
+        return None if versions is None else versions.get(version)
+
+    def _not_found(self, name: str, version: str) -> EdgeError:
+        if name in self._routes:
+            shown, served = quoted(version).replace("'", ""), ", ".join(self.versions(name))
+            return VersionNotFound(
+                f"Request for unknown model: '{name}' version {shown} is not found (served: {served})"
+            )
+        if name in self.unreadable:
+            return Unavailable(f"model '{name}' cannot load: {self.unreadable[name]}")
+        return ModelNotFound(f"Request for unknown model: {quoted(name)} is not found")
+
+    def _end_unadmitted(self, job: Job, servable: Servable | None, error: EdgeError) -> None:
+        if servable is None:
+            job.error = error
+            self.outcomes.deliver_failure(job, None)
+        else:
+            job.version, job.facts = servable.spec.version, servable.facts
+            servable.cancel(job, error)
