@@ -105,15 +105,15 @@ def refusal(extension: str) -> Callable[[], Awaitable[None]]:
 
 
 async def model_metadata(engine: Engine, name: str, version: str) -> ModelMetadata:
-    deployment, facts = await engine.describe(name, version)
-    devices = sorted({worker.row.device for worker in deployment.pool.workers} - {""})
+    servable, facts = await engine.describe(name, version)
+    devices = servable.status().devices
     return ModelMetadata(
         name=name,
         versions=[version] if version else list(engine.versions(name)),
         platform="onnxruntime_onnx",
         inputs=[_tensor(spec) for spec in facts.signature.inputs],
         outputs=[_tensor(spec) for spec in facts.signature.outputs],
-        properties={"content_hash": facts.content_hash, "device": ",".join(devices), "batching": facts.batching.reason},
+        properties={"content_hash": facts.content_hash, "device": devices, "batching": facts.batching.reason},
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from edge.api.grpc.rpc import Rpc
 from edge.core.errors import EdgeError, RequestTimeout, Unavailable
 from edge.core.settings import Settings
-from edge.telemetry.host import resident_bytes
+from edge.host.proc import resident_bytes
 
 _SWEEP_EVERY_S = 0.05
 _NO_ROOM = "the server holds too many large messages (--max-body-bytes); try again"

@@ -34,7 +34,7 @@ class Management:
 
     def __init__(self, context: Context) -> None:
         self._catalog = context.catalog
-        self._registry = context.catalog.registry
+        self._registry = context.catalog.management
 
     async def list_models(
         self, limit: FromQuery[str] = "", next_page_token: FromQuery[str] = ""

@@ -8,11 +8,10 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from edge.catalog.registry import Entry
+from edge.catalog.management import VersionEntry
 from edge.core.errors import BadRequest, ModelNotFound, TooLarge, quoted
 from edge.core.spec import ModelSettings
-from edge.processes.states import BUSY, READY
-from edge.serving.worker import Worker
+from edge.serving.servable import WorkerSnapshot
 from edge.wire.framing import read_envelope
 
 _T = TypeVar("_T", bound=Struct)
@@ -172,11 +171,11 @@ class ModelDescription(Struct, frozen=True, kw_only=True, rename="camel"):
     error: str | msgspec.UnsetType = msgspec.UNSET
 
 
-def describe(entry: Entry) -> ModelDescription:
-    settings, deployment = entry.spec.settings if entry.spec else ModelSettings(), entry.deployment
-    workers = [_describe_worker(worker) for worker in deployment.pool.workers] if deployment else []
-    waiting = deployment.batcher.waiting if deployment else 0
-    batch_size = deployment.facts.batching.size if deployment and deployment.facts else settings.batch_size
+def describe(entry: VersionEntry) -> ModelDescription:
+    settings, model = entry.spec.settings if entry.spec else ModelSettings(), entry.snapshot
+    workers = [_describe_worker(worker) for worker in model.workers] if model else []
+    waiting = model.queued_requests if model else 0
+    batch_size = model.facts.batching.size if model and model.facts else settings.batch_size
     on_gpu = any(worker.gpu for worker in workers) or settings.device_type == "gpu"
     return ModelDescription(
         model_name=entry.name,
@@ -204,15 +203,14 @@ def _whole(number: float) -> int | float:
     return int(number) if number == int(number) else number
 
 
-def _describe_worker(worker: Worker) -> WorkerDescription:
-    row = worker.row
+def _describe_worker(worker: WorkerSnapshot) -> WorkerDescription:
     age_s = time.monotonic() - worker.started if worker.started else 0
     return WorkerDescription(
-        id=str(_FIRST_WORKER_ID + row.index),
+        id=str(_FIRST_WORKER_ID + worker.server_index),
         start_time=datetime.fromtimestamp(time.time() - age_s, UTC).isoformat(timespec="milliseconds")[:-6] + "Z",
-        status="READY" if row.state in (READY, BUSY) else "UNLOADING",
-        memory_usage=row.memory_bytes if row.pid else 0,
-        pid=row.pid,
-        gpu=row.device not in ("", "cpu"),
+        status="READY" if worker.is_loaded else "UNLOADING",
+        memory_usage=worker.memory_bytes,
+        pid=worker.pid,
+        gpu=worker.device not in ("", "cpu"),
         gpu_usage="N/A",
     )
