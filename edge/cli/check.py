@@ -21,9 +21,9 @@ from edge.core.tensors import TensorSpec
 from edge.host.logs import log, printable
 from edge.repository.sources.layout import ModelSource, read_model, resolve_each
 from edge.server.lifecycle import create_engine
-from edge.serving.deployment import Deployment
 from edge.serving.engine import Engine
-from edge.serving.proof import try_samples, why_unproved
+from edge.serving.proof import try_samples
+from edge.serving.servable import ModelSnapshot
 
 #: A report is rows of a label and a text.
 Rows = list[tuple[str, str]]
@@ -103,7 +103,7 @@ async def _check(settings: Settings, sources: Sequence[ModelSource]) -> list[boo
             if not spec.settings.min_workers:
                 report(spec, await _load(engine, spec))
                 await engine.deploy(_label(spec), [])
-                await engine.drained()
+                await engine.drained(_label(spec))
     finally:
         await engine.close(deadline=0)
     return verdicts
@@ -122,18 +122,18 @@ async def _load(engine: Engine, spec: ModelSpec) -> Rows | LoadError:
     except LoadError as error:
         return error
     threads, _ = engine.machine.share_cores(spec)
-    return _describe(spec, engine.find(_label(spec)), threads)
+    return _describe(spec, engine.find(_label(spec)).status(), threads)
 
 
-def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
-    facts, reports = deployment.facts, [worker.report for worker in deployment.pool.workers if worker.report]
+def _describe(spec: ModelSpec, model: ModelSnapshot, threads: int) -> Rows:
+    facts, reports = model.facts, model.reports
     assert facts is not None
     batching = facts.batching
     devices = (
         each.device + (f" ({note})" if (note := each.fallback_reason or each.placement) else "") for each in reports
     )
     paths = (f"{name} is {f'off: {why}' if why else 'on'}" for each in reports for name, why in each.fast_paths.items())
-    warnings = (*spec.warnings, *(warning for each in reports for warning in each.warnings), why_unproved(deployment))
+    warnings = (*spec.warnings, *(warning for each in reports for warning in each.warnings), model.unproved_reason)
     held = all(each.known_answers_held for each in reports)
     return [
         *(("input", _tensor(tensor)) for tensor in facts.signature.inputs),
@@ -142,7 +142,7 @@ def _describe(spec: ModelSpec, deployment: Deployment, threads: int) -> Rows:
         ("batching", f"up to {batching.size} rows: {batching.reason}" if batching.size else f"off: {batching.reason}"),
         *(("fast paths", path) for path in dict.fromkeys(paths)),
         ("known answers", "held" if held else "none given; `expected` in a warmup.json would check them"),
-        ("load time", f"{deployment.pool.load_s:.2f} s"),
+        ("load time", f"{model.load_s:.2f} s"),
         *(("settings", line) for line in _settings(spec, batching.size, threads)),
         *(("warning", warning) for warning in dict.fromkeys(warnings) if warning),
     ]

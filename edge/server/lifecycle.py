@@ -21,7 +21,7 @@ from edge.repository.sources.layout import ModelSource
 from edge.server import systemd
 from edge.server.ports import Port, authority, open_ports, tls_context
 from edge.serving.engine import Engine
-from edge.serving.pool import Machine
+from edge.serving.resources import Machine
 
 if TYPE_CHECKING:
     import ssl
