@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterable
-from typing import Any, final
+from typing import Any, Final, final
 
 from edge.core.errors import EdgeError
 from edge.core.inference import InferRequest, ModelFacts
@@ -9,11 +9,9 @@ __pyx_capi__: dict[str, Any]
 
 @final
 class Budget:
+    requests: Final[int]
+    size_bytes: Final[int]
     def __init__(self, max_requests: int, max_bytes: int) -> None: ...
-    @property
-    def requests(self) -> int: ...
-    @property
-    def size_bytes(self) -> int: ...
 
 @final
 class Job:
@@ -34,33 +32,23 @@ class Job:
     hangs: int
     true_length: int
     is_held: bool
+    request: Final[InferRequest]
+    arrived: Final[float]
+    done: Final[bool]
+    rows: Final[int]
+    tensors: Final[list[Tensor] | None]
+    whole: Final[Job | None]
     def __init__(self, request: InferRequest, on_done: Callable[[Job], None] | None, arrived: float) -> None: ...
     @property
-    def request(self) -> InferRequest: ...
-    @property
-    def arrived(self) -> float: ...
-    @property
-    def done(self) -> bool: ...
-    @property
     def wanted(self) -> bool: ...
-    @property
-    def rows(self) -> int: ...
-    @property
-    def tensors(self) -> list[Tensor] | None: ...
-    @property
-    def whole(self) -> Job | None: ...
 
 @final
 class Batcher:
+    size: Final[int]
+    waiting: Final[int]
+    next_deadline: Final[float]
+    next_due: Final[float]
     def __init__(self, own: Budget, shared: Budget, delay_s: float = 0, preferred: Iterable[int] = ()) -> None: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def waiting(self) -> int: ...
-    @property
-    def next_deadline(self) -> float: ...
-    @property
-    def next_due(self) -> float: ...
     def configure(self, size: int, splits: bool = False, max_elements: int = 0) -> None: ...
     def add(self, job: Job, tensors: list[Tensor], alone: bool = False) -> bool: ...
     def take(self, now: float, only_if_full: bool = False) -> list[Job] | None: ...

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from edge import __version__
 from edge.api.responses import HttpRequest, headers_of
-from edge.catalog.index import IndexEntry
+from edge.catalog.catalog import IndexEntry
 from edge.core.errors import BadRequest, TooLarge, Unsupported, quoted
 from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec

@@ -1,11 +1,11 @@
 """Which of the models on disk are served: at start, and as calls and files change that."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
-from msgspec import structs
+from msgspec import Struct, structs
 
-from edge.catalog.index import IndexEntry, index_of
 from edge.catalog.management import Management
 from edge.catalog.reconciler import Reconciler
 from edge.catalog.records import ModelRecord
@@ -13,12 +13,23 @@ from edge.catalog.watcher import Watcher
 from edge.core.errors import BadRequest, LoadError, ModelNotFound, StartupError, Unavailable, quoted
 from edge.core.settings import Settings
 from edge.host.logs import log
+from edge.repository.names import version_order
 from edge.repository.sources.layout import ModelSource
 from edge.serving.engine import Engine
+from edge.serving.servable import ModelSnapshot
 
 
 class ChangesOff(Unavailable):
     """The control mode allows no call to change a model. The status is Triton's."""
+
+
+class IndexEntry(Struct, frozen=True, omit_defaults=True):
+    """A model that has never been loaded has only its name."""
+
+    name: str
+    version: str = ""
+    state: Literal["", "READY", "LOADING", "UNAVAILABLE"] = ""
+    reason: str = ""
 
 
 class Catalog:
@@ -72,7 +83,11 @@ class Catalog:
             )
 
     async def index(self, ready_only: bool) -> list[IndexEntry]:
-        entries = index_of(self._reconciler, await self._reconciler.listed())
+        """Every model that is served or could be, with its state."""
+        reconciler = self._reconciler
+        names = set(await reconciler.listed()) | {each.name for each in reconciler.state.registered}
+        names |= reconciler.loading | {name for name, record in reconciler.records.items() if not record.unloaded}
+        entries = [entry for name in sorted(names) for entry in _entries(reconciler, name)]
         return [entry for entry in entries if entry.state == "READY" or not ready_only]
 
     async def load(self, name: str, config_json: str | None = None) -> None:
@@ -128,3 +143,27 @@ class Catalog:
         if (record := reconciler.records.get(name)) and not record.unloaded:
             await reconciler.apply(structs.replace(record, unloaded=True), reconciler.state.choices(name))
             log.info("%s is unloaded", name)
+
+
+def _entries(reconciler: Reconciler, name: str) -> Iterator[IndexEntry]:
+    record, failure = reconciler.records.get(name), reconciler.failures.get(name, "")
+    served = reconciler.engine.versions(name)
+    for version in sorted(record.versions, key=version_order) if record else ("",):
+        if version in served:
+            yield _served(served[version].status(), failure)
+        elif name in reconciler.loading:
+            yield IndexEntry(name, version, "LOADING")
+        elif record:
+            reason = "unloaded" if record.unloaded else record.versions[version].problem or record.problem
+            yield IndexEntry(name, version, "UNAVAILABLE", failure or reason)
+        else:
+            yield IndexEntry(name, version, "UNAVAILABLE" if failure else "", failure)
+
+
+def _served(model: ModelSnapshot, failure: str) -> IndexEntry:
+    name, version = model.spec.name, model.spec.version
+    if model.load_error and not model.loaded_workers:
+        return IndexEntry(name, version, "UNAVAILABLE", model.load_error)
+    if model.reason:
+        return IndexEntry(name, version, *(("UNAVAILABLE", model.reason) if model.facts else ("LOADING", "")))
+    return IndexEntry(name, version, "READY", failure and f"the latest load failed, so nothing changed: {failure}")

@@ -207,5 +207,5 @@ class Deployment:
     def _on_timer(self) -> None:
         # The loop's timers count whole milliseconds. One that fires early is just set again.
         self._timer, self._timer_at = None, math.inf
-        self._wake_by(self._dispatcher.recall(self.pool.workers + self.pool.leaving, monotonic()))
+        self._wake_by(self._dispatcher.recall(self.pool.workers + self.pool.leaving(), monotonic()))
         self.advance()

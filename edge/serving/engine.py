@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
-from typing import TypeVar
 
 from msgspec import structs
 
-from edge._native.batcher import Budget, Job
-from edge.core.errors import Cancelled, EdgeError, InternalError, LoadError, Unavailable
-from edge.core.inference import InferRequest, ModelFacts
+from edge._native.batcher import Budget
+from edge.core.errors import LoadError, Unavailable
+from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
 from edge.serving.deployment import Deployment
 from edge.serving.outcomes import Counters
@@ -19,7 +18,6 @@ from edge.serving.resources import Machine, SharedResources
 from edge.serving.router import SHUTTING_DOWN, Router
 from edge.serving.servable import Servable
 
-_Reply = TypeVar("_Reply")
 _REVIEW_EVERY_S = 0.25
 
 
@@ -37,40 +35,11 @@ class Engine(Router):
         self._shared = SharedResources(machine, self.outcomes, self._residency, budget, max_queued_bytes // 2)
         #: Those that are routed to, by name and then by version.
         self._deployments: dict[str, dict[str, Deployment]] = {}
+        #: Routed to or not: those that are loading and draining too.
+        self._alive: set[Servable] = set()
         #: Each closes a deployment of this name.
         self._draining: dict[asyncio.Future[None], str] = {}
         self._review()
-
-    async def infer(self, request: InferRequest, make_reply: Callable[[Job], Awaitable[_Reply]]) -> _Reply:
-        """`submit` for coroutines: raises the outcome's error, and cancels the job when it is cancelled itself.
-
-        What `make_reply` raises is recorded as the outcome.
-        """
-        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-        def on_done(job: Job) -> None:
-            if job.error is None:
-                self.outcomes.hold(job)
-            if not ended.done():
-                ended.set_result(None)
-
-        job = self.submit(request, on_done)
-        failure: EdgeError | None = None
-        try:
-            await ended
-            if job.error:
-                raise job.error
-            return await make_reply(job)
-        except asyncio.CancelledError:
-            self.cancel(job)
-            failure = Cancelled("the caller left")
-            raise
-        except Exception as error:
-            failure = error if isinstance(error, EdgeError) else InternalError()
-            raise
-        finally:
-            if job.is_held:
-                self.outcomes.release(job, failure)
 
     async def describe(self, name: str, version: str = "") -> tuple[Servable, ModelFacts]:
         """Waits for a model's first load, and starts it for one that loads on demand. Raises EdgeError."""
@@ -132,7 +101,7 @@ class Engine(Router):
                 self._retire(name, deployment)
             raise
         for deployment, spec in zip(chosen, specs, strict=True):
-            deployment.spec = spec
+            deployment.spec = deployment.pool.spec = spec
             self._residency.configure(deployment.pool)
         self._switch(name, chosen, default)
 
@@ -147,14 +116,15 @@ class Engine(Router):
 
     async def close(self, deadline: float) -> None:
         """Refuses new requests, answers those accepted until the deadline, and ends every worker."""
-        self.stopping, self.accepting, pools = True, False, self.machine.pools
-        while monotonic() < deadline and (self.outcomes.held or any(pool.has_work for pool in pools)):
+        self.stopping, self.accepting = True, False
+        while monotonic() < deadline and (self.outcomes.held or any(pool.has_work() for pool in self.machine.pools)):
             await asyncio.sleep(0.01)
-        await asyncio.gather(*(pool.close(SHUTTING_DOWN, at_once=True) for pool in pools), *self._draining)
+        await asyncio.gather(*(each.close(SHUTTING_DOWN, at_once=True) for each in self._alive))
 
     def _prepare(self, name: str, spec: ModelSpec) -> Deployment:
         replaced = self._deployments.get(name, {}).get(spec.version)
         deployment = Deployment(spec, replaced.counters if replaced else Counters(), self._shared)
+        self._alive.add(deployment)
         try:
             self._residency.configure(deployment.pool)
         except Unavailable as error:
@@ -174,6 +144,7 @@ class Engine(Router):
         task = asyncio.ensure_future(servable.close("the model was unloaded", at_once=False))
         self._draining[task] = name
         task.add_done_callback(self._draining.pop)
+        task.add_done_callback(lambda _: self._alive.discard(servable))
 
     def _review(self) -> None:
         asyncio.get_running_loop().call_later(_REVIEW_EVERY_S, self._review)

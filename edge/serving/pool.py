@@ -4,32 +4,55 @@ import asyncio
 import math
 import shutil
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from edge._native.batcher import Job
 from edge.core.errors import LoadError, Unavailable
+from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
 from edge.host.logs import log
-from edge.ipc.messages import Loaded, Start
+from edge.ipc.messages import Done, Failed, Loaded, Start
 from edge.processes.health import can_infer, is_active, why_cannot_infer
 from edge.processes.policy import Death
 from edge.processes.states import BUSY, FAILED, NAMES, READY
 from edge.serving.dispatch import Dispatcher
+from edge.serving.outcomes import Counters
 from edge.serving.resources import SharedResources
 from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
 from edge.serving.worker import Worker
-
-if TYPE_CHECKING:
-    from edge.serving.deployment import Deployment
 
 # A worker that is killed while it loads says nothing about the model, unless it keeps happening.
 _DEATHS_THAT_MEAN_CANNOT_LOAD = 3
 
 
+class Consumer(Protocol):
+    """The Deployment, as its pool sees it."""
+
+    spec: ModelSpec
+    facts: ModelFacts | None
+    counters: Counters
+    max_output_bytes: int
+    has_answered: bool
+    has_loaded_worker: bool
+
+    def adopt(self, facts: ModelFacts) -> None: ...
+
+    def advance(self) -> None: ...
+
+    def answered(self, worker: Worker, batch: list[Job], report: Done, received: float) -> None: ...
+
+    def failed(self, worker: Worker, batch: list[Job], report: Failed) -> None: ...
+
+    def lost(self, held: list[tuple[list[Job], bool]], death: Death | None) -> None: ...
+
+    def fail_waiting(self, reason: str) -> None: ...
+
+
 class Pool:
     """The Owner of a deployment's workers. Only the residency policy calls `resize`."""
 
-    def __init__(self, deployment: "Deployment", dispatcher: Dispatcher, shared: SharedResources) -> None:
+    def __init__(self, deployment: Consumer, dispatcher: Dispatcher, shared: SharedResources) -> None:
+        self.spec = deployment.spec
         self.label = f"{deployment.spec.name}/{deployment.spec.version}"
         self.dispatcher = dispatcher
         self.workers: list[Worker] = []
@@ -52,28 +75,18 @@ class Pool:
         self._changed = asyncio.Event()
         shared.machine.pools.add(self)
 
-    @property
-    def spec(self) -> ModelSpec:
-        return self._deployment.spec
-
-    @property
     def leaving(self) -> list[Worker]:
         """Retired workers whose process is not yet gone."""
         if self._leaving:
             self._leaving = [worker for worker in self._leaving if not worker.gone.is_set()]
         return self._leaving
 
-    @property
     def loaded_workers(self) -> int:
         return sum(worker.row.state in (READY, BUSY) for worker in self.workers)
 
-    @property
-    def queued(self) -> int:
-        return self.dispatcher.batcher.waiting
-
-    @property
     def has_work(self) -> bool:
-        return self.queued > 0 or any(worker.working_since for worker in self.workers + self.leaving)
+        is_running = any(worker.working_since for worker in self.workers + self.leaving())
+        return is_running or self.dispatcher.batcher.waiting > 0
 
     def resize(self, count: int) -> None:
         """Raises Unavailable if the server has no room for another process."""
@@ -86,7 +99,7 @@ class Pool:
 
     def demand(self) -> None:
         """For a request that finds no loaded worker: sees that one is on its way, or raises Unavailable."""
-        if self.load_error and not self.loaded_workers:
+        if self.load_error and not self.loaded_workers():
             raise Unavailable(cannot_load(self.spec, self.load_error))
         if not self.workers:
             self._residency.demand(self)
@@ -94,7 +107,7 @@ class Pool:
     async def wait_for(self, workers: int) -> None:
         self.awaited_by += 1
         try:
-            while self.loaded_workers < max(1, min(workers, len(self.workers))):
+            while self.loaded_workers() < max(1, min(workers, len(self.workers))):
                 if self.closed:
                     raise LoadError(f"'{self.spec.name}' was unloaded while it was loading")
                 if self.load_error:
@@ -105,14 +118,14 @@ class Pool:
             self.awaited_by -= 1
 
     async def close(self, reason: str, at_once: bool) -> None:
-        while self.has_work and not at_once:
+        while self.has_work() and not at_once:
             await asyncio.sleep(0.01)
         self.closed = True
         while self.workers:
             self._retire(self.workers[-1])
-        for worker in self.leaving if at_once else ():
+        for worker in self.leaving() if at_once else ():
             worker.kill(None)
-        await asyncio.gather(*(worker.gone.wait() for worker in self.leaving))
+        await asyncio.gather(*(worker.gone.wait() for worker in self.leaving()))
         self._machine.pools.discard(self)
         self._deployment.fail_waiting(reason)
         self._notify()
@@ -135,9 +148,9 @@ class Pool:
             load_error=self.load_error,
             load_s=self._load_s,
             workers=workers,
-            leaving=[_worker_snapshot(worker, now) for worker in self.leaving],
+            leaving=[_worker_snapshot(worker, now) for worker in self.leaving()],
             active_workers=active,
-            queued_requests=self.queued,
+            queued_requests=self.dispatcher.batcher.waiting,
             last_restart=self._last_restart,
             unproved_reason=self._why_unproved(settings.handler or ""),
             counters=deployment.counters,
@@ -145,7 +158,7 @@ class Pool:
 
     def may_start(self, worker: Worker) -> bool:
         # One worker copies the files and probes the graph; the others are told what it found.
-        return self._first_report is not None or (worker is self.workers[0] and not self.leaving)
+        return self._first_report is not None or (worker is self.workers[0] and not self.leaving())
 
     def start_message(self, worker: Worker) -> Start:
         device_ids = self.spec.settings.device_ids or (0,)
@@ -194,8 +207,8 @@ class Pool:
         self.workers_changed()
 
     def workers_changed(self) -> None:
-        self._deployment.has_loaded_worker = self.loaded_workers > 0
-        if self.load_error and not self.loaded_workers:
+        self._deployment.has_loaded_worker = self.loaded_workers() > 0
+        if self.load_error and not self.loaded_workers():
             self._residency.load_failed(self, monotonic())
             self._deployment.fail_waiting(cannot_load(self.spec, self.load_error))
         self._notify()
@@ -204,8 +217,8 @@ class Pool:
     def _retire(self, worker: Worker) -> None:
         self.workers.remove(worker)
         self.dispatcher.withdraw(worker)
-        self.leaving.append(worker)
-        self._deployment.has_loaded_worker = self.loaded_workers > 0
+        self._leaving.append(worker)
+        self._deployment.has_loaded_worker = self.loaded_workers() > 0
         worker.retire()
 
     def _notify(self) -> None:

@@ -4,7 +4,8 @@ import asyncio
 import base64
 import re
 
-from edge.core.errors import HANDLER_MISTAKE, EdgeError, LoadError
+from edge._native.batcher import Job
+from edge.core.errors import HANDLER_MISTAKE, LoadError
 from edge.core.inference import HTTP_PREDICTIONS, InferRequest
 from edge.serving.engine import Engine
 from edge.wire.torchserve_body import decode_body
@@ -31,20 +32,16 @@ async def try_samples(engine: Engine, name: str) -> None:
         if not servable.status().unproved_reason or servable.facts is None:
             return
         inputs, _ = decode_body(data, "", servable.facts.signature, servable.spec.settings.handler)
-        try:
-            async with asyncio.timeout(_SAMPLE_TIMEOUT_S):
-                await engine.infer(InferRequest(name, "", inputs, method=HTTP_PREDICTIONS), _no_reply)
-        except TimeoutError:
-            return
-        except EdgeError as error:
-            if HANDLER_MISTAKE in str(error):
-                raise LoadError(f"a sample ({kind}) failed: {error}") from None
-            failures.add(str(error))
+        ended: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
+        job = engine.submit(InferRequest(name, "", inputs, method=HTTP_PREDICTIONS), ended.set_result)
+        await asyncio.wait([ended], timeout=_SAMPLE_TIMEOUT_S)
+        if not ended.done():
+            return engine.cancel(job)
+        if job.error:
+            if HANDLER_MISTAKE in str(job.error):
+                raise LoadError(f"a sample ({kind}) failed: {job.error}")
+            failures.add(str(job.error))
     # Data of five kinds does not lack the same key, or have the same wrong type.
     is_uniform = servable.status().unproved_reason and len(failures) == 1
     if is_uniform and re.search("raised (Key|Type)Error", failure := failures.pop()):
         raise LoadError(f"every sample failed: {failure}")
-
-
-async def _no_reply(_: object) -> None:
-    """Only whether a sample is answered matters."""

@@ -6,14 +6,14 @@ A model gets more under a standing queue and fewer when idle, and only so many a
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from edge.core.errors import Unavailable
+from edge.core.spec import ModelSpec
 from edge.host.logs import log
 from edge.processes.policy import MAX_RESTART_DELAY_S
-
-if TYPE_CHECKING:
-    from edge.serving.pool import Pool
+from edge.serving.dispatch import Dispatcher
+from edge.serving.worker import Worker
 
 #: A queue that never empties for this long, with every worker loaded and busy, earns another worker.
 STANDING_QUEUE_S = 1.0
@@ -22,6 +22,29 @@ RETRY_LOAD_S = 2.0
 #: Where there is no free room it waits this long instead, or a broken model would empty the box.
 RETRY_EVICTION_S = 60.0
 _ROOM_CHECK_S = 0.01
+
+
+class Resident(Protocol):
+    """What the policy reads and changes of a Pool."""
+
+    label: str
+    spec: ModelSpec
+    dispatcher: Dispatcher
+    workers: list[Worker]
+    load_error: str
+    failed_at: float
+    awaited_by: int
+    closed: bool
+
+    def leaving(self) -> list[Worker]: ...
+
+    def loaded_workers(self) -> int: ...
+
+    def has_work(self) -> bool: ...
+
+    def resize(self, count: int) -> None: ...
+
+    def workers_changed(self) -> None: ...
 
 
 class Residency:
@@ -34,33 +57,33 @@ class Residency:
     def __init__(self, max_loaded: int, wake: Callable[[float], None]) -> None:
         self._max_loaded = max_loaded or math.inf
         self._wake = wake
-        self._resident: set[Pool] = set()
+        self._resident: set[Resident] = set()
         #: Those that need a first worker, in the order of their turns.
-        self._waiting: dict[Pool, None] = {}
-        self._backlog_since: dict[Pool, float] = {}
-        self._failing_since: dict[Pool, float] = {}
+        self._waiting: dict[Resident, None] = {}
+        self._backlog_since: dict[Resident, float] = {}
+        self._failing_since: dict[Resident, float] = {}
 
-    def configure(self, pool: "Pool") -> None:
+    def configure(self, pool: Resident) -> None:
         """Brings a new or changed model within its bounds. Raises Unavailable."""
         pool.resize(_within_bounds(pool, len(pool.workers)))
 
-    def shed_spares(self, pool: "Pool") -> None:
+    def shed_spares(self, pool: Resident) -> None:
         """Goes down to `minWorkers` without waiting for `idleTimeout`, unless requests need the workers."""
         least = pool.spec.settings.min_workers
-        if _is_idle(pool) or (least and not pool.queued):
+        if _is_idle(pool) or (least and not pool.dispatcher.batcher.waiting):
             pool.resize(least)
 
-    def demand(self, pool: "Pool") -> None:
+    def demand(self, pool: Resident) -> None:
         """Gets a model with no workers its first one, as soon as there is room."""
         self._waiting[pool] = None
         self._wake(0)
 
-    def load_failed(self, pool: "Pool", now: float) -> None:
+    def load_failed(self, pool: Resident, now: float) -> None:
         pool.failed_at = now
         if _is_on_demand(pool):
             pool.resize(0)
 
-    def review(self, pools: list["Pool"], now: float) -> None:
+    def review(self, pools: list[Resident], now: float) -> None:
         """Called a few times a second with all that are served."""
         self._retry_failed(pools, now)
         previous, self._backlog_since = self._backlog_since, {}
@@ -68,7 +91,7 @@ class Residency:
             if pool.workers:
                 self._resident.add(pool)
                 self._scale(pool, previous.get(pool, now), now)
-            elif pool.queued:
+            elif pool.dispatcher.batcher.waiting:
                 # Its last worker was on its way out, and died with a batch.
                 self._waiting[pool] = None
         # A loaded model may also have been changed to load on demand.
@@ -99,15 +122,15 @@ class Residency:
         if self._waiting:
             self._wake(_ROOM_CHECK_S)
 
-    def _scale(self, pool: "Pool", backlog_since: float, now: float) -> None:
+    def _scale(self, pool: Resident, backlog_since: float, now: float) -> None:
         """Adds or removes at most one worker."""
         step = 0
-        if pool.queued or pool.awaited_by:
-            if not pool.dispatcher.free and pool.loaded_workers == len(pool.workers):
+        if pool.dispatcher.batcher.waiting or pool.awaited_by:
+            if not pool.dispatcher.free and pool.loaded_workers() == len(pool.workers):
                 self._backlog_since[pool] = backlog_since
                 step = int(now - backlog_since >= STANDING_QUEUE_S)
         # A worker that is trying a failed load again is not idle.
-        elif pool.loaded_workers or not pool.load_error:
+        elif pool.loaded_workers() or not pool.load_error:
             idle_since = min((worker.idle_since for worker in pool.workers if not worker.working_since), default=now)
             step = -int(now - idle_since >= pool.spec.settings.idle_timeout_s)
         if step and (count := _within_bounds(pool, len(pool.workers) + step)) != len(pool.workers):
@@ -116,7 +139,7 @@ class Residency:
             with suppress(Unavailable):
                 pool.resize(count)
 
-    def _retry_failed(self, pools: list["Pool"], now: float) -> None:
+    def _retry_failed(self, pools: list[Resident], now: float) -> None:
         """No request asks for this: a model that cannot load is not ready, so a balancer sends it none."""
         self._failing_since = {
             pool: self._failing_since.get(pool, now) for pool in pools if pool.load_error and _is_on_demand(pool)
@@ -135,17 +158,17 @@ class Residency:
 
     def _count_residents(self) -> int:
         # Counted from the processes themselves, so that no failure can leave the count wrong.
-        self._resident = {pool for pool in self._resident if _is_on_demand(pool) and (pool.workers or pool.leaving)}
+        self._resident = {pool for pool in self._resident if _is_on_demand(pool) and (pool.workers or pool.leaving())}
         return len(self._resident)
 
 
-def _is_on_demand(pool: "Pool") -> bool:
+def _is_on_demand(pool: Resident) -> bool:
     return pool.spec.settings.min_workers == 0
 
 
-def _is_idle(pool: "Pool") -> bool:
-    return not (pool.has_work or pool.awaited_by)
+def _is_idle(pool: Resident) -> bool:
+    return not (pool.has_work() or pool.awaited_by)
 
 
-def _within_bounds(pool: "Pool", count: int) -> int:
+def _within_bounds(pool: Resident, count: int) -> int:
     return max(pool.spec.settings.min_workers, min(count, pool.spec.settings.worker_limit))

@@ -1,7 +1,6 @@
 """What all deployments share: the machine, the bounds on waiting requests, and where requests end."""
 
 import os
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -10,10 +9,7 @@ from edge.core.spec import ModelSpec
 from edge.processes.supervisor import Supervisor
 from edge.serving.copies import CopyFolders
 from edge.serving.outcomes import Outcomes
-from edge.serving.residency import Residency
-
-if TYPE_CHECKING:
-    from edge.serving.pool import Pool
+from edge.serving.residency import Residency, Resident
 
 
 class Machine:
@@ -25,8 +21,7 @@ class Machine:
         self.cache_dir = os.path.join(state_dir, "engines")
         # Hidden, so that a state folder inside a model's does not look like a change to the model.
         self.copies = CopyFolders(os.path.join(os.path.abspath(state_dir), ".snapshots"))
-        #: Until they have closed: those that are loading and draining too.
-        self.pools: set[Pool] = set()
+        self.pools: set[Resident] = set()
 
     def share_cores(self, spec: ModelSpec) -> tuple[int, bool]:
         """Threads for one of this model's workers, and whether they may spin: only if the front keeps a core."""

@@ -11,15 +11,16 @@ class FakePool:
 
     def __init__(self, workers=0, queued=0, last_used=0, **settings):
         self.spec = ModelSpec(name="m", version="1", path="", settings=ModelSettings(**settings))
-        self.dispatcher = SimpleNamespace(free=[], last_used=last_used)
-        self.queued, self.leaving, self.is_loading = queued, [], False
+        self.dispatcher = SimpleNamespace(free=[], last_used=last_used, batcher=SimpleNamespace(waiting=queued))
+        self.exiting, self.is_loading = [], False
         self.resize(workers)
 
-    @property
-    def has_work(self):
-        return self.queued > 0
+    def leaving(self):
+        return self.exiting
 
-    @property
+    def has_work(self):
+        return self.dispatcher.batcher.waiting > 0
+
     def loaded_workers(self):
         return 0 if self.is_loading else len(self.workers)
 
@@ -60,11 +61,11 @@ def test_the_least_recently_used_idle_model_makes_room_once_its_process_is_gone(
     residency.review([busy, old, recent], 4)
     residency.demand(new)
     assert wakes == [0]
-    old.leaving = ["its process"]
+    old.exiting = ["its process"]
     for _ in range(2):
         residency.make_room()
         assert [len(pool.workers) for pool in (busy, old, recent, new)] == [1, 0, 1, 0]
-    old.leaving = []
+    old.exiting = []
     residency.make_room()
     assert (len(new.workers), len(wakes)) == (1, 3)
 
