@@ -6,26 +6,35 @@ from msgspec import Meta, Struct, field
 
 from edge.core.tensors import Datatype, Shape
 
+#: For a model whose rows are independent, and whose settings give no batch size.
+DEFAULT_BATCH_SIZE = 32
+#: Timers and native counters overflow beyond this.
+LARGEST_NUMBER = 2**31 - 1
+
 OptionValue = str | bool | int | float
+_Index = Annotated[int, Meta(ge=0, le=LARGEST_NUMBER)]
+_Count = Annotated[int, Meta(ge=1, le=LARGEST_NUMBER)]
+_Duration = Annotated[float, Meta(ge=0, le=LARGEST_NUMBER)]
+_Timeout = Annotated[float, Meta(gt=0, le=LARGEST_NUMBER)]
 
 
 class PaddedInput(Struct, frozen=True, forbid_unknown_fields=True):
-    axis: Annotated[int, Meta(ge=1)] = 1
+    axis: _Count = 1
     value: int | float = 0
 
 
 class PaddedOutput(Struct, frozen=True, forbid_unknown_fields=True):
-    axis: Annotated[int, Meta(ge=1)] = 1
+    axis: _Count = 1
 
 
 class Padding(Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
     """Lets requests of different lengths share a batch."""
 
-    buckets: tuple[Annotated[int, Meta(ge=1)], ...]
+    buckets: tuple[_Count, ...]
     inputs: dict[str, PaddedInput]
     outputs: dict[str, PaddedOutput] = {}
     #: Most elements of one input in a batch, padding included; 0 for no limit.
-    max_elements: Annotated[int, Meta(ge=0)] = 0
+    max_elements: _Index = 0
 
 
 class TensorRT(Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
@@ -43,42 +52,42 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         Meta(description="Most processes under a standing queue. Default: `minWorkers`, and at least 1."),
     ] = None
     idle_timeout_s: Annotated[
-        float, Meta(gt=0, description="Seconds without work before a worker above `minWorkers` stops.")
+        _Timeout, Meta(description="Seconds without work before a worker above `minWorkers` stops.")
     ] = field(default=300, name="idleTimeout")
     batch_size: Annotated[
         Annotated[int, Meta(ge=0, le=65536)] | None,
         Meta(description="Most rows in one run; 0 turns batching off. Default: 32 if rows are independent."),
     ] = None
     max_batch_delay_ms: Annotated[
-        float, Meta(ge=0, description="Milliseconds that a partial batch may wait, from its oldest request.")
+        _Duration, Meta(description="Milliseconds that a partial batch may wait, from its oldest request.")
     ] = field(default=0, name="maxBatchDelay")
     preferred_batch_sizes: Annotated[
-        tuple[Annotated[int, Meta(ge=1)], ...], Meta(description="Row counts that run without waiting out the delay.")
+        tuple[_Count, ...], Meta(description="Row counts that run without waiting out the delay.")
     ] = ()
-    job_queue_size: Annotated[int, Meta(ge=1, description="Most waiting requests.")] = 1024
+    job_queue_size: Annotated[_Count, Meta(description="Most waiting requests.")] = 1024
     client_timeout_ms: Annotated[
-        float, Meta(ge=0, description="Longest wait in the queue, in milliseconds; 0 for no limit.")
+        _Duration, Meta(description="Longest wait in the queue, in milliseconds; 0 for no limit.")
     ] = field(default=60000, name="clientTimeoutInMills")
-    response_timeout_s: Annotated[float, Meta(gt=0, description="Seconds that one run may take.")] = field(
+    response_timeout_s: Annotated[_Timeout, Meta(description="Seconds that one run may take.")] = field(
         default=120, name="responseTimeout"
     )
     startup_timeout_s: Annotated[
-        Annotated[float, Meta(gt=0)] | None,
+        _Timeout | None,
         Meta(description="Seconds that loading may take. Default: 120, or 1800 with TensorRT."),
     ] = field(default=None, name="startupTimeout")
     max_retry_timeout_s: Annotated[
-        float, Meta(ge=0, description="Seconds for which a recovering worker still counts for `/ping`.")
+        _Duration, Meta(description="Seconds for which a recovering worker still counts for `/ping`.")
     ] = field(default=300, name="maxRetryTimeoutInSec")
     device_type: Annotated[
         Literal["auto", "cpu", "gpu"], Meta(description="`auto` falls back to the CPU and says so; `gpu` never does.")
     ] = "auto"
     device_ids: Annotated[
-        tuple[Annotated[int, Meta(ge=0)], ...] | Literal["all"],
+        tuple[_Index, ...] | Literal["all"],
         Meta(description="GPUs, dealt to workers in turn: a list, or `all`. Default: GPU 0."),
     ] = ()
-    gpu_memory_limit_mb: Annotated[
-        Annotated[int, Meta(ge=1)] | None, Meta(description="Cap on each worker's CUDA arena, in MiB.")
-    ] = field(default=None, name="gpuMemoryLimitMB")
+    gpu_memory_limit_mb: Annotated[_Count | None, Meta(description="Cap on each worker's CUDA arena, in MiB.")] = field(
+        default=None, name="gpuMemoryLimitMB"
+    )
     cuda_options: Annotated[dict[str, OptionValue], Meta(description="CUDA provider options.")] = {}
     precision: Annotated[
         Literal["fp32", "fp16"], Meta(description="`fp16` converts the graph at load, on CUDA. It changes answers.")
@@ -103,7 +112,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     handler_options: Annotated[dict[str, Any], Meta(description="Free-form values for the handler.")] = {}
     padding: Annotated[Padding | None, Meta(description="Pad inputs to length buckets so that they batch.")] = None
     pad_batch_to: Annotated[
-        tuple[Annotated[int, Meta(ge=1)], ...], Meta(description="Fill each batch up to the next of these row counts.")
+        tuple[_Count, ...], Meta(description="Fill each batch up to the next of these row counts.")
     ] = ()
 
     @property
@@ -189,7 +198,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     #: The absolute paths of the files that `customOps` names.
     op_libraries: tuple[str, ...] = ()
     checksums: tuple[Checksum, ...] = ()
-    #: What the names of external weight files start from, if not the graph's folder. Only a worker sets it.
+    #: What the names of external weight files start from. Only a worker sets it.
     weights_folder: str = ""
     #: The `ModelConfig` message that was read, serialised, so that `/config` can give back what clients rely on.
     triton_config: bytes = b""

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from edge.core.errors import LoadError, quoted
 from edge.core.inference import Batching
+from edge.core.spec import DEFAULT_BATCH_SIZE
 from edge.core.tensors import Signature
 from edge.runtime.comparison import difference, error_scale, is_float
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.samples import Recipe, find_recipe, required_inputs, widen
 from edge.runtime.session import Session
 
-DEFAULT_BATCH_SIZE = 32
 _FEWEST_ROWS, MOST_ROWS = 4, 8
 #: Larger rows get the fewest runs.
 _SMALL_ROW_ELEMENTS = 1024

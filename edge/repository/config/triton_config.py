@@ -15,7 +15,8 @@ from edge.core.spec import Checksum, DeclaredTensor, ModelSpec, SessionOptions, 
 from edge.core.tensors import ITEM_BYTES, Datatype, Shape
 from edge.repository.config import triton_tuning
 from edge.repository.config.op_libraries import refuse_absolute
-from edge.repository.config.settings import Layer, nearest_key
+from edge.repository.config.schema import nearest_key
+from edge.repository.config.settings import Layer
 from edge.repository.config.triton_files import check_file_name, read_checksums, read_labels, verify
 from edge.repository.folders import TRITON_FILE
 from edge.repository.names import version_order
@@ -223,7 +224,7 @@ def _shape(where: str, dims: Sequence[int], *, least: int) -> Shape:
 
 
 def _datatype(where: str, number: int) -> Datatype:
-    known = model_config_pb2.DataType.DESCRIPTOR.values_by_number.get(number)
+    known = model_config_pb2.DESCRIPTOR.enum_types_by_name["DataType"].values_by_number.get(number)
     name = known.name.removeprefix("TYPE_").replace("STRING", "BYTES") if known else ""
     if name not in ITEM_BYTES:
         raise LoadError(f"{where}: data_type is missing or unknown; expected one such as TYPE_FP32")

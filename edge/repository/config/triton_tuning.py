@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from edge.core.errors import LoadError, quoted
-from edge.core.spec import ModelSettings, SessionOptions
-from edge.repository.config.settings import BUILT_IN_HANDLERS, LARGEST_NUMBER, PROBED_BATCH_SIZE
+from edge.core.spec import DEFAULT_BATCH_SIZE, LARGEST_NUMBER, ModelSettings, SessionOptions
+from edge.repository.config.settings import BUILT_IN_HANDLERS
 from edge.wire.triton_messages import model_config_pb2
 
 _Group = model_config_pb2.ModelInstanceGroup
@@ -75,7 +75,7 @@ def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
         return values | {"batchSize": 0}
     if size:
         values["batchSize"] = size
-    preferred = sorted({rows for rows in batching.preferred_batch_size if 1 <= rows <= (size or PROBED_BATCH_SIZE)})
+    preferred = sorted({rows for rows in batching.preferred_batch_size if 1 <= rows <= (size or DEFAULT_BATCH_SIZE)})
     ignored += [f"the preferred_batch_size {rows}" for rows in batching.preferred_batch_size if rows not in preferred]
     # A full batch never waits, so that size alone says nothing new.
     if preferred and preferred != [size]:

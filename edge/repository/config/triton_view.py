@@ -83,7 +83,7 @@ def _add_tensors(target: Any, tensors: Sequence[TensorSpec], given: Sequence[Any
             del item.dims[:extra_axes], item.reshape.shape[:extra_axes]
         else:
             item.dims[:] = tensor.shape[batch_axes:]
-        item.data_type = model_config_pb2.DataType.Value("TYPE_" + tensor.datatype.replace("BYTES", "STRING"))
+        item.data_type = "TYPE_" + tensor.datatype.replace("BYTES", "STRING")
         if tensor.optional:
             item.optional = True
 

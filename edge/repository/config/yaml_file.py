@@ -10,24 +10,61 @@ from edge.core.errors import LoadError, quoted
 from edge.repository.text_file import encoding_error, read_bytes, with_plain_line_ends
 
 _TAG = "tag:yaml.org,2002:"
+_PLAIN_KINDS = ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value", "merge")
 # Aliases let a few lines stand for any number of values.
 _MOST_VALUES = 200_000
 
 
+class _Refused(Exception):
+    """Valid YAML that is not taken. The message follows the file's label."""
+
+    def __init__(self, node: yaml.Node, problem: str) -> None:
+        super().__init__(f"line {node.start_mark.line + 1}: {problem}")
+
+
+class _Loader(yaml.SafeLoader):
+    """Keys are text and appear once. Numbers are decimal: YAML 1.1 would read 010 as 8 and 1:30 as 90."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._count = 0
+        #: How many values each finished node stands for.
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        is_alias, before = self.check_event(yaml.AliasEvent), self._count
+        node: Any = super().compose_node(parent, index)
+        self._count += self._sizes.get(node, _MOST_VALUES) if is_alias else 1
+        self._sizes[node] = self._count - before
+        if self._count > _MOST_VALUES:
+            raise _Refused(node, f"more than {_MOST_VALUES} values")
+        if (kind := node.tag.removeprefix(_TAG)) not in _PLAIN_KINDS:
+            raise _Refused(node, f"the tag {quoted(kind)} is not supported")
+        if isinstance(node, yaml.MappingNode):
+            _check_keys(node, is_root=parent is None)
+        return node  # type: ignore[no-any-return]
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        self.flatten_mapping(node)
+        return {key.value: self.construct_object(child) for key, child in node.value}
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return _scalar(node.tag.removeprefix(_TAG), node.value)
+        return super().construct_object(node, deep=True)
+
+
 def read_mapping(path: Path, label: str) -> dict[str, Any]:
+    """Raises LoadError, whose message begins with `label`."""
     try:
-        root = _parse(read_yaml_text(path, label), label)
-        if root is None or root.tag == _TAG + "null":
-            return {}
-        if not isinstance(root, yaml.MappingNode):
-            came = quoted(root.value) if isinstance(root, yaml.ScalarNode) else "a list"
-            raise LoadError(f"{label}: expected lines of the form 'key: value' (note the space), got {came}")
-        return _Values(root, label).mapping(root)
+        return _parse(_read_text(path, label), label)
+    except _Refused as error:
+        raise LoadError(f"{label}, {error}") from None
     except RecursionError:
         raise LoadError(f"{label}: nested too deeply") from None
 
 
-def read_yaml_text(path: Path, label: str) -> str:
+def _read_text(path: Path, label: str) -> str:
     """The file as PyYAML decodes it, from UTF-8 or marked UTF-16, with `\\n` line ends and no byte-order mark."""
     raw = read_bytes(path, label)
     try:
@@ -39,7 +76,7 @@ def read_yaml_text(path: Path, label: str) -> str:
     return with_plain_line_ends(text.removesuffix("\0").lstrip("\ufeff"))
 
 
-def _parse(text: str, label: str) -> yaml.Node | None:
+def _parse(text: str, label: str) -> dict[str, Any]:
     try:
         return _document(text, label)
     except yaml.YAMLError as error:
@@ -55,11 +92,26 @@ def _parse(text: str, label: str) -> yaml.Node | None:
     return _parse(text.expandtabs(4), label)
 
 
-def _document(text: str, label: str) -> yaml.Node | None:
-    documents: list[yaml.Node] = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _TAG + "null"]
-    if len(documents) > 1:
-        raise LoadError(f"{label}, line {documents[1].start_mark.line + 1}: a second document; remove the '---' line")
-    return documents[0] if documents else None
+def _document(text: str, label: str) -> dict[str, Any]:
+    roots: list[Any] = [node for node in yaml.compose_all(text, _Loader) if node.tag != _TAG + "null"]
+    if len(roots) > 1:
+        raise _Refused(roots[1], "a second document; remove the '---' line")
+    if roots and not isinstance(roots[0], yaml.MappingNode):
+        came = quoted(roots[0].value) if isinstance(roots[0], yaml.ScalarNode) else "a list"
+        raise LoadError(f"{label}: expected lines of the form 'key: value' (note the space), got {came}")
+    return _Loader("").construct_mapping(roots[0]) if roots else {}
+
+
+def _check_keys(node: yaml.MappingNode, *, is_root: bool) -> None:
+    lines: dict[str, int] = {}
+    for key, child in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _Refused(key, "a key must be plain text")
+        if key.value in lines and key.tag != _TAG + "merge":
+            raise _Refused(key, f"{quoted(key.value)} is also set on line {lines[key.value]}; keep one")
+        if is_root and child.tag == _TAG + "null" and not child.value:
+            raise _Refused(key, f"{quoted(key.value)} has no value; give it one, or remove the line")
+        lines[key.value] = key.start_mark.line + 1
 
 
 def _syntax_error(error: yaml.YAMLError, text: str, label: str) -> LoadError:
@@ -72,52 +124,7 @@ def _syntax_error(error: yaml.YAMLError, text: str, label: str) -> LoadError:
     return LoadError(f"{label}: not valid YAML: {str(error).splitlines()[0]}")
 
 
-class _Values:
-    def __init__(self, root: yaml.Node, label: str) -> None:
-        self._root = root
-        self._label = label
-        self._count = 0
-
-    def mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        values: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        for key, child in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise self._error(key, "a key must be plain text")
-            if key.tag == _TAG + "merge":
-                for part in child.value if isinstance(child, yaml.SequenceNode) else [child]:
-                    if not isinstance(part, yaml.MappingNode):
-                        raise self._error(key, "'<<' takes a mapping")
-                    merged = self._value(part) | merged
-            elif key.value in lines:
-                raise self._error(key, f"{quoted(key.value)} is also set on line {lines[key.value]}; keep one")
-            elif child.tag == _TAG + "null" and not child.value and node is self._root:
-                raise self._error(key, f"{quoted(key.value)} has no value; give it one, or remove the line")
-            else:
-                lines[key.value] = key.start_mark.line + 1
-                values[key.value] = self._value(child)
-        return merged | values
-
-    def _value(self, node: yaml.Node) -> Any:
-        self._count += 1
-        if self._count > _MOST_VALUES:
-            raise self._error(node, f"more than {_MOST_VALUES} values")
-        kind = node.tag.removeprefix(_TAG)
-        if kind not in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value"):
-            raise self._error(node, f"the tag {quoted(kind)} is not supported")
-        if isinstance(node, yaml.MappingNode):
-            return self.mapping(node)
-        if isinstance(node, yaml.SequenceNode):
-            return [self._value(child) for child in node.value]
-        return _scalar(kind, node.value)
-
-    def _error(self, node: yaml.Node, problem: str) -> LoadError:
-        return LoadError(f"{self._label}, line {node.start_mark.line + 1}: {problem}")
-
-
 def _scalar(kind: str, text: str) -> object:
-    """Numbers are decimal: YAML 1.1 would read 010 as 8 and 1:30 as 90."""
     try:
         if kind == "int":
             return int(text, 16 if "0x" in text else 10)

@@ -11,10 +11,10 @@ from msgspec import json
 from msgspec.structs import replace
 
 from edge.core.errors import quoted
-from edge.core.spec import ModelSettings, ModelSpec, OptionValue
+from edge.core.spec import DEFAULT_BATCH_SIZE, ModelSettings, ModelSpec, OptionValue
 from edge.core.tensors import Signature
 from edge.runtime.contents import content_hash
-from edge.runtime.probe import DEFAULT_BATCH_SIZE, MOST_ROWS
+from edge.runtime.probe import MOST_ROWS
 from edge.runtime.provider_options import PROFILE_OPTIONS
 from edge.runtime.providers import choose_providers
 from edge.runtime.snapshot import CALIBRATION_TABLE

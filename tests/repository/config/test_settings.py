@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from edge.core.errors import BadRequest, LoadError
 from edge.core.spec import ModelSettings, ModelSpec, TensorRT
-from edge.repository.config.settings import with_overrides
+from edge.repository.config.settings import resolve_handler, with_overrides
 from tests.support.model_folders import lay_out, read, write
 
 CLEAN = "batchSize: 10\nmaxBatchDelay: 2.5\ndeviceType: gpu\ntensorrt:\n  precision: fp16\n"
@@ -84,6 +84,9 @@ def test_an_empty_file_gives_the_defaults(load, content):
         ("padding: {buckets: [8, 4], inputs: {x: {}}}", "rising lengths"),
         ("padding: {buckets: [8]}", "inputs is missing"),
         ("handler: ../other.py", "a .py file beside the model"),
+        ("handler: handler.py:entry", "a .py file beside the model"),
+        ("handler: image_clasifier", "expected image_classifier"),
+        ("padding: {buckets: [8], inputs: {}}", "padding.inputs is empty"),
         ("handler: gone.py", "not in the model's folder"),
         ("handler: {size: 3}", "handlerOptions"),
         ("sequenceBatching: true", "sequenceBatching is not supported"),
@@ -92,7 +95,12 @@ def test_an_empty_file_gives_the_defaults(load, content):
         ("batchSize: [1", "line 1: not valid YAML"),
         ("batchSize: 1\n---\nbatchSize: 2", "a second document"),
         ("batchSize: !!python/name:os.getcwd x", "tag"),
-        ("handlerOptions: &a {again: *a}", "nested too deeply"),
+        ("handlerOptions: &a {again: *a}", "line 1: more than 200000 values"),
+        ("a0: &a0 {k: 1}" + "".join(f"\na{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}" for n in range(40)), "more than"),
+        ("handlerOptions: " + "[" * 2000, "nested too deeply"),
+        ("handlerOptions: {a: !!binary aGk=}", "the tag 'binary' is not supported"),
+        ("padding: {buckets: [8], inputs: {x: {axis: 0}}}", "padding.inputs.x.axis: expected a whole number.*got '0'"),
+        ("jobQueueSize: 2147483648", "from 1 to 2147483647"),
         (b"handler: caf\xe9.py", "save the file as UTF-8"),
     ],
 )
@@ -170,3 +178,23 @@ def test_any_override_is_a_bad_request_or_a_spec_that_a_worker_can_decode(key, v
     with contextlib.suppress(BadRequest):
         sent = msgspec.msgpack.encode(with_overrides(SPEC, {key: value}))
         assert msgspec.msgpack.encode(msgspec.msgpack.decode(sent, type=ModelSpec)) == sent
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("some/path/image_classifier.py:handle", "image_classifier"),
+        ("ts.torch_handler.image_classifier", "image_classifier"),
+        ("/home/me/mine.py:handle", "mine.py"),
+        ("mine", "mine.py"),
+        ("code/inner.py", "code/inner.py"),
+        ("text_embedder", "text_embedder"),
+        ("text_embedder.py", "text_embedder.py"),
+        ("../mine.py", "../mine.py"),
+        ("absent.py", "absent.py"),
+    ],
+)
+def test_a_handlers_name_means_the_models_own_file_or_else_a_built_in_handler(tmp_path, given, meant):
+    for name in ("mine.py", "code/inner.py", "text_embedder.py"):
+        write(tmp_path / name, "")
+    assert resolve_handler(given, [str(tmp_path)]) == meant
