@@ -1,13 +1,13 @@
 """Draws requests a second as an SVG of bars, one panel for each workload."""
 
-from html import escape
+import io
+from typing import Any
 
 import msgspec
 
 from bench.figures import number
 
 COLOURS = {"edge": "#1f6feb", "peer": "#8c959f", "limit": "#d8dee4"}
-WIDTH, LEFT, BARS_WIDTH, ROW = 820, 290, 440, 20
 
 
 class Bar(msgspec.Struct, frozen=True):
@@ -20,39 +20,31 @@ class Bar(msgspec.Struct, frozen=True):
 
 
 def draw(panels: dict[str, list[Bar]], footnote: str) -> str:
-    shapes = [_text(16, 26, "Requests a second: median, with the lowest and highest round", 'font-size="16"')]
-    y = 36
-    for title, bars in panels.items():
-        y += 26
-        shapes.append(_text(16, y, title, 'font-weight="bold"'))
-        # A bare loop can be a hundred times faster than any server, and would flatten them all.
-        served = max((bar.high for bar in bars if bar.kind != "limit"), default=float("inf"))
-        full_scale = min(max(bar.high for bar in bars), 1.5 * served)
-        for bar in bars:
-            y += ROW
-            shapes += _row(bar, y, BARS_WIDTH / full_scale)
-    y += 32
-    shapes.append(_text(16, y, f"{footnote}. A broken bar runs off the scale.", 'fill="#57606a" font-size="11"'))
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {y + 14}" width="{WIDTH}" height="{y + 14}" '
-        'font-family="sans-serif" font-size="12" fill="#1f2328">\n<rect width="100%" height="100%" fill="white"/>\n'
-        + "\n".join(shapes)
-        + "\n</svg>\n"
-    )
+    # Here, so that a run that draws nothing does not wait for it.
+    from matplotlib import pyplot
+
+    rows = [len(bars) + 1 for bars in panels.values()]
+    # Text stays text, and the same figures give the same file.
+    with pyplot.rc_context({"svg.fonttype": "none", "svg.hashsalt": "edge", "font.size": 9}):
+        figure = pyplot.Figure(figsize=(9, 1 + 0.24 * sum(rows)), layout="constrained")
+        figure.suptitle("Requests a second: median, with the lowest and highest round")
+        figure.supxlabel(f"{footnote}. A hatched bar runs off the scale.", size=8, wrap=True)
+        grid = figure.subplots(len(rows), squeeze=False, height_ratios=rows)
+        for axes, (title, bars) in zip(grid.flat, panels.items(), strict=True):
+            _draw_panel(axes, title, bars)
+        figure.savefig(svg := io.StringIO(), format="svg", metadata={"Date": None})
+    return svg.getvalue()
 
 
-def _row(bar: Bar, y: int, scale: float) -> list[str]:
-    median, low, high = (LEFT + min(rate * scale, BARS_WIDTH) for rate in (bar.median, bar.low, bar.high))
-    shapes = [
-        _text(LEFT - 8, y, bar.label, 'text-anchor="end"'),
-        f'<rect x="{LEFT}" y="{y - 12}" width="{median - LEFT:.1f}" height="15" fill="{COLOURS[bar.kind]}"/>',
-        f'<path d="M{low:.1f} {y - 4.5}H{high:.1f}" stroke="#1f2328"/>',
-        _text(high + 6, y, number(bar.median)),
-    ]
-    if bar.median * scale > BARS_WIDTH + 0.5:
-        shapes.append(f'<path d="M{median - 24:.1f} {y + 4}l6 -17" stroke="white" stroke-width="5"/>')
-    return shapes
-
-
-def _text(x: float, y: float, text: str, attributes: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y}" {attributes}>{escape(text)}</text>'
+def _draw_panel(axes: Any, title: str, bars: list[Bar]) -> None:
+    # A bare loop can be a hundred times faster than any server, and would flatten them all.
+    served = max((bar.high for bar in bars if bar.kind != "limit"), default=float("inf"))
+    full_scale = min(max(bar.high for bar in bars), 1.5 * served)
+    for row, bar in enumerate(bars):
+        median, low, high = (min(rate, full_scale) for rate in (bar.median, bar.low, bar.high))
+        axes.barh(row, median, color=COLOURS[bar.kind], hatch="//" * (bar.median > full_scale), edgecolor="white")
+        axes.hlines(row, low, high, color="black", linewidth=1)
+        axes.annotate(number(bar.median), (high, row), (4, 0), textcoords="offset points", va="center")
+    axes.set_title(title, loc="left", size=9, weight="bold")
+    axes.set_yticks(range(len(bars)), [bar.label for bar in bars])
+    axes.set(xlim=(0, 1.12 * full_scale), xticks=[], ylim=(len(bars) - 0.5, -0.5), frame_on=False)

@@ -16,9 +16,7 @@ from random import Random
 
 import edge.core.errors
 import edge.core.inference
-import edge.payloads.messages
 
-cdef object Call = edge.payloads.messages.Call
 cdef object AccessDenied = edge.core.errors.AccessDenied
 cdef bytes REPLAY_HEADER = edge.core.inference.REPLAY_HEADER, MADE_UP_ID = edge.core.inference.MADE_UP_ID
 # About what the objects around the data weigh.
@@ -42,19 +40,19 @@ cdef class CallBuffer:
     cdef Py_ssize_t most_calls, most_bytes
     cdef bint is_full, errors_only, keeps_tensors
     cdef str model, method, id_prefix
-    cdef object allowed_headers, is_replay, on_half_full, random
+    cdef object call_type, allowed_headers, is_replay, on_half_full, random
     cdef long long observed
     # A double, because at a rate of 0 the gap is longer than any integer. The log is 0 when every call is kept.
     cdef double to_skip, log_of_miss
 
-    def __init__(self, spec, Py_ssize_t most_calls, Py_ssize_t most_bytes, str id_prefix not None, allowed_headers,
-                 is_replay, on_half_full):
+    def __init__(self, call_type, spec, Py_ssize_t most_calls, Py_ssize_t most_bytes, str id_prefix not None,
+                 allowed_headers, is_replay, on_half_full):
         self.calls = []
         self.most_calls, self.most_bytes = most_calls, most_bytes
         self.model, self.method, self.errors_only = spec.model, spec.method, spec.errors_only
         self.keeps_tensors = spec.kind != "logger"
         self.id_prefix, self.allowed_headers, self.on_half_full = id_prefix, allowed_headers, on_half_full
-        self.is_replay = is_replay
+        self.call_type, self.is_replay = call_type, is_replay
         self.random = Random().random
         self.log_of_miss = log1p(-max(spec.sample, 1e-100)) if spec.sample < 1 else 0
         self.to_skip = self.gap()
@@ -98,7 +96,7 @@ cdef class CallBuffer:
         del self.calls[:count]
 
     cdef double gap(self) except -1:
-        """How many calls would lose their own toss before one wins: one draw stands for them all."""
+        """Geometric sampling: the number of calls to skip before the next one is kept."""
         return floor(log(1 - <double>self.random()) / self.log_of_miss) if self.log_of_miss else 0
 
     cdef bint wants(self, Job job) except -1:
@@ -139,7 +137,7 @@ cdef class CallBuffer:
             status, message = job.error.grpc_code, clean(str(job.error), MAX_ERROR_CHARS)
         elif wanted and self.keeps_tensors and facts is not None and classifies(wanted):
             signature = facts.signature
-        return Call(
+        return self.call_type(
             f"{self.id_prefix}-{number}",
             model,
             job.version,

@@ -13,8 +13,8 @@ from bench.peers.bare_loop import full_batch
 from bench.samples import load_model
 from bench.workloads import BATCH_SIZE
 from edge.core.spec import ModelSettings
-from edge.runtime.cuda.half import convert_to_fp16
 from edge.runtime.cuda.libraries import open_gpu
+from edge.runtime.load.opening import convert_to_fp16
 from edge.runtime.providers import CUDA, choose_providers
 
 _RUNS_BETWEEN_WAITS = 8

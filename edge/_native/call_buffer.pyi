@@ -1,15 +1,14 @@
 from collections.abc import Callable, Sequence
-from typing import final
+from typing import Any, final
 
 from edge.core.inference import Headers, Outcome
-from edge.payloads.messages import Call
-from edge.payloads.uri import ProcessorSpec
 
 @final
 class CallBuffer:
     def __init__(
         self,
-        spec: ProcessorSpec,
+        call_type: Callable[..., Any],
+        spec: Any,
         most_calls: int,
         most_bytes: int,
         id_prefix: str,
@@ -23,5 +22,5 @@ class CallBuffer:
     def dropped(self) -> int: ...
     def __len__(self) -> int: ...
     def observe(self, outcomes: Sequence[Outcome], /) -> None: ...
-    def oldest(self, most_calls: int, most_bytes: int, /) -> tuple[list[Call], int]: ...
+    def oldest(self, most_calls: int, most_bytes: int, /) -> tuple[list[Any], int]: ...
     def release(self, count: int, /) -> None: ...

@@ -12,8 +12,7 @@ from edge.catalog.state_folder import StateFolder
 from edge.core.errors import EdgeError, Unavailable
 from edge.core.settings import Settings
 from edge.host.logs import log
-from edge.repository.sources.layout import ModelSource
-from edge.repository.sources.listing import Listing
+from edge.repository.sources.layout import Listing, ModelSource
 from edge.serving.engine import Engine
 from edge.serving.router import SHUTTING_DOWN
 

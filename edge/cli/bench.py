@@ -4,23 +4,16 @@ import math
 import os
 import signal
 import sys
-import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import rich_click as click
 
-from edge.catalog.state_folder import StateFolder
-from edge.core.errors import EdgeError, StartupError
-from edge.host.logs import printable
-from edge.repository.sources.layout import ModelSource, read_model, resolve
-from edge.tools.tune.inputs import read_inputs
+from edge.core.errors import StartupError
 from edge.tools.tune.plot import as_svg
 from edge.tools.tune.report import render
-from edge.tools.tune.server import Subject
-from edge.tools.tune.session import Session
+from edge.tools.tune.session import tune
 
 
 class _Positive(click.FloatRange):
@@ -66,37 +59,17 @@ def command(
     """
     if svg is not None:
         _check_writable(svg)
-    source = _choose(path, name)
     # So that the server is stopped and the temporary folder removed.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda caught, _: sys.exit(128 + caught))
-    with tempfile.TemporaryDirectory(prefix="edge-bench-", ignore_cleanup_errors=True) as scratch:
-        try:
-            *others, spec = read_model(source, unpack_dir=StateFolder(scratch, saves=False).unpack_dir)
-            subject = Subject(path, spec, tuple(other.version for other in others), scratch)
-            session = Session(subject, target_p99_ms, budget_secs, partial(click.echo, err=True))
-            result = session.run(read_inputs(spec, inputs))
-        except EdgeError as error:
-            raise StartupError(f"{source.name}: {printable(str(error))}") from None
+    result = tune(path, name, inputs, target_p99_ms, budget_secs)
     click.echo(msgspec.json.format(msgspec.json.encode(result)).decode() if as_json else f"\n{render(result)}")
     if svg is not None:
         try:
             Path(svg).write_text(as_svg(result), encoding="utf-8")
         except OSError as error:
             raise StartupError(f"--svg {svg}: {error.strerror}") from None
-
-
-def _choose(path: str, name: str | None) -> ModelSource:
-    sources = {source.name: source for source in resolve(path)}
-    if not sources:
-        raise StartupError(f"{path}: it holds no model")
-    names = ", ".join(list(sources)[:20])
-    if name is None and len(sources) > 1:
-        raise StartupError(f"{path} holds several models; choose one with --model: {names}")
-    if name is not None and name not in sources:
-        raise StartupError(f"--model {printable(name)}: there is no such model (found: {names})")
-    return sources[name] if name else next(iter(sources.values()))
 
 
 def _check_writable(file: str) -> None:

@@ -1,23 +1,47 @@
-"""How many cores this process may really use."""
+"""How many cores, and how much memory, this process may really use."""
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The affinity mask, cut down to the tightest CPU quota of this process's cgroups and their parents."""
-    cores = len(os.sched_getaffinity(0))
+    return min([len(os.sched_getaffinity(0)), *filter(None, map(_quota, _cgroup_folders(root, "cpu")))])
+
+
+def usable_memory(root: Path = Path("/")) -> tuple[int, int] | None:
+    """The bytes that are left under the tightest limit, the machine's or a cgroup's, and that limit.
+
+    Cached files count as free. None if /proc cannot be read.
+    """
+    machine = _numbers(root / "proc/meminfo")
+    if "MemAvailable:" not in machine:
+        return None
+    limits = [(machine["MemAvailable:"] * 1024, machine["MemTotal:"] * 1024)]
+    for folder in _cgroup_folders(root, "memory"):
+        if (limit := (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()).isdigit():
+            used = _numbers(folder / "memory.stat")
+            held = sum(used.get(key, 0) for key in ("anon", "total_rss", "total_shmem", "shmem"))
+            limits.append((max(0, int(limit) - held), int(limit)))
+    return min(limits)
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Those of this process's cgroups and their parents that may hold this controller's files."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         group = Path(name.lstrip("/"))
-        # Version 1 may list its controllers in another order than the folder's name does, but links `cpu` to it.
-        for mount in (controllers, "cpu") if controllers else ("",):
-            for folder in (group, *group.parents):
-                cores = min(cores, _quota(root / "sys/fs/cgroup" / mount / folder) or cores)
-    return cores
+        # Version 1 may list its controllers in another order than the folder's name does, but links each name to it.
+        for mount in (controllers, controller) if controllers else ("",):
+            yield from (root / "sys/fs/cgroup" / mount / folder for folder in (group, *group.parents))
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines()) if words[1:]}
 
 
 def _quota(folder: Path) -> int | None:

@@ -9,8 +9,7 @@ from edge.core.errors import StartupError
 from edge.core.settings import Settings
 from edge.host.logs import log
 from edge.payloads.feed import Feed
-from edge.payloads.headers import header_filter
-from edge.payloads.replays import ReplayProof
+from edge.payloads.headers import ReplayProof, header_filter
 from edge.payloads.segments import make_private_folder
 from edge.payloads.spool import is_left_unsent
 from edge.payloads.statistics import ProcessorStatistics

@@ -12,9 +12,8 @@ from edge._native.call_buffer import CallBuffer
 from edge.core.settings import Settings
 from edge.host.logs import FloodGuard, log
 from edge.payloads import messages
-from edge.payloads.headers import HeaderFilter
-from edge.payloads.messages import Delivery, Piece, Start
-from edge.payloads.replays import ReplayProof
+from edge.payloads.headers import HeaderFilter, ReplayProof
+from edge.payloads.messages import Call, Delivery, Piece, Start
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import ProcessorSpec
 from edge.processes.child import Child
@@ -46,7 +45,7 @@ class Feed(Seat):
         self._spec, self._settings = spec, settings
         limits = (settings.payload_buffer_calls, settings.payload_buffer_bytes)
         #: The first `_in_flight` of its calls are with the process, and the first `_due` are to go.
-        self._buffer = CallBuffer(spec, *limits, id_prefix, allowed_headers, proof.holds, self._end_interval_soon)
+        self._buffer = CallBuffer(Call, spec, *limits, id_prefix, allowed_headers, proof.holds, self._end_interval_soon)
         self.observe = self._buffer.observe
         self._in_flight = self._lost_in_flight = self._due = 0
         self._unsent: Iterator[Piece | Delivery] = iter(())

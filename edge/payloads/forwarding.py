@@ -1,5 +1,6 @@
 """The `http(s)://` processor: every call goes to the spool, and a thread posts from there until each is accepted."""
 
+import base64
 import logging
 import os
 import random
@@ -7,18 +8,22 @@ import threading
 import traceback
 from collections.abc import Iterator
 from time import monotonic
+from urllib.parse import unquote_to_bytes, urlsplit
 
+import msgspec
 from msgspec import structs
 
+from edge import __version__
 from edge.core.inference import InferRequest
 from edge.core.tensors import Signature, TensorSpec
+from edge.host.http_client import HttpClient
 from edge.payloads.messages import Call, Notice, Tally
-from edge.payloads.receiver import Receiver, body_of
 from edge.payloads.records import NewerFormat, from_line, to_line
 from edge.payloads.sinks import Front, Sink
 from edge.payloads.spool import Place, Spool
 from edge.payloads.uri import ProcessorSpec
 from edge.wire.outputs import select_outputs
+from edge.wire.protobuf import request_message, response_message
 
 _FIRST_DELAY_S = 0.1
 _MAX_DELAY_S = 10.0
@@ -42,7 +47,13 @@ class _Closing(Exception):
 class ForwardingSink(Sink):
     def __init__(self, spec: ProcessorSpec, front: Front) -> None:
         self._front = front
-        self._receiver = Receiver(spec.target, spec.timeout_s)
+        url = urlsplit(spec.target)
+        self._client = HttpClient(f"{url.scheme}://{url.netloc.rpartition('@')[2]}", spec.timeout_s)
+        self._path = url.path + (f"?{url.query}" if url.query else "")
+        self._headers = {"Content-Type": "application/json", "User-Agent": f"edge/{__version__}"}
+        if url.username is not None:
+            secret = unquote_to_bytes(f"{url.username}:{url.password or ''}")
+            self._headers["Authorization"] = f"Basic {base64.b64encode(secret).decode()}"
         try:
             self._spool = Spool(spec.folder, spec.max_bytes)
         except NewerFormat as error:
@@ -167,11 +178,11 @@ class ForwardingSink(Sink):
         if (call.id, kind) in self._accepted:
             return
         try:
-            body = body_of(call, kind)
+            body = _modelmesh_body(call, kind)
         except Exception as error:
             raise _Failure(f"its {kind} cannot be written as protobuf: {error}", _REFUSALS[0]) from None
         try:
-            status = self._receiver.post(body)
+            status = self._client.request("POST", self._path, body, self._headers, needs_body=False).status
         except OSError as error:
             raise _Failure(f"the receiver cannot be reached ({error.strerror or error})") from None
         if not 200 <= status < 300:
@@ -198,3 +209,28 @@ def _as_returned(call: Call) -> Call:
     signature = call.signature or Signature((), tuple(TensorSpec(t.name, t.datatype, t.shape) for t in call.outputs))
     request = InferRequest(call.model, call.version, [], outputs=call.requested_outputs)
     return structs.replace(call, outputs=select_outputs(request, call.outputs, signature))
+
+
+def _modelmesh_body(call: Call, kind: str) -> bytes:
+    """JSON around base64 protobuf. The call's outputs must be those that the caller got.
+
+    Contents are typed, because TrustyAI misreads raw ones.
+    """
+    data = b""
+    if kind == "request":
+        request = InferRequest(call.model, call.requested_version, call.inputs, call.request_id, call.requested_outputs)
+        data = request_message(request).SerializeToString()
+    elif call.status == "OK":
+        data = response_message(call.model, call.version, call.request_id, call.outputs).SerializeToString()
+    status = "" if kind == "request" else call.status
+    return msgspec.json.encode(
+        {
+            "id": call.id,
+            "modelid": call.model,
+            "vModelId": None,
+            "kind": kind,
+            "data": data,
+            "status": status,
+            "metadata": call.headers,
+        }
+    )

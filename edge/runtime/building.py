@@ -83,8 +83,7 @@ def _session_options(start: Start, build: Build) -> Any:
     if has_other_provider:
         entries["session.record_ep_graph_assignment_info"] = "1"
     if isinstance(build.model, bytes):
-        folder = start.spec.weights_folder or str(Path(start.spec.path).parent)
-        entries["session.model_external_initializers_file_folder_path"] = folder
+        entries["session.model_external_initializers_file_folder_path"] = start.spec.weights_folder
     if build.save_to:
         options.optimized_model_filepath = str(build.save_to)
         entries["session.optimized_model_external_initializers_file_name"] = "weights.bin"

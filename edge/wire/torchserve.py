@@ -3,6 +3,8 @@
 Every function here raises only EdgeError, and is safe to call from any thread.
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import combinations
 
@@ -12,7 +14,6 @@ from msgspec import Struct
 from edge._native import bare_json
 from edge.core.errors import BadRequest, ModelCrashed, quoted
 from edge.core.tensors import Shape, Signature, Tensor, TensorSpec, pack_strings, unpack_strings
-from edge.wire.torchserve_labels import distinct_labels
 
 JSON = b"application/json"
 
@@ -120,3 +121,15 @@ def encode_results(outputs: list[Tensor], form: Form) -> tuple[bytes, bytes]:
     if form.one_row:
         return results[0], content_types[0]
     return (b"[%b]" if form.instances is None else b'{"predictions":[%b]}') % b",".join(results), JSON
+
+
+def distinct_labels(labels: Sequence[str]) -> list[str]:
+    """Class names fit to be JSON keys. A repeated one gets its index: ImageNet has two classes called "crane"."""
+    counts = Counter(labels)
+    distinct = []
+    for index, label in enumerate(labels):
+        if counts[label] > 1:
+            while label in counts:
+                label = f"{label} ({index})"
+        distinct.append(label)
+    return distinct

@@ -11,6 +11,7 @@ from edge._native.call_buffer import CallBuffer
 from edge.core.errors import Unavailable
 from edge.core.inference import InferRequest
 from edge.core.tensors import Tensor
+from edge.payloads.messages import Call
 from edge.payloads.uri import read_uris
 from edge.wire.client import encode_request
 from edge.wire.oip import decode_request
@@ -19,7 +20,7 @@ PLENTY = 2**40
 
 
 def buffer_for(uri="file:///unused", most_calls=PLENTY, most_bytes=PLENTY, on_half_full=lambda: None):
-    return CallBuffer(read_uris([uri], "")[0], most_calls, most_bytes, "p", None, lambda _: False, on_half_full)
+    return CallBuffer(Call, read_uris([uri], "")[0], most_calls, most_bytes, "p", None, lambda _: False, on_half_full)
 
 
 def job(model="model", size_bytes=0, request_id="", method="infer", error=None):

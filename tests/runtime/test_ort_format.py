@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from edge.core.errors import LoadError
 from edge.runtime.load.graph import read_graph
 from edge.runtime.model_file import read_model_file
-from edge.runtime.tasks.activations import choose_activation
+from edge.runtime.tasks.classes import choose_activation
 from tests.support import graphs
 from tests.support.model_folders import write
 from tests.support.ort_files import as_ort

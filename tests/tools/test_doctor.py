@@ -10,8 +10,8 @@ from importlib.metadata import distributions
 
 import pytest
 
-from edge.cli import doctor as checks
 from edge.runtime.diagnosis import examine
+from edge.tools import doctor as checks
 from tests.support.model_folders import write
 from tests.support.server import EDGE, FREE_PORTS
 

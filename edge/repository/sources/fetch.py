@@ -1,12 +1,14 @@
 """Finds or downloads the model that a register call names, from permitted places only."""
 
 import hashlib
+import itertools
 import os
 import re
 import tempfile
 import time
 import urllib.error
 import urllib.request
+import zlib
 from collections.abc import Iterator, Sequence
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path, PurePosixPath
@@ -17,8 +19,15 @@ from edge.core.errors import BadRequest, EdgeError, Forbidden, ModelNotFound, To
 from edge.repository import folders
 from edge.repository.names import safe_name, stays_inside
 from edge.repository.sources.archive import archive_stem
-from edge.repository.sources.content_coding import decoded
 from edge.repository.sources.layout import ModelSource, registered_source, source_at
+
+_INFLATED = ("gzip", "x-gzip", "deflate")
+_REFUSED = ("br", "zstd", "compress")
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_PIECE_BYTES = 1 << 20
+# Enough compressed data to hold a tar archive's first header.
+_START_BYTES = 4096
+_TAR_MARK = slice(257, 262)
 
 
 def locate(
@@ -139,7 +148,7 @@ def _chunks(
     try:
         with urllib.request.build_opener(_CheckedRedirects(allowed_urls)).open(url, timeout=silence_timeout_s) as reply:
             size_bytes = 0
-            for chunk in decoded(received(reply), ",".join(reply.headers.get_all("Content-Encoding", ()))):
+            for chunk in _decoded(received(reply), ",".join(reply.headers.get_all("Content-Encoding", ()))):
                 size_bytes += len(chunk)
                 check_size(size_bytes)
                 yield chunk
@@ -179,3 +188,41 @@ def _file_name(url: str, start: bytes) -> str:
     if start in (b"PK", b"\x1f\x8b"):
         return f"{stem}.mar"
     raise BadRequest(f"{_shown(url)} gave no model archive, and its name does not end in .onnx or .ort")
+
+
+def _decoded(chunks: Iterator[bytes], content_encoding: str) -> Iterator[bytes]:
+    """Undoes a Content-Encoding as the download arrives. Object stores send one whatever the client accepts.
+
+    Raises ValueError, also while it is iterated. A value that is no compression, like `aws-chunked`, is ignored.
+    """
+    for coding in reversed([each.strip() for each in content_encoding.lower().split(",")]):
+        if coding in _REFUSED:
+            raise ValueError(f"its Content-Encoding is {coding}; store it with gzip, or with none")
+        if coding in _INFLATED:
+            chunks = _inflated_unless_archive(chunks, coding)
+    return chunks
+
+
+def _inflated_unless_archive(chunks: Iterator[bytes], coding: str) -> Iterator[bytes]:
+    """Some servers label a `.tar.gz` as gzip without compressing it again. That is the archive itself."""
+    start = b""
+    while len(start) < _START_BYTES and (chunk := next(chunks, None)) is not None:
+        start += chunk
+    whole = itertools.chain([start], chunks)
+    is_tar = next(_inflated(iter([start]), coding), b"")[_TAR_MARK] == b"ustar"
+    yield from whole if is_tar else _inflated(whole, coding)
+
+
+def _inflated(chunks: Iterator[bytes], coding: str) -> Iterator[bytes]:
+    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        for chunk in chunks:
+            while chunk:
+                if stream.eof:
+                    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+                yield stream.decompress(chunk, _PIECE_BYTES)
+                chunk = stream.unused_data if stream.eof else stream.unconsumed_tail
+    except zlib.error as error:
+        raise ValueError(f"its {coding} data is damaged: {str(error).rpartition(': ')[2]}") from None
+    if not stream.eof:
+        raise ValueError(f"its {coding} data is cut short")

@@ -17,12 +17,11 @@ from edge.runtime.cuda.libraries import Gpu, NoGpu, missing_libraries, open_gpu
 from edge.runtime.cuda.placement import BetterOnCpu
 from edge.runtime.lanes import Lane
 from edge.runtime.load.fast_paths import FastPaths, Unfit
-from edge.runtime.load.handler_files import HandlerFiles
 from edge.runtime.load.heads import Heads
 from edge.runtime.load.opening import Opener
 from edge.runtime.load.path_checks import PathChecks
 from edge.runtime.load.proving import is_for_handler, prove
-from edge.runtime.load.source import Source, open_source, sidecar_hashes
+from edge.runtime.load.source import HandlerFiles, Source, open_source, sidecar_hashes
 from edge.runtime.load.warmup import WrongAnswer, pass_warmup_file, read_warmup_file
 from edge.runtime.model import Model, RunFailure
 from edge.runtime.provider_options import check_options

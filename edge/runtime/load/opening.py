@@ -1,9 +1,12 @@
 """Opens a model's session on one backend, with those fast paths that are part of a session."""
 
 import contextlib
+import functools
+import importlib
 from typing import Any
 
-from msgspec import Struct
+import onnxruntime
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from edge.core.errors import LoadError
@@ -12,14 +15,12 @@ from edge.runtime.building import Build, create
 from edge.runtime.comparison import CPU_TOLERANCE, GPU_TOLERANCES, first_difference
 from edge.runtime.cuda import tensorrt
 from edge.runtime.cuda.driver import CudaError, Driver
-from edge.runtime.cuda.half import convert_to_fp16
 from edge.runtime.cuda.libraries import Gpu
 from edge.runtime.cuda.placement import read_placement, why_not_all_on_gpu
 from edge.runtime.failures import describe
 from edge.runtime.limits import Limits
 from edge.runtime.load import weights
 from edge.runtime.load.fast_paths import FP16, GRAPHS, OPENVINO, OVERLAP, PROFILE, SHARED_WEIGHTS, FastPaths, Unfit
-from edge.runtime.load.plugins import openvino_build
 from edge.runtime.load.proving import find_canary
 from edge.runtime.load.source import Source
 from edge.runtime.model import Arrays, RunFailure
@@ -82,8 +83,7 @@ class Opener:
         if FP16 in paths:
             answers, precision = self._answers(FP16, self._placed(create(self._start, build), build, gpu).session), FP16
             try:
-                folder = source.spec.weights_folder or str(source.paths[0].parent)
-                build = replace(build, model=convert_to_fp16(source.read_model(), folder))
+                build = replace(build, model=convert_to_fp16(source.read_model(), source.spec.weights_folder))
             except Exception as error:
                 raise Unfit(FP16, f"the graph cannot be converted: {describe(error)}") from None
         own_stream = None
@@ -164,3 +164,39 @@ class Opener:
             if change := first_difference(expected, got, session.tolerance):
                 raise Unfit(path, f"{change} with it")
         return session
+
+
+def openvino_build(threads: int, rewritten: bytes | None) -> Build | None:
+    """OpenVINO comes as a plug-in. None if it offers nothing for this CPU. Raises LoadError if it is not installed."""
+    name, devices = _register("onnxruntime_ep_openvino", extra="openvino")
+    # Each device has a twin whose name ends in .AUTO, which may choose another.
+    device = next(
+        (each for each in devices if each.ep_name == name and each.ep_metadata.get("ov_device") == "CPU"), None
+    )
+    # Left to itself, it uses every core, and computes in BF16 where the CPU can.
+    config = {"INFERENCE_NUM_THREADS": str(threads), "NUM_STREAMS": "1", "INFERENCE_PRECISION_HINT": "f32"}
+    options = json.encode({"CPU": config | {"ENABLE_CPU_PINNING": "NO"}}).decode()
+    return Build([(name, {"load_config": options})], rewritten, device, optimizes=False) if device else None
+
+
+@functools.cache
+def _register(module: str, extra: str) -> tuple[str, list[Any]]:
+    """The provider's name, and every provider's devices. A library may be registered only once."""
+    try:
+        package = importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise LoadError(f"cpuAccelerator {extra} needs an extra: pip install 'edge-infer[{extra}]'") from None
+    if not hasattr(onnxruntime, "register_execution_provider_library"):
+        raise LoadError(f"cpuAccelerator {extra} needs ONNX Runtime 1.23 or newer")
+    onnxruntime.register_execution_provider_library(package.get_ep_name(), package.get_library_path())
+    return package.get_ep_name(), onnxruntime.get_ep_devices()
+
+
+def convert_to_fp16(model: Any, weights_folder: str) -> bytes:
+    """Converts a `ModelProto`'s arithmetic to FP16, and keeps the types of its inputs and outputs."""
+    # Both imports are slow, and few models need them.
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.load_external_data_for_model(model, weights_folder)
+    return bytes(convert_float_to_float16(model, keep_io_types=True).SerializeToString())

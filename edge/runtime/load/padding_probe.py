@@ -17,8 +17,6 @@ _SHORTEST_BUCKET = 8
 
 
 def check_padding(padding: Padding, signature: Signature) -> None:
-    if not padding.buckets or not padding.inputs:
-        raise LoadError("padding: give at least one bucket and one input")
     for name, rule in padding.inputs.items():
         spec = _named("input", name, rule.axis, signature.inputs)
         try:

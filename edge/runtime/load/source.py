@@ -1,6 +1,8 @@
 """Finds the files that a worker must load, and what is known of the model before it has a session."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,8 @@ class Source(Struct, frozen=True):
     batching: Batching | None = None
     snapshot: Snapshot | None = None
     warnings: tuple[str, ...] = ()
+    #: The originals of what else a worker may read. Only the first worker lists them.
+    sidecars: tuple[Path, ...] = ()
 
     @property
     def paths(self) -> list[Path]:
@@ -55,56 +59,55 @@ class Source(Struct, frozen=True):
 def open_source(start: Start) -> Source:
     """Raises LoadError."""
     snapshot = Snapshot(start.snapshot_dir) if start.snapshot_dir else None
-    if start.facts is None:
-        return _first(start.spec, snapshot)
-    if snapshot and snapshot.is_complete and (copy := snapshot.view(start.spec)) and Path(copy.path).exists():
-        return _past_links(replace(_recall(copy, start.facts), snapshot=snapshot))
-    changed = [Path(path).name for path, known in start.facts.sidecar_hashes.items() if _hash_of(Path(path)) != known]
-    if changed or _content_hash(start.spec, start.facts.files) != start.facts.content_hash:
-        raise LoadError(
-            f"{changed[0] if changed else Path(start.spec.path).name} has changed since the model was loaded, and Edge "
-            "has no copy of the old one; put it back, or load the model again to serve the new one"
-        )
-    return _past_links(_recall(start.spec, start.facts))
+    return _past_links(_later(start.spec, start.facts, snapshot) if start.facts else _first(start.spec, snapshot))
 
 
 def sidecar_hashes(source: Source, read_by_handler: set[Path] | None) -> dict[str, str]:
     """For `ModelFacts`. Of a user's handler's folder, only code and what it read count: the rest may be logs."""
     hashes = {}
-    for path in sidecar_files(source.spec):
-        if read_by_handler is None or path.resolve() in read_by_handler or path.suffix in (".py", ".so"):
-            hashes[str((source.snapshot and source.snapshot.original_of(path)) or path)] = _hash_of(path)
+    for original in source.sidecars:
+        path = source.snapshot.place(original) if source.snapshot else original
+        counts = read_by_handler is None or path.resolve() in read_by_handler or path.suffix in (".py", ".so")
+        if counts and path.is_file():
+            hashes[str(original)] = _hash_of(path)
     return hashes
 
 
 def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
-    path = Path(spec.path)
+    """For a deployment's first worker, which makes the snapshot."""
+    path, sidecars = Path(spec.path), tuple(sidecar_files(spec))
     problem = "its state folder cannot be written"
     if snapshot:
         try:
             snapshot.begin()
             snapshot.add([path])
             graph = read_graph(snapshot.place(path))
-            snapshot.add(others := _other_files(spec, graph))
+            snapshot.add(others := [*(path.parent / name for name in graph.weight_files), *sidecars])
             _verify_checksums(spec, [path, *others], snapshot.place)
             snapshot.finish(spec)
         except OSError as error:
             snapshot.discard()
             problem = error.strerror or problem
         else:
-            copy = snapshot.view(spec)
-            source = _read(copy, graph, _content_hash(copy, (path.name, *graph.weight_files)))
-            return _past_links(replace(source, snapshot=snapshot))
+            return replace(_read(snapshot.view(spec), graph), snapshot=snapshot, sidecars=sidecars)
     contents.stamp(path)
-    graph = read_graph(path)
-    source = _read(spec, graph, _content_hash(spec, (path.name, *graph.weight_files)))
-    _verify_checksums(spec, [path, *_other_files(spec, graph)], Path)
+    source = _read(spec, read_graph(path))
+    _verify_checksums(spec, [*source.paths, *sidecars], Path)
     warning = f"Edge cannot keep a copy of its files ({problem}), so no worker can start again if they change"
-    return _past_links(replace(source, warnings=(warning,)))
+    return replace(source, warnings=(warning,), sidecars=sidecars)
 
 
-def _other_files(spec: ModelSpec, graph: Graph) -> list[Path]:
-    return [*(Path(spec.path).parent / name for name in graph.weight_files), *sidecar_files(spec)]
+def _later(spec: ModelSpec, facts: ModelFacts, snapshot: Snapshot | None) -> Source:
+    """For any other worker: the snapshot, or else the originals if they have not changed."""
+    if snapshot and snapshot.is_complete and (copy := snapshot.view(spec)) and Path(copy.path).exists():
+        return replace(_recall(copy, facts), snapshot=snapshot)
+    changed = [Path(path).name for path, known in facts.sidecar_hashes.items() if _hash_of(Path(path)) != known]
+    if changed or contents.content_hash(Path(spec.path).parent, facts.files) != facts.content_hash:
+        raise LoadError(
+            f"{changed[0] if changed else Path(spec.path).name} has changed since the model was loaded, and Edge "
+            "has no copy of the old one; put it back, or load the model again to serve the new one"
+        )
+    return _recall(spec, facts)
 
 
 def _verify_checksums(spec: ModelSpec, originals: list[Path], place: Callable[[Path], Path]) -> None:
@@ -116,33 +119,31 @@ def _verify_checksums(spec: ModelSpec, originals: list[Path], place: Callable[[P
 
 
 def _past_links(source: Source) -> Source:
-    """ONNX Runtime refuses a weight file that is a link out of the graph's folder, as in the hub's cache.
+    """Sets the spec's `weights_folder`.
 
-    So the graph is made to name the files that they lead to.
+    ONNX Runtime refuses a weight file that is a link out of the graph's folder, as in the hub's cache. So such a graph
+    is made to name the files that its links lead to.
     """
     graph, *weights = source.paths
     targets = [path.resolve() for path in weights]
     if all(target.is_relative_to(graph.parent.resolve()) for target in targets):
-        return source
+        return replace(source, spec=replace(source.spec, weights_folder=str(graph.parent)))
     folder = os.path.commonpath([target.parent for target in targets])
     places = {name: str(target.relative_to(folder)) for name, target in zip(source.files[1:], targets, strict=True)}
     rewritten = move_weights(source.rewritten or graph.read_bytes(), places)
     return replace(source, spec=replace(source.spec, weights_folder=folder), rewritten=rewritten)
 
 
-def _content_hash(spec: ModelSpec, files: tuple[str, ...]) -> str:
-    return contents.content_hash(Path(spec.path).parent, files)
-
-
 def _hash_of(path: Path) -> str:
     return contents.content_hash(path.parent, [path.name])
 
 
-def _read(spec: ModelSpec, graph: Graph, content_hash: str) -> Source:
+def _read(spec: ModelSpec, graph: Graph, content_hash: str = "") -> Source:
     signature = served_signature(graph, spec)
     if spec.settings.padding:
         check_padding(spec.settings.padding, signature)
     files = (Path(spec.path).name, *graph.weight_files)
+    content_hash = content_hash or contents.content_hash(Path(spec.path).parent, files)
     traits = graph.traits
     # A library may add operators to any domain, the standard one too.
     if spec.op_libraries and not traits.shaping_node:
@@ -157,3 +158,36 @@ def _recall(spec: ModelSpec, facts: ModelFacts) -> Source:
         return _read(spec, read_graph(path), content_hash)
     rewritten = read_graph(path).rewritten if facts.is_rewritten else None
     return Source(spec, facts.signature, facts.traits, facts.files, content_hash, rewritten, batching=facts.batching)
+
+
+class HandlerFiles:
+    """Follows the files that a user's handler opens, through Python's audit events.
+
+    It notes what is read while the handler loads, and keeps what it writes from vanishing with the snapshot.
+    """
+
+    def __init__(self, snapshot: Snapshot | None) -> None:
+        self._snapshot = snapshot
+        self._read: set[Path] | None = set()
+        sys.addaudithook(self._on_event)
+
+    def files_read(self) -> set[Path]:
+        """So far. Later ones are not noted."""
+        read, self._read = self._read or set(), None
+        return read
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in ("open", "sqlite3.connect") or not isinstance(arguments[0], str | os.PathLike):
+            return
+        flags = arguments[2] if event == "open" else os.O_RDWR
+        if flags & os.O_ACCMODE == os.O_RDONLY:
+            if self._read is not None:
+                self._read.add(Path(os.path.realpath(arguments[0])))
+        elif self._snapshot and not flags & os.O_EXCL:
+            path = Path(os.path.realpath(arguments[0]))
+            if (original := self._snapshot.original_of(path)) and path.parent.is_dir():
+                # The open that is about to happen follows this link.
+                with contextlib.suppress(OSError):
+                    original.parent.mkdir(parents=True, exist_ok=True)
+                    (link := path.with_name(f".link-{os.getpid()}")).symlink_to(original)
+                    link.replace(path)

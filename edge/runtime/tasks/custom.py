@@ -4,7 +4,7 @@ import ast
 import inspect
 import sys
 import traceback
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from types import ModuleType
 
 from edge.core.errors import LoadError, quoted
@@ -13,14 +13,15 @@ from edge.handler import Context, Handler
 from edge.runtime.tasks.sidecars import Sidecars
 
 _PORTING = "Edge does not run TorchServe handlers; docs/torchserve.md shows how to port one to edge.handler.Handler"
-_TORCHSERVE_BUILT_INS = ("image_segmenter", "object_detector", "text_classifier")
 #: Not the file's own name, which could shadow a library that the worker has imported.
 _MODULE_NAME = "edge_model_handler"
 
 
 def load_custom(spec: ModelSpec) -> Handler:
     name = spec.settings.handler or ""
-    path = _locate(spec, name)
+    # The front has checked the name, but the file may have gone since.
+    if (path := Sidecars.of(spec).find(name)) is None:
+        raise LoadError(f"handler {quoted(name)} is not in the model's folder")
     try:
         tree = ast.parse(path.read_bytes(), str(path))
         if _imports_torchserve(tree):
@@ -36,20 +37,6 @@ def load_custom(spec: ModelSpec) -> Handler:
             raise LoadError(f"{name} needs `ts`. {_PORTING}") from error
         traceback.print_exception(error)
         raise LoadError(_described(error, name, path)) from error
-
-
-def _locate(spec: ModelSpec, name: str) -> Path:
-    if name in _TORCHSERVE_BUILT_INS or ":" in name:
-        raise LoadError(f"handler {quoted(name)} is TorchServe's. {_PORTING}")
-    relative = PurePosixPath(name)
-    if relative.suffix != ".py" or relative.is_absolute() or ".." in relative.parts:
-        raise LoadError(
-            f"handler is {quoted(name)}; expected image_classifier, text_embedder or a .py file in the model's folder"
-        )
-    path = Sidecars.of(spec).find(name)
-    if path is None:
-        raise LoadError(f"handler {quoted(name)} is not in the model's folder")
-    return path
 
 
 # These two read the source, because running a TorchServe handler would stop at `import torch` with no useful advice.

@@ -14,12 +14,11 @@ from edge.core.errors import LoadError
 from edge.core.spec import ModelSpec
 from edge.core.tensors import Signature, TensorSpec, numpy_dtype
 from edge.runtime.model import Arrays, Model
-from edge.runtime.tasks.activations import choose_activation
+from edge.runtime.tasks.classes import choose_activation, read_labels
 from edge.runtime.tasks.image_processors import saved_recipe
 from edge.runtime.tasks.images import Recipe, decode_image, fitted, normalised
-from edge.runtime.tasks.labels import read_labels
 from edge.runtime.tasks.sidecars import Sidecars, read_options
-from edge.wire.torchserve_labels import distinct_labels
+from edge.wire.torchserve import distinct_labels
 
 _FLOATS = ("FP16", "BF16", "FP32", "FP64")
 

@@ -72,7 +72,7 @@ def accepted(running: Running, spec: ModelSpec, given: list[Call]) -> list[Call]
 
 
 def _refusal(running: Running, call: Call) -> str:
-    status, body = running.call("POST", call.path, call.headers, call.body)
+    status, _, body = running.call("POST", call.path, call.body, call.headers)
     return "" if status == 200 else f"the reply was {status} {printable(body[:400].decode(errors='replace'))}"
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import ctypes
 import itertools
 import math
+import os
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import cast
@@ -15,13 +17,12 @@ import httptools
 import uvloop
 from msgspec import Struct
 
-from edge.tools.tune.alarm import Alarm
-
 HOST = "127.0.0.1"
 NO_REPLY = "no reply"
 _BUSY_SHARE = 0.9
 _LATE_S = 0.001
 _READY_CONNECTIONS = 16
+_TFD_TIMER_ABSTIME = 1
 
 
 class Point(Struct, frozen=True, kw_only=True):
@@ -257,3 +258,34 @@ def _busy_s() -> float:
         return time.thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except OSError:
         return time.thread_time()
+
+
+class Alarm:
+    """A timer for the event loop that is good to microseconds, where uvloop's own count whole milliseconds.
+
+    Each time that it rings, `on_ring` must set it again or stop it.
+    """
+
+    def __init__(self, on_ring: Callable[[], None]) -> None:
+        # `os.timerfd_create` needs Python 3.13.
+        libc = ctypes.CDLL(None, use_errno=True)
+        self._settime = libc.timerfd_settime
+        self._fd = libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        # An itimerspec: the interval, then the expiry, each as seconds and nanoseconds.
+        self._times = (ctypes.c_long * 4)()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._fd, on_ring)
+
+    def set(self, when: float) -> None:
+        """`when` is on the clock of `time.monotonic`."""
+        self._times[2], self._times[3] = divmod(int(when * 1e9), 10**9)
+        self._settime(self._fd, _TFD_TIMER_ABSTIME, self._times, None)
+
+    def stop(self) -> None:
+        self.set(0)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._fd)
+        os.close(self._fd)

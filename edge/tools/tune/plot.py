@@ -4,8 +4,7 @@ import math
 from html import escape
 
 from edge.tools.tune.load import Point
-from edge.tools.tune.result import Result
-from edge.tools.tune.wording import describe_changes, describe_point, number
+from edge.tools.tune.result import Result, describe_changes, describe_point, number
 
 _COLUMNS, _ROWS = 60, 14
 _WIDTH, _HEIGHT = 760, 470

@@ -1,17 +1,16 @@
 """The result as text for a terminal."""
 
 import textwrap
-from collections.abc import Sequence
 
 from edge.host.logs import printable
+from edge.tools.terminal import as_lines, table
 from edge.tools.tune.load import Point
 from edge.tools.tune.plot import as_text
-from edge.tools.tune.result import Result
+from edge.tools.tune.result import Result, describe_changes, describe_load, number
 from edge.tools.tune.search import NOISE
-from edge.tools.tune.wording import describe_changes, describe_load, number
 
 _WIDTH = 100
-_COLUMNS = ("LOAD", "REPLIES/S", "P50 MS", "P90 MS", "P99 MS", "")
+_FIGURES = ("REPLIES/S", "P50 MS", "P90 MS", "P99 MS")
 
 
 def render(result: Result) -> str:
@@ -25,12 +24,12 @@ def render(result: Result) -> str:
         f"{result.model}/{result.version} on {result.device}, {result.cores} cores, {result.elapsed_s:.0f} s\n"
         f"Input: {printable(inputs)}",
         f"Each setting at its best load for a p99 of {result.target_p99_ms:g} ms:",
-        _table([("SETTINGS", *_COLUMNS), *trials], text_columns=2),
+        as_lines(table(("SETTINGS", "LOAD"), _FIGURES), trials),
         f"With {describe_changes(result.recommendation.changes)}:",
-        _table([_COLUMNS, *levels], text_columns=1),
+        as_lines(table(("LOAD",), _FIGURES), levels),
         as_text(result),
         *(textwrap.fill(f"Note: {printable(note.text)}", _WIDTH) for note in result.notes),
-        *_advice(result),
+        _advice(result),
     ]
     return "\n\n".join(sections)
 
@@ -42,25 +41,20 @@ def _cells(point: Point) -> tuple[str, ...]:
     return describe_load(point), *figures, ", ".join(remarks)
 
 
-def _table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligners = [str.ljust] * text_columns + [str.rjust] * (len(widths) - text_columns - 1) + [str.ljust]
-    lines = ([align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True)] for row in rows)
-    return "\n".join(f"  {'  '.join(cells)}".rstrip() for cells in lines)
-
-
-def _advice(result: Result) -> list[str]:
+def _advice(result: Result) -> str:
     advice, sentences = result.recommendation, []
     if advice.held_per_s:
         sentences.append(f"A p99 of {result.target_p99_ms:g} ms held at {number(advice.held_per_s)} requests/s.")
     if advice.changes:
         place = printable(advice.path) if advice.path else "model-config.yaml, in a folder that holds only this model"
-        sentences.append(f"Recommended{'' if advice.meets_target else ', though it misses the target'}: {place}")
+        sentences.append(f"Recommended{'' if advice.meets_target else ', though it misses the target'}, in {place}:")
+        for key, value in advice.changes.items():
+            sentences.append(f"# Remove {key}." if value is None else f"{key}: {value}")
     elif any(note.kind == "out_of_time" for note in result.notes):
         found = "Nothing that was tried proved better" if len(result.trials) > 1 else "Only its own settings were tried"
-        return ["\n".join([*sentences, f"{found}, and the time ran out. For advice, raise --budget-secs."])]
+        sentences.append(f"{found}, and the time ran out. For advice, raise --budget-secs.")
     elif len(result.trials) > 1:
         sentences.append(f"Keep its own settings: no other was reliably better by more than {NOISE - 1:.0%}.")
     else:
         sentences.append("Keep its own settings: there are no others to try on this machine.")
-    return ["\n".join(sentences), advice.model_config_yaml.rstrip() or "# No model-config.yaml is needed."]
+    return "\n".join(sentences)

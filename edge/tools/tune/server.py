@@ -17,6 +17,7 @@ from edge._native.state_table import die_with_parent
 from edge.catalog.saved_state import SavedState, StateFile, Unregistered
 from edge.core.errors import LoadError, StartupError
 from edge.core.spec import ModelSettings, ModelSpec
+from edge.host.http_client import HttpReply
 from edge.host.program import PROGRAM
 from edge.telemetry.status import ModelStatus, ServerStatus
 from edge.tools.client import Client, NoAnswer
@@ -44,16 +45,14 @@ class Running(Struct, frozen=True):
     port: int
     timeout_s: float
 
-    def call(self, method: str, path: str, headers: Mapping[str, str], body: bytes | None) -> tuple[int, bytes]:
+    def call(self, method: str, path: str, body: bytes = b"", headers: Mapping[str, str] = {}) -> HttpReply:
         try:
-            with contextlib.closing(Client(self.timeout_s, url=f"{HOST}:{self.port}")) as client:
-                reply, content = client.call(method, path, body, headers)
+            return Client(self.timeout_s, url=f"{HOST}:{self.port}").call(method, path, body, headers)
         except NoAnswer as error:
             raise LoadError(f"the server stopped answering: {error.reason}") from None
-        return reply.status, content
 
     def status(self) -> ModelStatus:
-        return msgspec.json.decode(self.call("GET", "/status", {}, None)[1], type=ServerStatus).models[0]
+        return msgspec.json.decode(self.call("GET", "/status").body, type=ServerStatus).models[0]
 
 
 @contextlib.contextmanager

@@ -1,21 +1,24 @@
 """One run of `edge bench`: spends the time budget on the model's own settings, on others, and on the winner."""
 
 import contextlib
-import re
+import sys
+import tempfile
 from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
-from edge.core.errors import LoadError
-from edge.host.cores import usable_cores
+from edge.catalog.state_folder import StateFolder
+from edge.core.errors import EdgeError, LoadError, StartupError
+from edge.host.cores import usable_cores, usable_memory
+from edge.host.logs import printable
+from edge.repository.sources.layout import ModelSource, read_model, resolve
 from edge.telemetry.status import ModelStatus
-from edge.tools.tune import config_file
-from edge.tools.tune.caveats import caveats
-from edge.tools.tune.inputs import Call, accepted
+from edge.tools.tune.advice import caveats, destination, recommended_text
+from edge.tools.tune.inputs import Call, accepted, read_inputs
 from edge.tools.tune.load import Point, Target, closed_loop, fixed_rate
-from edge.tools.tune.result import Note, Recommendation, Result
+from edge.tools.tune.result import Note, Recommendation, Result, describe_changes, describe_point
 from edge.tools.tune.search import (
     NOISE,
     Situation,
@@ -27,7 +30,6 @@ from edge.tools.tune.search import (
     without_batching,
 )
 from edge.tools.tune.server import Changes, Running, Subject, serving
-from edge.tools.tune.wording import describe_changes, describe_point
 
 _STEPS_IN_BUDGET = 90
 _STEP_RANGE_S = (0.05, 20)
@@ -39,7 +41,33 @@ _MOST_BYTES_IN_FLIGHT = 128 << 20
 _RATE_SHARES = (0.1, 0.25, 0.5, 0.75, 0.9)
 
 
+def tune(path: str, name: str | None, inputs: Sequence[str], target_ms: float, budget_s: float) -> Result:
+    """Measures the model called `name` at `path`, or the only one there. Raises StartupError."""
+    source = _choose(path, name)
+    with tempfile.TemporaryDirectory(prefix="edge-bench-", ignore_cleanup_errors=True) as scratch:
+        try:
+            *others, spec = read_model(source, unpack_dir=StateFolder(scratch, saves=False).unpack_dir)
+            subject = Subject(path, spec, tuple(other.version for other in others), scratch)
+            return Session(subject, target_ms, budget_s, partial(print, file=sys.stderr)).run(read_inputs(spec, inputs))
+        except EdgeError as error:
+            raise StartupError(f"{source.name}: {printable(str(error))}") from None
+
+
+def _choose(path: str, name: str | None) -> ModelSource:
+    sources = {source.name: source for source in resolve(path)}
+    if not sources:
+        raise StartupError(f"{path}: it holds no model")
+    names = ", ".join(list(sources)[:20])
+    if name is None and len(sources) > 1:
+        raise StartupError(f"{path} holds several models; choose one with --model: {names}")
+    if name is not None and name not in sources:
+        raise StartupError(f"--model {printable(name)}: there is no such model (found: {names})")
+    return sources[name] if name else next(iter(sources.values()))
+
+
 class Session:
+    """The trials of one model version, and the time that is left for more."""
+
     def __init__(self, subject: Subject, target_ms: float, budget_s: float, progress: Callable[[str], None]) -> None:
         self._subject, self._target_ms, self._budget_s, self._progress = subject, target_ms, budget_s, progress
         self._started = monotonic()
@@ -100,8 +128,8 @@ class Session:
             trials=self._trials,
             recommendation=Recommendation(
                 changes=outcome.changes,
-                model_config_yaml=config_file.recommended_text(self._subject, outcome.changes),
-                path=config_file.destination(self._subject),
+                model_config_yaml=recommended_text(self._subject, outcome.changes),
+                path=destination(self._subject),
                 meets_target=any(point.meets(target_ms) for point in (*curve, *scheduled)),
                 held_per_s=highest_held(curve, scheduled, target_ms),
             ),
@@ -212,12 +240,12 @@ class Session:
 
 
 def _situation(status: ModelStatus) -> Situation:
-    free = re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
+    free_bytes, _ = usable_memory() or (0, 0)
     worker_bytes = max([1, *(worker.memory_bytes for worker in status.workers)])
     return Situation(
         cores=usable_cores(),
         on_gpu=any(worker.device not in ("", "cpu") for worker in status.workers),
         # A worker needs more while it loads, and other programs need some too.
-        room_for_workers=max(len(status.workers), int(free[1]) * 1024 // (2 * worker_bytes) if free else 1),
+        room_for_workers=max(len(status.workers), free_bytes // (2 * worker_bytes)),
         batch_size=status.batch_size,
     )

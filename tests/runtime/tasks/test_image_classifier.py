@@ -11,7 +11,7 @@ from PIL import Image
 
 from edge.core.errors import BadRequest, LoadError
 from edge.core.tensors import TensorSpec
-from edge.runtime.tasks.labels import read_labels
+from edge.runtime.tasks.classes import read_labels
 from edge.runtime.tasks.sidecars import Sidecars
 from tests.support import graphs
 from tests.support.graphs import node, value

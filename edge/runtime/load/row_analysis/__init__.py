@@ -6,7 +6,7 @@ counts as one that mixes rows. The proof covers runs that succeed: the requests 
 """
 
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -14,12 +14,14 @@ from msgspec.structs import replace
 
 from edge.core.errors import quoted
 from edge.core.tensors import Signature, TensorSpec
-from edge.runtime.load.row_analysis.first_axes import outputs_without_rows
 from edge.runtime.load.row_analysis.kernels import Repair
 from edge.runtime.load.row_analysis.operators import complaint
 from edge.runtime.load.row_analysis.sizes import unknown
 from edge.runtime.load.row_analysis.values import ROWS, Axis, Items, Rows, Value, tensor
 from edge.runtime.load.row_analysis.walk import Blamed, Walk
+
+#: Operators for which the values of an input decide the size of the output.
+_COUNTING = ("Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique")
 
 
 class Findings(Struct, frozen=True):
@@ -59,19 +61,52 @@ def analyse_rows(model: Any, signature: Signature) -> Findings:
 
 
 def rowless_outputs(model: Any, signature: Signature, *, has_shaping_node: bool) -> tuple[str, ...]:
-    """The outputs whose first axis is not the request's rows. A graph that is proved has none."""
+    """The outputs whose first axis counts something other than the request's rows, such as detections.
+
+    It follows the shapes of one request that runs alone, so it holds for a graph that mixes rows too. What an output
+    declares is no evidence: exporters write down whatever their sample input gave. `has_shaping_node` says that the
+    values of an input decide some shape in the graph.
+    """
     specs = {spec.name: spec for spec in signature.inputs}
-    inputs: dict[str, Value] = {}
+    alone: dict[str, Value] = {}
+    rows = unknown()
     for declared in model.graph.input:
         spec = specs.get(declared.name)
         if declared.type.HasField("optional_type"):
-            inputs[declared.name] = Value(None)
+            alone[declared.name] = Value(None)
         elif spec and not spec.optional and spec.shape:
-            first, *inner = _rows(declared.type.tensor_type.shape.dim).axes
-            inputs[spec.name] = tensor([first if spec.shape[0] == -1 else spec.shape[0], *inner])
+            _, *inner = _rows(declared.type.tensor_type.shape.dim).axes
+            alone[spec.name] = tensor([rows if spec.shape[0] == -1 else spec.shape[0], *inner])
         elif spec and not spec.optional:
-            inputs[spec.name] = Value(spec.shape)
-    return outputs_without_rows(model, inputs, has_shaping_node=has_shaping_node)
+            alone[spec.name] = Value(spec.shape)
+    inner_axes = {axis for value in alone.values() for axis in (value.shape or ())[1:]}
+    counted = _counted_values(model.graph.node, set(), {(each.domain, each.name): each for each in model.functions})
+    rowless = []
+    for name, value in Walk(model).outputs(alone).items():
+        if not isinstance(value, Value) or value.shape is None:
+            is_rowless = name in counted
+        elif not value.shape or value.shape[0] == rows or isinstance(value.shape[0], int):
+            is_rowless = False
+        else:
+            is_rowless = has_shaping_node or name in counted or value.shape[0] in inner_axes
+        if is_rowless:
+            rowless.append(name)
+    return tuple(rowless)
+
+
+def _counted_values(nodes: Iterable[Any], counted: set[str], functions: Mapping[tuple[str, str], Any]) -> set[str]:
+    """Adds the values that come from a counting operator. ONNX keeps nodes in the order in which they run."""
+    for node in nodes:
+        # TensorRT's own NMS fills its lists up to a fixed length for each row.
+        counts = node.op_type in _COUNTING or ("NMS" in node.op_type and not node.op_type.endswith("_TRT"))
+        for branch in (each.g for each in node.attribute if each.name.endswith("_branch")):
+            counts |= not _counted_values(branch.node, counted, functions).isdisjoint(out.name for out in branch.output)
+        if function := functions.get((node.domain, node.op_type)):
+            others = {key: each for key, each in functions.items() if each is not function}
+            counts |= not _counted_values(function.node, set(), others).isdisjoint(function.output)
+        if counts or not counted.isdisjoint(node.input):
+            counted.update(filter(None, node.output))
+    return counted
 
 
 def _rows(declared: Iterable[Any]) -> Value:

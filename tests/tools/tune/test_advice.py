@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from edge.core.spec import ModelSettings, ModelSpec
 from edge.repository.sources.layout import discover, read_model
-from edge.tools.tune.caveats import caveats
-from edge.tools.tune.config_file import destination, recommended_text
+from edge.tools.tune.advice import caveats, destination, recommended_text
 from edge.tools.tune.load import Point
 from edge.tools.tune.search import Situation, Trial, candidates, search, without_batching
 from edge.tools.tune.server import Subject
@@ -151,13 +150,11 @@ def test_the_recommended_file_changes_nothing_else(tmp_path, text):
     assert msgspec.to_builtins(read(folder)[0].settings) == msgspec.to_builtins(subject.spec.settings) | changes
 
 
-def test_comments_stay_and_keys_that_need_batching_go_with_it(tmp_path):
+def test_keys_that_need_batching_go_with_it(tmp_path):
     folder = lay_out(tmp_path / "m", "model.onnx")
     write(folder / "model-config.yaml", "# Ours.\nbatchSize: 4  # why\npadBatchTo:\n- 1\n- 4\njobQueueSize: 7\n")
     subject = subject_of(folder, tmp_path)
-    assert (
-        recommended_text(subject, without_batching(subject.spec)) == "# Ours.\nbatchSize: 0  # why\njobQueueSize: 7\n"
-    )
+    assert recommended_text(subject, without_batching(subject.spec)) == "batchSize: 0\njobQueueSize: 7\n"
 
 
 def test_the_file_belongs_where_it_wins_and_touches_no_other_model(tmp_path):

@@ -98,9 +98,10 @@ def test_the_json_has_both_curves_under_its_documented_names(centred):
 def test_batching_is_never_recommended_against_the_probe(centred, repository):
     result = msgspec.json.decode(centred[0].stdout, type=Result)
     assert all(trial.changes["batchSize"] == 0 for trial in result.trials)
-    assert result.recommendation.model_config_yaml == CONFIG.replace("8", "0")
+    assert result.recommendation.model_config_yaml == "batchSize: 0\njobQueueSize: 500\n"
     assert result.recommendation.path == str(repository / "centred/model-config.yaml")
     assert "the probe speaks against batching" in render(result)
+    assert render(result).endswith("model-config.yaml:\nbatchSize: 0")
 
 
 def test_a_missed_target_is_said(centred):
@@ -160,7 +161,7 @@ def test_other_settings_are_tried_while_time_allows(repository, tmp_path):
     assert "out_of_time" in [note.kind for note in result.notes]
     for trials in (result.trials, [own]):
         text = render(msgspec.structs.replace(result, trials=trials))
-        assert text.endswith("For advice, raise --budget-secs.") and "is needed" not in text and "Keep" not in text
+        assert text.endswith("For advice, raise --budget-secs.") and "Keep" not in text
     assert "Keep its own settings" in render(msgspec.structs.replace(result, notes=[]))
     assert "&lt;b&gt;" in as_svg(msgspec.structs.replace(result, model="<b>"))
 

@@ -1,26 +1,67 @@
-"""Lays out a server's status for a terminal."""
+"""`edge status`: reads a running server's status, and lays it out for a terminal."""
 
+import contextlib
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 
-from rich.console import Group, RenderableType
-from rich.table import Table
+import msgspec
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.text import Text
 
+from edge.core.errors import StartupError
 from edge.core.settings import MIB
-from edge.host.logs import printable
 from edge.telemetry.status import ModelStatus, ServerStatus, Totals
+from edge.tools.client import Client, NoAnswer
+from edge.tools.terminal import plain, table
 
+_WATCH_EVERY_S = 1
 _STATE_STYLES = {"ready": "green", "on_demand": "dim", "loading": "yellow", "recovering": "yellow", "failed": "red"}
 
 
-def plain(text: str, style: str = "") -> Text:
-    """Names and errors hold neither markup nor escape sequences after this."""
-    return Text(printable(text), style)
+def show_status(client: Client, *, watch: bool, as_json: bool) -> None:
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(client, as_json)
+    else:
+        body, status = _read(client)
+        print(body) if as_json else Console().print(_render(status, None))
 
 
-def render(status: ServerStatus, before: ServerStatus | None) -> RenderableType:
+def _watch(client: Client, as_json: bool) -> None:
+    console, before = Console(), None
+    # Anywhere but on a terminal, each reading follows the last.
+    live = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
+    show = partial(live.update, refresh=True) if live else console.print
+    with live or contextlib.nullcontext():
+        while True:
+            try:
+                body, status = _read(client)
+            except NoAnswer as error:
+                before = None
+                show(plain(str(error), "red")) if live else print(f"edge: {error}", file=sys.stderr)
+            else:
+                print(body, flush=True) if as_json else show(_render(status, before))
+                before = status
+            time.sleep(_WATCH_EVERY_S)
+
+
+def _read(client: Client) -> tuple[str, ServerStatus]:
+    reply = client.call("GET", "/status")
+    try:
+        return reply.body.decode(), msgspec.json.decode(reply.body, type=ServerStatus)
+    except (msgspec.DecodeError, UnicodeError):
+        if reply.status >= 500:
+            raise NoAnswer(client.name, f"it gave {reply.status}") from None
+        problem = f"{client.name} gave {reply.status} and no status; is that the server's --http-port?"
+        raise StartupError(problem) from None
+
+
+def _render(status: ServerStatus, before: ServerStatus | None) -> RenderableType:
     """With an earlier reading of the same server, traffic is what happened since then."""
     if before and (before.pid != status.pid or before.uptime_s >= status.uptime_s):
         before = None
@@ -31,9 +72,9 @@ def render(status: ServerStatus, before: ServerStatus | None) -> RenderableType:
         f": pid {status.pid}, up {timedelta(seconds=int(status.uptime_s))}, {memory_bytes // MIB} MiB in all\n",
     )
     # Two narrow tables, because one would not fit in 80 columns.
-    workers = _table(("MODEL", "STATE", "WORKERS", "DEVICE"), ("MEMORY", "RESTARTS"))
+    workers = table(("MODEL", "STATE", "WORKERS", "DEVICE"), ("MEMORY", "RESTARTS"))
     counts = ("OK/S", "FAILED/S") if before else ("ANSWERED", "FAILED")
-    traffic = _table(("MODEL",), ("QUEUE", *counts, "MEAN LATENCY", "BATCH"))
+    traffic = table(("MODEL",), ("QUEUE", *counts, "MEAN LATENCY", "BATCH"))
     earlier = {_label(model): model.totals for model in before.models} if before else {}
     seconds = status.uptime_s - before.uptime_s if before else 0
     for model in status.models:
@@ -46,13 +87,6 @@ def render(status: ServerStatus, before: ServerStatus | None) -> RenderableType:
         notes.append(plain(status.reason))
     tables = [workers, "", traffic, ""] if status.models else ["No model is served."]
     return Group(heading, *tables, *notes)
-
-
-def _table(texts: tuple[str, ...], numbers: tuple[str, ...]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for title in (*texts, *numbers):
-        table.add_column(title, justify="right" if title in numbers else "left", overflow="fold")
-    return table
 
 
 def _label(model: ModelStatus) -> str:

@@ -1,0 +1,234 @@
+"""`edge replay`: sends captured calls again, a few at a time, and reports how the answers differ."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+from rich.console import Console
+from rich.progress import Progress
+
+from edge.core.errors import EdgeError, StartupError, quoted
+from edge.core.inference import REPLAY_HEADER
+from edge.core.tensors import Tensor
+from edge.payloads.messages import Call
+from edge.payloads.records import NewerFormat, from_line
+from edge.tools.client import Client
+from edge.tools.compare import Difference, compare
+from edge.tools.terminal import as_lines, show, table
+from edge.wire.client import decode_response, encode_request
+from edge.wire.framing import HEADER_LENGTH
+
+_EXAMPLES = 3
+_PLAIN_PROGRESS_EVERY_S = 10.0
+_BUSY_DELAYS_S = (0.1, 0.5, 2.0)
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    #: These three are empty to go by the capture.
+    from_model: str
+    model: str
+    version: str
+    tolerance: float
+    ignore_top_class: bool
+    max_differing_percent: float
+    concurrency: int
+
+
+class Summary(Struct):
+    """Of the calls that one model version answered, and that one model is now asked."""
+
+    calls: int = 0
+    #: Outside the tolerance or with another top class. Calls that now fail are not among them.
+    differing: int = 0
+    failed: int = 0
+    changed_top_class: int = 0
+    largest_error: float = 0.0
+    examples: list[str] = []
+
+
+def replay(path: Path, client: Client, plan: Plan) -> bool:
+    """Prints a report, and says whether the answers hold. Raises StartupError if nothing could be compared."""
+    try:
+        captures = _Captures(path)
+        calls = _Replay(captures, client, plan)
+        calls.run()
+    except OSError as error:
+        raise StartupError(f"{error.filename or path}: {error.strerror}") from None
+    counts = {"calls that had failed": calls.skipped, "damaged lines": captures.damaged_lines}
+    left_out = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
+    if not calls.summaries:
+        to_model = f" to model {plan.from_model!r}" if plan.from_model else ""
+        raise StartupError(f"{path} holds no answered call{to_model}{f', only {left_out}' if left_out else ''}")
+    holds = True
+    for title, summary in calls.summaries.items():
+        holds &= not summary.failed and 100 * summary.differing <= plan.max_differing_percent * summary.calls
+        rows = {
+            "calls": str(summary.calls),
+            "differing": f"{summary.differing} ({summary.differing / summary.calls:.1%})",
+            "changed top class": str(summary.changed_top_class),
+            "largest error": f"{summary.largest_error:.3g}",
+            "now failing": str(summary.failed),
+        }
+        show(title, "bold")
+        print(as_lines(table(("", "")), rows.items()))
+        for example in summary.examples:
+            show(f"    {example}")
+    if left_out:
+        show(f"Left out: {left_out}.")
+    show("The answers hold." if holds else "The answers differ.", "green" if holds else "red")
+    return holds
+
+
+class _Refused(Exception):
+    """This request got an error."""
+
+
+class _Captures:
+    """Reads captured calls back, as they stood when the replay began."""
+
+    def __init__(self, path: Path) -> None:
+        files = [path] if path.is_file() else sorted(path.rglob("*.jsonl"))
+        # The sizes are fixed now, or replaying to a server that captures here would never end.
+        self._sizes = {file: file.stat().st_size for file in files if file.is_file()}
+        self.total_bytes = sum(self._sizes.values())
+        self.read_bytes = 0
+        self.damaged_lines = 0
+
+    def __iter__(self) -> Iterator[Call]:
+        """Raises OSError, and StartupError for a file of a newer format."""
+        for file, size in self._sizes.items():
+            try:
+                yield from self._read(file, size)
+            except FileNotFoundError:
+                continue  # Its server has since needed the room.
+            except NewerFormat as error:
+                raise StartupError(f"{file} {error}") from None
+
+    def _read(self, file: Path, left_bytes: int) -> Iterator[Call]:
+        with file.open("rb") as lines:
+            while line := lines.readline(left_bytes):
+                left_bytes -= len(line)
+                self.read_bytes += len(line)
+                try:
+                    call = from_line(line)
+                except ValueError:
+                    # A last line with no end was torn by a crash, or is still being written.
+                    self.damaged_lines += line.endswith(b"\n") and not line.isspace()
+                else:
+                    yield call
+
+
+class _Replay:
+    """Sends the calls again, and sums up the differences for each pair of versions."""
+
+    def __init__(self, captures: _Captures, client: Client, plan: Plan) -> None:
+        #: By a title such as "iris/1 -> iris/2".
+        self.summaries: dict[str, Summary] = {}
+        #: Calls that had failed when they were captured, and so have no answer to compare.
+        self.skipped = 0
+        self._captures, self._client, self._plan = captures, client, plan
+
+    def run(self) -> None:
+        pending: deque[tuple[Call, Future[Difference]]] = deque()
+        threads = ThreadPoolExecutor(self._plan.concurrency)
+        try:
+            for call in self._with_progress(self._answered_calls()):
+                pending.append((call, threads.submit(self._ask, call)))
+                if len(pending) >= 2 * self._plan.concurrency:
+                    self._count(*pending.popleft())
+            while pending:
+                self._count(*pending.popleft())
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _answered_calls(self) -> Iterator[Call]:
+        for call in self._captures:
+            if self._plan.from_model in ("", call.model):
+                if call.status == "OK":
+                    yield call
+                else:
+                    self.skipped += 1
+
+    def _with_progress(self, calls: Iterable[Call]) -> Iterator[Call]:
+        captures, is_terminal, shown = self._captures, sys.stderr.isatty(), monotonic()
+        with Progress(console=Console(stderr=True), transient=True, disable=not is_terminal) as progress:
+            task = progress.add_task("Replaying", total=captures.total_bytes)
+            for count, call in enumerate(calls):
+                progress.update(task, completed=captures.read_bytes)
+                if not is_terminal and monotonic() - shown >= _PLAIN_PROGRESS_EVERY_S:
+                    shown = monotonic()
+                    print(f"{count} calls replayed, {captures.read_bytes / captures.total_bytes:.0%}", file=sys.stderr)
+                yield call
+
+    def _destination(self, call: Call) -> tuple[str, str]:
+        # As the caller asked: a call to the default version goes to today's default.
+        model = self._plan.model or call.model
+        return model, self._plan.version or (call.requested_version if model == call.model else "")
+
+    def _ask(self, call: Call) -> Difference:
+        """All that was recorded is compared, but only what the caller asked for has to be answered."""
+        send = partial(_infer, self._client, *self._destination(call), call)
+        asked = [output.name for output in call.requested_outputs]
+        if not asked or any(output.name not in asked for output in call.outputs):
+            try:
+                return compare(call.outputs, send(), self._plan.tolerance)
+            except _Refused:
+                if not asked:
+                    raise
+        recorded = [output for output in call.outputs if output.name in asked]
+        return compare(recorded, send(asked), self._plan.tolerance)
+
+    def _count(self, call: Call, answer: "Future[Difference]") -> None:
+        title = f"{call.model}/{call.version} -> {'/'.join(filter(None, self._destination(call)))}"
+        summary = self.summaries.setdefault(title, Summary())
+        summary.calls += 1
+        try:
+            difference = answer.result()
+        except _Refused as error:
+            summary.failed += 1
+            problem = f"now fails with {error}"
+        else:
+            changed = difference.changed_top_class and not self._plan.ignore_top_class
+            problem = difference.problem or ("its top class changed" if changed else "")
+            summary.differing += bool(problem)
+            summary.changed_top_class += changed
+            summary.largest_error = max(summary.largest_error, difference.largest_error)
+        if problem and len(summary.examples) < _EXAMPLES:
+            summary.examples.append(f"{call.id}: {problem}")
+
+
+def _infer(client: Client, model: str, version: str, call: Call, outputs: Sequence[str] = ()) -> list[Tensor]:
+    """With no `outputs`, it asks for all."""
+    path = f"/v2/models/{quote(model, safe='')}"
+    path += f"/versions/{quote(version, safe='')}/infer" if version else "/infer"
+    body, header_length = encode_request(call.inputs, binary=True, outputs=outputs)
+    headers = {REPLAY_HEADER.decode(): quote(call.id, safe="")}
+    if header_length is not None:
+        headers[HEADER_LENGTH] = str(header_length)
+    reply = client.call("POST", path, body, headers)
+    for delay_s in _BUSY_DELAYS_S:
+        if reply.status != 503:
+            break
+        time.sleep(delay_s)
+        reply = client.call("POST", path, body, headers)
+    if reply.status != 200:
+        raise _Refused(f"{reply.status}: {_message(reply.body)}")
+    try:
+        return decode_response(reply.body, reply.headers.get(HEADER_LENGTH))
+    except EdgeError as error:
+        raise _Refused(f"the reply cannot be read: {error}") from None
+
+
+def _message(content: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(content)["error"])[:300]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return quoted(content.decode(errors="replace"))

@@ -1,0 +1,71 @@
+"""`edge serve`: checks the operator's flags against one another, and works out the settings that they leave open."""
+
+import os
+import re
+from typing import Any
+
+from msgspec import structs
+
+from edge.catalog.saved_state import default_state_dir
+from edge.core.errors import StartupError, quoted
+from edge.core.settings import Settings
+from edge.front.access import host_name, is_loopback
+from edge.repository.sources.layout import examples_path
+from edge.tools.keys import check_key, read_key_file
+
+
+def settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
+    """Afterwards each setting stands in one field: no alias, key file or empty default is left to interpret."""
+    settings = Settings(**given)
+    repositories = (*paths, *settings.model_repository) or (examples_path(),)
+    if settings.enable_model_api and given.get("model_control_mode", "explicit") != "explicit":
+        raise StartupError(f"--enable-model-api contradicts --model-control-mode {settings.model_control_mode}")
+    settings = structs.replace(
+        settings,
+        model_repository=repositories,
+        model_control_mode="explicit" if settings.enable_model_api else settings.model_control_mode,
+        state_dir=os.path.abspath(os.path.expanduser(settings.state_dir or default_state_dir(repositories))),
+        http_address=settings.http_address or settings.host,
+        grpc_address=settings.grpc_address or settings.host,
+        metrics_address=settings.metrics_address or settings.host,
+        api_key=_key("api", given),
+        admin_key=_key("admin", given),
+        payload_processor=settings.payload_processor or tuple(os.environ.get("MM_PAYLOAD_PROCESSORS", "").split()),
+    )
+    if settings.require_api_key and not settings.api_key:
+        raise StartupError(
+            "an API key is required: set EDGE_API_KEY or --api-key-file. To serve anyone who can reach the ports, "
+            "set EDGE_REQUIRE_API_KEY=false or give --no-require-api-key"
+        )
+    for name in settings.allowed_host:
+        if name != "*" and not host_name(name):
+            raise StartupError(f"--allowed-host {quoted(name)}: expected one host name, such as models.example, or *")
+    addresses = [settings.http_address] + [settings.grpc_address] * settings.allow_grpc
+    if settings.model_control_mode == "explicit" and not settings.admin_key and not all(map(is_loopback, addresses)):
+        raise StartupError("anyone on the network could change the models: set --admin-key, or listen on loopback only")
+    if settings.load_model and settings.model_control_mode != "explicit":
+        raise StartupError("--load-model needs --model-control-mode explicit")
+    if bool(settings.tls_cert) != bool(settings.tls_key):
+        raise StartupError("--tls-cert and --tls-key go together")
+    if settings.shutdown_delay_secs and settings.shutdown_delay_secs >= settings.exit_timeout_secs:
+        raise StartupError("--shutdown-delay-secs is part of --exit-timeout-secs, and must be shorter")
+    for pattern in settings.allowed_urls:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise StartupError(f"--allowed-urls {pattern}: {error}") from None
+    return settings
+
+
+def _key(kind: str, given: dict[str, Any]) -> str:
+    key, path = given.get(f"{kind}_key"), given.get(f"{kind}_key_file")
+    if path is not None:
+        if key is not None:
+            raise StartupError(f"give --{kind}-key or --{kind}-key-file, not both")
+        key = read_key_file(kind, path)
+    # click takes an empty variable for an unset one, but a secret that failed to expand must not open the server.
+    if key is None and "" in (os.environ.get(f"EDGE_{kind.upper()}_KEY{suffix}") for suffix in ("", "_FILE")):
+        key = ""
+    if key is not None:
+        check_key(kind, key)
+    return key or ""
