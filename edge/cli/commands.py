@@ -1,6 +1,7 @@
 """The `edge` command and its subcommands."""
 
 import importlib
+import io
 import sys
 from typing import Any
 
@@ -36,6 +37,9 @@ def _edge(context: click.Context) -> None:
 
 def run() -> None:
     """A user's mistake is one line on standard error, which a service log keeps whole."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may hold letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(_edge(prog_name="edge", standalone_mode=False))
     except click.ClickException as error:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from edge.host.proc import machine_memory
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The affinity mask, cut down to the tightest CPU quota of this process's cgroups and their parents."""
@@ -16,10 +18,9 @@ def usable_memory(root: Path = Path("/")) -> tuple[int, int] | None:
 
     Cached files count as free. None if /proc cannot be read.
     """
-    machine = _numbers(root / "proc/meminfo")
-    if "MemAvailable:" not in machine:
+    if (machine := machine_memory(root)) is None:
         return None
-    limits = [(machine["MemAvailable:"] * 1024, machine["MemTotal:"] * 1024)]
+    limits = [machine]
     for folder in _cgroup_folders(root, "memory"):
         if (limit := (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()).isdigit():
             used = _numbers(folder / "memory.stat")

@@ -22,7 +22,7 @@ from edge.payloads.messages import Call
 from edge.payloads.records import NewerFormat, from_line
 from edge.tools.client import Client
 from edge.tools.compare import Difference, compare
-from edge.tools.terminal import as_lines, show, table
+from edge.tools.terminal import as_lines, plain, show, table
 from edge.wire.client import decode_response, encode_request
 from edge.wire.framing import HEADER_LENGTH
 
@@ -77,13 +77,13 @@ def replay(path: Path, client: Client, plan: Plan) -> bool:
             "largest error": f"{summary.largest_error:.3g}",
             "now failing": str(summary.failed),
         }
-        show(title, "bold")
+        show(plain(title, "bold"))
         print(as_lines(table(("", "")), rows.items()))
         for example in summary.examples:
-            show(f"    {example}")
+            show("    ", plain(example))
     if left_out:
         show(f"Left out: {left_out}.")
-    show("The answers hold." if holds else "The answers differ.", "green" if holds else "red")
+    show(plain("The answers hold.", "green") if holds else plain("The answers differ.", "red"))
     return holds
 
 

@@ -29,7 +29,7 @@ def show_status(client: Client, *, watch: bool, as_json: bool) -> None:
             _watch(client, as_json)
     else:
         body, status = _read(client)
-        print(body) if as_json else Console().print(_render(status, None))
+        _print_json(body) if as_json else Console().print(_render(status, None))
 
 
 def _watch(client: Client, as_json: bool) -> None:
@@ -45,15 +45,20 @@ def _watch(client: Client, as_json: bool) -> None:
                 before = None
                 show(plain(str(error), "red")) if live else print(f"edge: {error}", file=sys.stderr)
             else:
-                print(body, flush=True) if as_json else show(_render(status, before))
+                _print_json(body) if as_json else show(_render(status, before))
                 before = status
             time.sleep(_WATCH_EVERY_S)
 
 
-def _read(client: Client) -> tuple[str, ServerStatus]:
+def _print_json(body: bytes) -> None:
+    sys.stdout.buffer.write(body + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _read(client: Client) -> tuple[bytes, ServerStatus]:
     reply = client.call("GET", "/status")
     try:
-        return reply.body.decode(), msgspec.json.decode(reply.body, type=ServerStatus)
+        return reply.body, msgspec.json.decode(reply.body, type=ServerStatus)
     except (msgspec.DecodeError, UnicodeError):
         if reply.status >= 500:
             raise NoAnswer(client.name, f"it gave {reply.status}") from None

@@ -33,6 +33,6 @@ def as_lines(empty: Table, rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"  {''.join(segment.text for segment in line)}".rstrip() for line in lines)
 
 
-def show(text: str, style: str = "") -> None:
-    """Prints one line, in colour on a terminal."""
-    Console(soft_wrap=True).print(plain(text, style))
+def show(*parts: Text | str) -> None:
+    """Prints them as one line, in colour on a terminal."""
+    Console(soft_wrap=True).print(Text.assemble(*parts))
