@@ -20,7 +20,7 @@ from edge.payloads.uri import ProcessorSpec
 from edge.processes.child import Child
 from edge.processes.policy import Death
 from edge.processes.states import READY, STARTING
-from edge.processes.supervisor import Seat, Supervisor
+from edge.processes.supervisor import SupervisedProcess, Supervisor
 
 # Writing one message holds the loop, so this bounds how long: about 200 small calls, or a slice of a large one.
 _MESSAGE_BYTES = 256 * 1024
@@ -28,7 +28,7 @@ _STARTUP_TIMEOUT_S = 120.0
 _WARN_EVERY_S = 60.0
 
 
-class Feed(Seat):
+class Feed(SupervisedProcess):
     role = "payloads"
 
     def __init__(

@@ -26,7 +26,7 @@ _SECRETS = ("EDGE_API_KEY", "EDGE_ADMIN_KEY")
 
 
 class Child:
-    """Runs this program again in a role. No method waits for the child.
+    """A child process that runs this program in a role. No method waits for the child.
 
     Make it on the loop's thread: the kernel kills the child when the thread that started it ends. If it raises
     OSError, nothing is left behind.

@@ -9,7 +9,7 @@ from edge.processes.states import STARTING
 
 Cause = Literal["crash", "hang", "frozen", "startup_timeout", "load_failed", "device_error"]
 
-#: A heart that should beat four times a second and has been silent this long belongs to a frozen process.
+#: A process sends four heartbeats a second. After this long with none, it counts as frozen.
 FROZEN_S = 5.0
 # When a short `responseTimeout` runs out first, this much silence puts the fault on the process, not on its work.
 _MISSED_BEATS_S = 1.0
@@ -22,7 +22,7 @@ class Death(Struct, frozen=True):
     detail: str
 
 
-class Snapshot(Struct, frozen=True):
+class Vitals(Struct, frozen=True):
     state: int
     started: float
     #: 0 before the first beat.
@@ -33,7 +33,7 @@ class Snapshot(Struct, frozen=True):
     response_timeout_s: float
 
 
-def reason_to_kill(process: Snapshot, now: float) -> Death | None:
+def reason_to_kill(process: Vitals, now: float) -> Death | None:
     if process.state == STARTING and now - process.started >= process.startup_timeout_s:
         return Death("startup_timeout", f"did not load within startupTimeout ({process.startup_timeout_s:g} s)")
     silent_s = now - process.heartbeat if process.heartbeat else 0

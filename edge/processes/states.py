@@ -1,4 +1,4 @@
-"""The states of a supervised process, and the one function that changes them."""
+"""The states of a supervised process, the one function that changes them, and what they say of its health."""
 
 from typing import Final
 
@@ -21,9 +21,26 @@ _NEXT: Final = {
     DRAINING: {STOPPED},
     FAILED: {STARTING, STOPPED},
 }
+#: A process with no heartbeat for this long gets no traffic. It is killed only later, since a restart costs more.
+SILENT_S = 2.0
 
 
 def change_state(row: Row, state: int) -> None:
     if state not in _NEXT[row.state]:
         raise RuntimeError(f"a process cannot go from {NAMES[row.state]} to {NAMES[state]}")
     row.state = state
+
+
+def can_infer(row: Row, now: float) -> bool:
+    return row.state in (READY, BUSY) and not row.has_died and now - row.heartbeat < SILENT_S
+
+
+def why_cannot_infer(row: Row) -> str:
+    if row.state in (READY, BUSY):
+        return "dying" if row.has_died else "frozen"
+    return NAMES[row.state]
+
+
+def is_active(row: Row, now: float, max_retry_s: float) -> bool:
+    """Whether `/ping` counts this worker: loaded, on its first start, or within its time to recover."""
+    return row.state in (READY, BUSY) or not row.recovering_since or now - row.recovering_since < max_retry_s

@@ -12,11 +12,11 @@ from edge.core.errors import Unavailable
 from edge.host.logs import FloodGuard, log
 from edge.ipc.slot import create_memory
 from edge.processes.child import Child
-from edge.processes.policy import Death, Snapshot, describe_exit, reason_to_kill, restart_delay_s
+from edge.processes.policy import Death, Vitals, describe_exit, reason_to_kill, restart_delay_s
 from edge.processes.start_log import FailedStarts, StartOutput
 from edge.processes.states import BUSY, DRAINING, FAILED, READY, STARTING, STOPPED, change_state
 
-MAX_SEATS = 4096
+MAX_PROCESSES = 4096
 _CHECK_EVERY_S = 0.25
 # A load that takes longer is probably not waiting for a core, and must not hold up the other models.
 _START_TURN_S = 3.0
@@ -25,30 +25,32 @@ _EXIT_GRACE_S = 5.0
 
 
 class Supervisor:
+    """Owns the state table, starts the processes that are due, and runs the watchdog over the others."""
+
     def __init__(self, concurrent_starts: int, stable_s: float) -> None:
-        self.table_fd = create_memory("edge-state", MAX_SEATS * ROW_BYTES)
+        self.table_fd = create_memory("edge-state", MAX_PROCESSES * ROW_BYTES)
         self.stable_s = stable_s
         self._concurrent_starts = concurrent_starts
-        self._seats: dict[int, Seat] = {}
-        #: By label, because a model that loads on demand gets a new seat for each try.
+        self._processes: dict[int, SupervisedProcess] = {}
+        #: By label, because a model that loads on demand gets a new `SupervisedProcess` for each try.
         self.failed_starts: dict[str, FailedStarts] = {}
         self._loop = asyncio.get_running_loop()
         self._next: asyncio.Handle | asyncio.TimerHandle | None = None
         self._last_pass = self._judge_from = monotonic()
 
-    def add(self, seat: "Seat") -> Row:
-        index = next((index for index in range(MAX_SEATS) if index not in self._seats), None)
+    def add(self, process: "SupervisedProcess") -> Row:
+        index = next((index for index in range(MAX_PROCESSES) if index not in self._processes), None)
         if index is None:
-            raise Unavailable(f"the server already has {MAX_SEATS} workers")
+            raise Unavailable(f"the server already has {MAX_PROCESSES} workers")
         row = Row(self.table_fd, index)
         row.has_loaded, row.recovering_since, row.device = False, 0, ""
         row.clear_child()
-        self._seats[index] = seat
+        self._processes[index] = process
         self.wake()
         return row
 
-    def remove(self, seat: "Seat") -> None:
-        del self._seats[seat.row.index]
+    def remove(self, process: "SupervisedProcess") -> None:
+        del self._processes[process.row.index]
         self.wake()
 
     def wake(self) -> None:
@@ -63,21 +65,21 @@ class Supervisor:
             self._judge_from = now + 2 * _CHECK_EVERY_S
         self._last_pass = now
         self.failed_starts = {label: each for label, each in self.failed_starts.items() if now < each.expires}
-        seats = list(self._seats.values())
-        soonest = min((seat.start_at for seat in seats if seat.start_at > now), default=math.inf)
+        processes = list(self._processes.values())
+        soonest = min((each.start_at for each in processes if each.start_at > now), default=math.inf)
         self._next = self._loop.call_later(min(_CHECK_EVERY_S, soonest - now + 0.001), self._reconcile)
-        starting = sum(seat.row.state == STARTING and now - seat.started < _START_TURN_S for seat in seats)
-        for seat in seats:
-            if seat.wants_start(now):
-                if seat.row.has_loaded or starting < self._concurrent_starts:
+        starting = sum(each.row.state == STARTING and now - each.started < _START_TURN_S for each in processes)
+        for process in processes:
+            if process.wants_start(now):
+                if process.row.has_loaded or starting < self._concurrent_starts:
                     starting += 1
-                    seat.start(now)
+                    process.start(now)
             elif now >= self._judge_from:
-                seat.check(now)
+                process.check(now)
 
 
-class Seat:
-    """A place for one process, which outlives the processes that fill it. A subclass gives it a role.
+class SupervisedProcess:
+    """One child process and its replacements, with their row of the state table. A subclass gives it a role.
 
     Its process is started on the supervisor's next pass and replaced whenever it ends, until `retire`. The subclass
     calls `became_ready` once the process can work, and brackets each piece of work with `begin_work` and `end_work`.
@@ -200,8 +202,8 @@ class Seat:
             else:
                 self._forget_dying()
         elif self.child:
-            snapshot = Snapshot(row.state, self.started, row.heartbeat, self.working_since, *self._timeouts_s)
-            if death := reason_to_kill(snapshot, now):
+            vitals = Vitals(row.state, self.started, row.heartbeat, self.working_since, *self._timeouts_s)
+            if death := reason_to_kill(vitals, now):
                 self.kill(death)
             elif (
                 row.recovering_since and row.state != STARTING and now - self._ready_since >= self._supervisor.stable_s

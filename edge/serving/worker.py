@@ -17,7 +17,7 @@ from edge.ipc.slot import Slot
 from edge.processes.child import Child
 from edge.processes.policy import Death
 from edge.processes.states import STARTING
-from edge.processes.supervisor import Seat, Supervisor
+from edge.processes.supervisor import SupervisedProcess, Supervisor
 
 _UNSPLITTABLE = Failed("unsplittable", "an output does not have one row for each input row")
 _RECALLED = Failed("internal", "the batch was taken back")
@@ -54,7 +54,7 @@ class Owner(Protocol):
         """A process ended. `held` has its batches in order, and whether it had begun each: if not, it is blameless."""
 
 
-class Worker(Seat):
+class Worker(SupervisedProcess):
     """It has two pairs of slots, so that it can hold a second batch and start that the moment the first is done."""
 
     role = "worker"

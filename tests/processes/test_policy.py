@@ -7,12 +7,11 @@ from msgspec import structs
 
 from edge._native.state_table import ROW_BYTES, Row
 from edge.ipc.slot import create_memory
-from edge.processes.health import can_infer, is_active
-from edge.processes.policy import Snapshot, describe_exit, reason_to_kill, restart_delay_s
-from edge.processes.states import BUSY, DRAINING, FAILED, READY, STARTING, STOPPED, change_state
+from edge.processes.policy import Vitals, describe_exit, reason_to_kill, restart_delay_s
+from edge.processes.states import BUSY, DRAINING, FAILED, READY, STARTING, STOPPED, can_infer, change_state, is_active
 
 TICK = 1e-6
-IDLE = Snapshot(READY, started=100, heartbeat=0, working_since=0, startup_timeout_s=30, response_timeout_s=2)
+IDLE = Vitals(READY, started=100, heartbeat=0, working_since=0, startup_timeout_s=30, response_timeout_s=2)
 
 
 def cause(now, **changes):
