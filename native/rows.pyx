@@ -137,18 +137,6 @@ def complete(list batch not None, double run_s, double held_s=0):
     return finished
 
 
-def call_back(jobs, on_error):
-    """Calls the `on_done` of each job that still has one, once. What one raises goes to `on_error`."""
-    cdef Job job
-    for job in jobs:
-        on_done, job.on_done = job.on_done, None
-        if on_done is not None:
-            try:
-                on_done(job)
-            except Exception as error:
-                on_error(error)
-
-
 cdef object join(tuple pieces, Py_ssize_t rows):
     first = pieces[0]
     return Tensor(first.name, first.datatype, (rows, *first.shape[1:]), b"".join([piece.data for piece in pieces]))

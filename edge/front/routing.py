@@ -67,7 +67,7 @@ UNKNOWN = Route((), ("*",), None)
 UNREADABLE = Target("", b"", UNKNOWN)
 
 
-class Router:
+class RouteTable:
     """Finds a URL's first row."""
 
     def __init__(self, routes: Sequence[Route]) -> None:

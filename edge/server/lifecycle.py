@@ -67,7 +67,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     from edge.front.codec_threads import CodecThreads
     from edge.front.context import BodyBudget, Context
     from edge.front.http1.connection import Connection
-    from edge.front.routing import Router
+    from edge.front.routing import RouteTable
     from edge.front.server import Server
     from edge.server.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
@@ -76,8 +76,8 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
     metrics, bodies = Metrics(settings, engine, capture), BodyBudget(settings.max_body_bytes)
     context = Context(settings, engine, catalog, access, metrics, threads, bodies)
-    routes = route_table(context)
-    http, router, app = Server(context, tls), Router(routes), create_app(context, routes)
+    rows = route_table(context)
+    http, routes, app = Server(context, tls), RouteTable(rows), create_app(context, rows)
     addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}
     closers = [http.close, *([capture.close] if capture else [])]
     if settings.allow_grpc:
@@ -90,7 +90,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
         closers.append(grpc.close)
     for port in ports:
         checks_host = not access.needs_key and is_loopback(port.socket.getsockname()[0])
-        await http.listen(port.socket, partial(Connection, http, router, app, port.areas, checks_host))
+        await http.listen(port.socket, partial(Connection, http, routes, app, port.areas, checks_host))
     log.info("listening", extra={"fields": addresses})
     tuning.once_started()
     banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))

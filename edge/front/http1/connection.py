@@ -14,7 +14,7 @@ from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http1.asgi import run_app
 from edge.front.http1.reader import MIN_BYTES_PER_S, HttpCall, Reader
-from edge.front.routing import Area, Router, Target
+from edge.front.routing import Area, RouteTable, Target
 from edge.front.server import Server
 from edge.host.logs import log
 
@@ -31,7 +31,7 @@ class Connection:
     `checks_host` is for a loopback port of a server that has no API key.
     """
 
-    def __init__(self, server: Server, router: Router, app: Any, areas: frozenset[Area] | None, checks_host: bool):
+    def __init__(self, server: Server, routes: RouteTable, app: Any, areas: frozenset[Area] | None, checks_host: bool):
         context = self._context = server.context
         self._server = server
         self._app = app
@@ -43,7 +43,7 @@ class Connection:
         #: The latest Host that passed, which spares the next call the check.
         self._known_host: bytes | None = None
         self._status_lines = _STATUS_LINES
-        self._reader = Reader(server, router, self._judge, self._invite_body, self._accept)
+        self._reader = Reader(server, routes, self._judge, self._invite_body, self._accept)
         self._call: HttpCall | None = None
         #: What to cancel if the caller leaves.
         self._work: Exchange | asyncio.Task[None] | None = None

@@ -12,7 +12,7 @@ from edge.core.errors import BadRequest, EdgeError, HeadersTooLarge, RequestTime
 from edge.core.inference import MADE_UP_ID
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.http1.direct_body import DirectBody
-from edge.front.routing import UNREADABLE, Router, Target
+from edge.front.routing import UNREADABLE, RouteTable, Target
 from edge.front.server import Server
 
 _MAX_HEAD_BYTES = 64 * 1024
@@ -41,13 +41,13 @@ class Reader:
     def __init__(
         self,
         server: Server,
-        router: Router,
+        routes: RouteTable,
         judge: Callable[[HttpCall], None],
         invite: Callable[[], None],
         accept: Callable[[HttpCall], None],
     ) -> None:
         self._server = server
-        self._find_target = router.find
+        self._find_target = routes.find
         self._judge, self._invite, self._accept = judge, invite, accept
         self._next_request_id = server.next_request_id
         self._bodies = server.context.bodies
