@@ -6,6 +6,8 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
+# Calls into Python go straight to it, and those within a module are not looked up at all.
+FLAGS = ["-O2", "-g0", "-fno-plt", "-fvisibility=hidden"]
 extensions = [
     Extension(
         f"edge._native.{source.stem}",
@@ -13,13 +15,13 @@ extensions = [
         language="c++",
         include_dirs=["native"],
         depends=[str(header) for header in Path("native").glob("*.h")],
-        extra_compile_args=["-std=c++17", "-O2", "-g0"],
+        extra_compile_args=["-std=c++17", *FLAGS],
     )
     for source in sorted(Path("native").glob("*.pyx"))
 ]
 # A Python module with a .pxd beside it is compiled where it stands. The .pxd alone gives its C types.
 extensions += [
-    Extension(".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=["-O2", "-g0"])
+    Extension(".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=FLAGS)
     for source in sorted(types.with_suffix(".py") for types in Path("edge").rglob("*.pxd"))
     if source.exists()
 ]

@@ -54,23 +54,6 @@ def write_reply(bytes status_line not None, bytes lines not None, bytes request_
     return as_bytes(text)
 
 
-def add_header(dict headers not None, bytes name not None, bytes value not None, /):
-    """Stores a request header under its lower-case name. Repeats are joined with commas."""
-    cdef Py_ssize_t index, size = PyBytes_GET_SIZE(name)
-    cdef bytes key = PyBytes_FromStringAndSize(NULL, size)
-    cdef char *given = PyBytes_AS_STRING(name)
-    cdef char *lower = PyBytes_AS_STRING(key)
-    for index in range(size):
-        lower[index] = given[index] | 0x20 if c"A" <= given[index] <= c"Z" else given[index]
-    size = PyBytes_GET_SIZE(value)
-    if size and PyBytes_AS_STRING(value)[size - 1] in b" \t":
-        value = value.rstrip(b" \t")
-    size = len(headers)
-    earlier = headers.setdefault(key, value)
-    if len(headers) == size:
-        headers[key] = earlier + b", " + value
-
-
 @cython.final
 cdef class RequestIds:
     cdef string text

@@ -3,6 +3,8 @@
 
 #include <Python.h>
 
+#include <utility>
+
 #include "tensor_json_parse.h"
 #include "tensor_json_scan.h"
 #include "tensor_json_write.h"
@@ -32,7 +34,10 @@ class Buffer {
     Buffer(const Buffer &) = delete;
     ~Buffer() { PyBuffer_Release(&view); }
 
-    int hold(PyObject *owner) { return PyObject_GetBuffer(owner, &view, PyBUF_SIMPLE); }
+    int hold(PyObject *owner) {
+        PyBuffer_Release(&view);
+        return PyObject_GetBuffer(owner, &view, PyBUF_SIMPLE);
+    }
     size_t size() const { return view.len; }
     std::string_view text() const { return {static_cast<const char *>(view.buf), size()}; }
 
@@ -53,23 +58,34 @@ inline size_t parse_span(const Buffer &body, size_t start, size_t end, Datatype 
     return parse_data({text, text + start, text + end}, datatype, shape, {memory, room});
 }
 
-inline PyObject *write_array(const Buffer &data, Datatype datatype) {
-    char small[4096];
-    size_t bound = json_size_bound(datatype, data.size());
-    if (bound <= sizeof small) return PyBytes_FromStringAndSize(small, write_data(small, datatype, data.text()));
-    PyObject *text = PyBytes_FromStringAndSize(nullptr, bound);
-    if (!text) return nullptr;
-    size_t size;
-    try {
-        GilReleased released(data.size());
-        size = write_data(PyBytes_AS_STRING(text), datatype, data.text());
-    } catch (...) {
-        Py_DECREF(text);
-        throw;
+// JSON that is written into a `bytes` of enough room. Pages that are never written cost nothing.
+class Writer {
+  public:
+    Writer() = default;
+    Writer(const Writer &) = delete;
+    ~Writer() { Py_XDECREF(bytes); }
+
+    int open(size_t room) {
+        if (!(bytes = PyBytes_FromStringAndSize(nullptr, room))) return -1;
+        at = PyBytes_AS_STRING(bytes);
+        return 0;
     }
-    _PyBytes_Resize(&text, size);  // Leaves a null pointer if it fails.
-    return text;
-}
+    PyObject *close() {
+        _PyBytes_Resize(&bytes, at - PyBytes_AS_STRING(bytes));  // Leaves a null pointer if it fails.
+        return std::exchange(bytes, nullptr);
+    }
+    void word(const char *text) { at = write_word(at, text); }
+    void number(int64_t value) { at = std::to_chars(at, at + 20, value).ptr; }
+    void text(const char *utf8, size_t size) { at = write_string(at, {utf8, size}); }
+    void values(const Buffer &data, Datatype datatype) {
+        GilReleased released(data.size());
+        at += write_data(at, datatype, data.text());
+    }
+
+  private:
+    PyObject *bytes = nullptr;
+    char *at = nullptr;
+};
 
 inline void check_values(const Buffer &data, Datatype datatype, size_t elements) {
     if (datatype != BYTES && datatype != BOOL) return;

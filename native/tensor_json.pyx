@@ -6,8 +6,11 @@ the GIL released.
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t
 from libcpp.string cimport string
+
+from edge.core.errors import BadRequest, quoted
 
 
 cdef extern from "tensor_json.h" namespace "tensor_json":
@@ -23,10 +26,19 @@ cdef extern from "tensor_json.h" namespace "tensor_json":
 
     cppclass Buffer:
         int hold(object owner) except -1
+        size_t size()
+
+    cppclass Writer:
+        int open(size_t room) except -1
+        bytes close()
+        void word(const char *text)
+        void number(int64_t value)
+        void text(const char *utf8, size_t size)
+        void values(const Buffer &data, Datatype datatype) except +
 
     void scan_body(const Buffer &body, string &envelope) except +
     size_t parse_span(const Buffer &body, size_t start, size_t end, Datatype, const Shape &, char *, size_t) except +
-    bytes write_array(const Buffer &data, Datatype datatype) except +
+    size_t json_size_bound(Datatype datatype, size_t size)
     void check_values(const Buffer &data, Datatype datatype, size_t elements) except +
     void check_all_utf8(const Buffer &data) except +
 
@@ -82,8 +94,67 @@ def parse(body, list span not None, str datatype, tuple dims not None, /):
 def write(data, str datatype, /):
     """A tensor's bytes as a flat JSON array. BYTES elements must be UTF-8."""
     cdef Buffer values
+    cdef Writer writer
     values.hold(data)
-    return write_array(values, datatype_code(datatype))
+    writer.open(json_size_bound(datatype_code(datatype), values.size()))
+    writer.values(values, datatype_code(datatype))
+    return writer.close()
+
+
+def write_response(str model not None, str version not None, str id not None, list tensors not None,
+                   list are_binary not None, /):
+    """The JSON of an InferenceResponse, in which a binary tensor has only its size. Raises BadRequest."""
+    cdef Buffer values
+    cdef Writer writer
+    cdef Py_ssize_t index
+    # A character takes at most six bytes, and an axis 21.
+    cdef size_t room = 64 + 6 * (len(model) + len(version) + len(id))
+    cdef list fields = [(tensor.name, tensor.datatype, tensor.shape, tensor.data) for tensor in tensors]
+    cdef str name, datatype
+    cdef tuple shape
+    for index, (name, datatype, shape, data) in enumerate(fields):
+        room += 112 + 6 * len(name) + 21 * len(shape)
+        values.hold(data)
+        room += json_size_bound(datatype_code(datatype), 0 if are_binary[index] is True else values.size())
+    writer.open(room)
+    write_field(writer, '{"model_name":', model)
+    write_field(writer, ',"model_version":', version)
+    writer.word(',"outputs":[')
+    for index, (name, datatype, shape, data) in enumerate(fields):
+        write_field(writer, ',{"name":' if index else '{"name":', name)
+        write_field(writer, ',"datatype":', datatype)
+        writer.word(',"shape":[')
+        for axis in range(len(shape)):
+            writer.word("," if axis else "")
+            writer.number(shape[axis])
+        values.hold(data)
+        if are_binary[index] is True:
+            writer.word('],"parameters":{"binary_data_size":')
+            writer.number(values.size())
+            writer.word("}}")
+            continue
+        writer.word('],"data":')
+        try:
+            writer.values(values, datatype_code(datatype))
+        except ValueError as error:
+            raise BadRequest(
+                f"tensor {quoted(name)} cannot be written as JSON: {error}; "
+                "ask for it as binary, with the parameter 'binary_data'"
+            ) from None
+        writer.word("}")
+    writer.word("]")
+    if id:
+        write_field(writer, ',"id":', id)
+    writer.word("}")
+    return writer.close()
+
+
+cdef int write_field(Writer &writer, const char *key, str value) except -1:
+    cdef Py_ssize_t size
+    cdef const char *utf8 = PyUnicode_AsUTF8AndSize(value, &size)
+    writer.word(key)
+    writer.text(utf8, size)
+    return 0
 
 
 def count_elements(tuple dims not None, /):

@@ -1,19 +1,21 @@
 cimport cython
 
 
+@cython.no_gc
 cdef class Call:
-    cdef public dict headers
     cdef public str model, version, id
     cdef public list chunks
     cdef public Py_ssize_t size_bytes, held_bytes
     cdef public bytes content_encoding, accept_encoding
-    cdef public object error, memo
+    cdef public object headers, error, memo
     cdef public double started
 
     cpdef take_body(self)
 
 
 @cython.final
+@cython.no_gc
+@cython.freelist(8)
 cdef class Reply:
     cdef public int status
     cdef public bytes header_lines

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from edge.core.errors import EdgeError
-from edge.core.inference import InferRequest, ModelFacts, Outcome
+from edge.core.inference import Headers, InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
 
 
 class Call:
-    """One request as its transport read it. Header names are lower case."""
+    """One request as its transport read it."""
 
-    def __init__(self, headers: dict[bytes, bytes], model: str, version: str) -> None:
+    def __init__(self, headers: Headers, model: str, version: str) -> None:
         self.headers = headers
         #: From the path, or else from the body as far as it has been decoded. An empty version is the default one.
         self.model = model

@@ -1,14 +1,27 @@
 """The one request type that every protocol decodes into, and the outcome that it gets back."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol, overload
 
 from msgspec import Struct
 
 from edge.core.errors import EdgeError
 from edge.core.tensors import Signature, Tensor
 
-Headers = Mapping[bytes, bytes]
+
+class Headers(Protocol):
+    """A request's headers by their lower-case names: a dict, or text that is read only as far as it is asked for."""
+
+    @overload
+    def get(self, name: bytes, /) -> bytes | None: ...
+
+    @overload
+    def get(self, name: bytes, default: bytes, /) -> bytes: ...
+
+    def items(self) -> Iterable[tuple[bytes, bytes]]: ...
+
+    def __contains__(self, name: object, /) -> bool: ...
+
 
 HTTP_INFER = "infer"
 HTTP_PREDICTIONS = "predictions"
@@ -41,7 +54,7 @@ class InferRequest(Struct, gc=False):
     binary_outputs: bool = False
     #: Longest wait in the queue, where it is shorter than the model's own limit; 0 for none.
     timeout_s: float = 0.0
-    #: The transport sets these two. Header names are lower case, and keys and cookies are still among them.
+    #: The transport sets these two. Keys and cookies are still among the headers.
     method: str = HTTP_INFER
     headers: Headers = {}
 

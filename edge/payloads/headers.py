@@ -59,7 +59,7 @@ class ReplayProof:
 
     def holds(self, headers: Headers) -> bool:
         """For a call that has the header."""
-        if headers[REPLAY_HEADER].partition(b"-")[0] in self._prefixes:
+        if headers.get(REPLAY_HEADER, b"").partition(b"-")[0] in self._prefixes:
             return True
         key = headers.get(b"authorization", b"").partition(b" ")[2].strip()
         return bool(self._admin_key) and hmac.compare_digest(key, self._admin_key)

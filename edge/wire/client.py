@@ -1,12 +1,22 @@
 """The caller's side of HTTP inference, for Edge's own commands and benchmarks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
+from edge._native.tensor_json import write
+from edge.core.errors import BadRequest, quoted
 from edge.core.tensors import Tensor
-from edge.wire.framing import binary_entry, join_body, json_entry, read_envelope, read_tensors, split_body
-from edge.wire.schemas import InferenceRequest, InferenceResponse, RequestOutput, RequestParameters
+from edge.wire.framing import read_envelope, read_tensors, split_body
+from edge.wire.schemas import (
+    InferenceRequest,
+    InferenceResponse,
+    InferenceTensor,
+    RequestOutput,
+    RequestParameters,
+    TensorParameters,
+)
 
 _RESPONSE = msgspec.json.Decoder(InferenceResponse)
 
@@ -16,13 +26,24 @@ def encode_request(
 ) -> tuple[bytes, int | None]:
     """A body, and its Inference-Header-Content-Length if it needs one. A binary request asks for a binary reply."""
     envelope = InferenceRequest(
-        inputs=[binary_entry(tensor) if binary else json_entry(tensor) for tensor in inputs],
+        inputs=[_entry(tensor, binary) for tensor in inputs],
         id=id or None,
         outputs=[RequestOutput(name) for name in outputs] or None,
         parameters=RequestParameters(binary_data_output=True) if binary else None,
     )
-    chunks, header_length = join_body(envelope, [tensor.data for tensor in inputs] if binary else [])
-    return b"".join(chunks), header_length
+    text, data = msgspec.json.encode(envelope), [tensor.data for tensor in inputs if binary]
+    return b"".join([text, *data]), len(text) if any(data) else None
+
+
+def _entry(tensor: Tensor, binary: bool) -> InferenceTensor:
+    if binary:
+        size = TensorParameters(binary_data_size=len(tensor.data))
+        return InferenceTensor(tensor.name, tensor.datatype, tensor.shape, None, size)
+    try:
+        values: Any = msgspec.Raw(write(tensor.data, tensor.datatype))
+    except ValueError as error:
+        raise BadRequest(f"tensor {quoted(tensor.name)} cannot be written as JSON: {error}") from None
+    return InferenceTensor(tensor.name, tensor.datatype, tensor.shape, values)
 
 
 def decode_response(body: bytes, header_length: bytes | str | int | None) -> list[Tensor]:

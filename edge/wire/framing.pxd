@@ -1,6 +1,6 @@
 cimport cython
 
-cdef object parse, scan, write, Raw, Tensor, InferenceTensor
+cdef object parse, scan, Tensor
 
 
 @cython.locals(used=Py_ssize_t)

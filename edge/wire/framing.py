@@ -1,17 +1,15 @@
-"""An HTTP body's two parts, the JSON and the binary tensors after it, to and from tensors."""
+"""An HTTP body's two parts, the JSON and the binary tensors after it, read into tensors."""
 
 import re
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Raw
 
-from edge._native.tensor_json import check_binary, count_elements, parse, scan, write
+from edge._native.tensor_json import check_binary, count_elements, parse, scan
 from edge.core.errors import BadRequest, TooLarge, quoted
 from edge.core.tensors import ITEM_BYTES, Datatype, Shape, Tensor
 from edge.wire.parameters import refuse_shared_memory
-from edge.wire.schemas import InferenceTensor, RequestOutput, TensorParameters
+from edge.wire.schemas import InferenceTensor, RequestOutput
 
 Envelope = TypeVar("Envelope")
 Bytes = bytes | memoryview
@@ -20,7 +18,6 @@ HEADER_LENGTH = "Inference-Header-Content-Length"
 DATATYPE_NAMES = ", ".join(ITEM_BYTES)
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `(\$\.\w+\[\d+\])`)?", re.DOTALL)
 _UNKNOWN_DATATYPE = re.compile(r"Invalid enum value .(.*). - at `(\$\.\w+\[\d+\]\.datatype)`", re.DOTALL)
-_encode = msgspec.json.Encoder().encode
 
 
 def split_body(body: bytes, header_length: bytes) -> tuple[memoryview, memoryview]:
@@ -106,27 +103,3 @@ def binary_tensor(name: str, datatype: Datatype, shape: Shape, data: Bytes, role
     except ValueError as error:
         raise BadRequest(f"{role} {quoted(name)}: {error}") from None
     return Tensor(name, datatype, shape, data)
-
-
-def json_entry(tensor: Tensor) -> InferenceTensor:
-    try:
-        values: Any = Raw(write(tensor.data, tensor.datatype))
-    except ValueError as error:
-        raise BadRequest(
-            f"tensor {quoted(tensor.name)} cannot be written as JSON: {error}; "
-            "ask for it as binary, with the parameter 'binary_data'"
-        ) from None
-    return InferenceTensor(tensor.name, tensor.datatype, tensor.shape, values)
-
-
-def binary_entry(tensor: Tensor) -> InferenceTensor:
-    parameters = TensorParameters(binary_data_size=len(tensor.data))
-    return InferenceTensor(tensor.name, tensor.datatype, tensor.shape, None, parameters)
-
-
-def join_body(envelope: msgspec.Struct, binary: Sequence[Bytes]) -> tuple[list[Bytes], int | None]:
-    """A body's chunks, and the length of the JSON if any bytes follow it."""
-    text = _encode(envelope)
-    if not binary or not any(binary):
-        return [text], None
-    return [text, *filter(None, binary)], len(text)

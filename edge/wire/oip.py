@@ -7,6 +7,7 @@ import math
 
 import msgspec
 
+from edge._native.tensor_json import write_response
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, quoted
 from edge.core.inference import HTTP_INFER, InferRequest, ModelFacts, Outcome
@@ -15,17 +16,14 @@ from edge.core.tensors import ITEM_BYTES, Shape, Signature, Tensor, TensorSpec, 
 from edge.wire.framing import (
     HEADER_LENGTH,
     Bytes,
-    binary_entry,
     binary_tensor,
-    join_body,
-    json_entry,
     read_envelope,
     read_tensors,
     split_body,
 )
 from edge.wire.outputs import select_outputs
 from edge.wire.parameters import apply_parameters, requested_output
-from edge.wire.schemas import InferenceRequest, InferenceResponse, InferenceTensor
+from edge.wire.schemas import InferenceRequest
 
 _REQUEST = msgspec.json.Decoder(InferenceRequest)
 _LENGTH_HEADER = HEADER_LENGTH.lower().encode()
@@ -131,12 +129,11 @@ def encode_response(
     """The reply's chunks, and the length of its JSON if binary tensors follow. `outputs` are as in `Outcome`."""
     if wanted := request.outputs:
         outputs = select_outputs(request, outputs, signature)
-    entries: list[InferenceTensor] = []
-    binary: list[Bytes] = []
-    for tensor in outputs:
-        if wanted[len(entries)].binary if wanted else request.binary_outputs:
-            entries.append(binary_entry(tensor))
-            binary.append(tensor.data)
-        else:
-            entries.append(json_entry(tensor))
-    return join_body(InferenceResponse(request.model, version, entries, request.id), binary)
+        are_binary = [output.binary for output in wanted]
+    else:
+        are_binary = [request.binary_outputs] * len(outputs)
+    chunks: list[Bytes] = [write_response(request.model, version, request.id, outputs, are_binary)]
+    for index, is_binary in enumerate(are_binary):
+        if is_binary and (data := outputs[index].data):
+            chunks.append(data)
+    return chunks, len(chunks[0]) if len(chunks) > 1 else None

@@ -26,7 +26,8 @@ async def run_app(app: Any, call: HttpCall, scheme: str, respond: Callable[[Call
         "raw_path": path.encode(),
         "root_path": "",
         "query_string": call.target.query,
-        "headers": list(call.headers.items()),
+        # The body has been read whole, and a length may have more zeros before it than `int` allows.
+        "headers": [header for header in call.headers.items() if header[0] != b"content-length"],
         "server": None,
         "client": None,
         "state": {"call": call},

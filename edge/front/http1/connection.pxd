@@ -1,5 +1,6 @@
 cimport cython
 
+from edge._native.http_parser cimport HeaderLines
 from edge.core.call cimport Call, Reply
 from edge.front.exchange cimport Exchange
 from edge.front.http1.reader cimport HttpCall, Reader
@@ -9,7 +10,7 @@ cdef Py_ssize_t LARGE_BYTES
 
 @cython.final
 cdef class Connection:
-    cdef object _context, _server, _app, _areas, _known_host, _transport, _work, _pipeline
+    cdef object _context, _server, _app, _areas, _known_host, _known_key, _transport, _work, _pipeline
     cdef bint _checks_host, _needs_key, _is_express, _logs_access, _is_surplus, _write_paused, _advancing
     cdef dict _status_lines
     cdef Reader _reader
@@ -17,6 +18,7 @@ cdef class Connection:
     cdef double _last_reply, _lingering_since, _send_by
     cdef readonly Py_ssize_t unsent_bytes
 
+    @cython.locals(headers=HeaderLines)
     cpdef _judge(self, HttpCall call)
     cpdef _accept(self, HttpCall call)
     @cython.locals(exchange=Exchange)

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections import deque
+from hmac import compare_digest
 from http import HTTPStatus
 from time import monotonic
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from edge._native.http_text import write_reply
 from edge.core.call import Call, Reply
 from edge.core.errors import EdgeError, NotFound, Unavailable, quoted
+from edge.core.inference import Headers
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http1.asgi import run_app
@@ -40,8 +42,9 @@ class Connection:
         self._needs_key = context.access.needs_key
         self._is_express = context.settings.express
         self._logs_access = context.settings.access_log
-        #: The latest Host that passed, which spares the next call the check.
+        #: The latest Host and Authorization that passed, which spare the next call their checks.
         self._known_host: bytes | None = None
+        self._known_key = b""
         self._status_lines = _STATUS_LINES
         self._reader = Reader(server, routes, self._judge, self._invite_body, self._accept)
         self._call: HttpCall | None = None
@@ -133,24 +136,29 @@ class Connection:
 
     def _judge(self, call: HttpCall) -> None:
         """Refuses a call for its port, its host name or its key, before its body is held."""
-        target = call.target
-        route = target.route
-        if self._areas is not None and route.area not in self._areas:
+        if self._areas is not None and call.target.route.area not in self._areas:
             # Here it is no inference call, and so is not recorded as one.
-            call.target = Target(target.path, target.query, route)
-            call.error = NotFound(f"{quoted(target.path)} is not served on this port")
+            call.target, call.endpoint = Target(call.target.path, call.target.query, call.target.route), None
+            call.error = NotFound(f"{quoted(call.target.path)} is not served on this port")
             return
         if self._is_surplus:
             call.keep_alive = False
+        headers = call.headers
         try:
-            if self._checks_host and call.headers.get(b"host") != self._known_host:
-                self._known_host = self._context.access.check_host(call.headers)
-            if self._needs_key and route.key != "none":
-                self._context.access.check_use(call.headers)
-            if self._is_surplus and route.key != "none":
+            if self._checks_host and headers.get(b"host") != self._known_host:
+                self._known_host = self._context.access.check_host(headers)
+            if self._needs_key and call.target.route.key != "none":
+                self._check_key(headers)
+            if self._is_surplus and call.target.route.key != "none":
                 raise Unavailable("the server has too many connections (--max-connections)")
         except EdgeError as error:
             call.error = error.with_traceback(None)
+
+    def _check_key(self, headers: Headers) -> None:
+        presented = headers.get(b"authorization", b"")
+        if not (self._known_key and compare_digest(presented, self._known_key)):
+            self._context.access.check_use(headers)
+            self._known_key = presented
 
     def _invite_body(self) -> None:
         if self._call is None and not self._pipeline:
@@ -164,15 +172,15 @@ class Connection:
             self._transport.pause_reading()
 
     def _begin(self, call: HttpCall) -> None:
-        self._call, route, endpoint = call, call.target.route, call.target.endpoint
+        self._call, endpoint = call, call.endpoint if call.error is None else call.target.endpoint
         if self._logs_access:
             call.started = monotonic()
-        if endpoint is not None and (call.error is not None or (self._is_express and call.method in route.methods)):
+        if endpoint is not None and (self._is_express or call.error is not None):
             # The express lane: the exchange that the app's route would run, without the cost of getting there.
             exchange = self._work = Exchange(self._context, endpoint, call, self._respond)
             exchange.start()
         elif call.error is not None:
-            self._respond(call, route.encode_error(call.error))
+            self._respond(call, call.target.route.encode_error(call.error))
         else:
             self._work = self._server.start_task(run_app(self._app, call, self._server.scheme, self._respond))
 
@@ -190,8 +198,7 @@ class Connection:
         lines = server.date_header
         if not keep_alive:
             lines += b"connection: close\r\n"
-        elif b"connection" in call.headers:
-            # An HTTP/1.0 client keeps the connection only if it is told so.
+        elif call.has_connection_header:
             lines += b"connection: keep-alive\r\n"
         size_bytes = reply.size_bytes()
         is_head = call.method == b"HEAD"

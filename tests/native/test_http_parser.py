@@ -1,0 +1,152 @@
+"""The HTTP/1.1 parser, by example and against httptools."""
+
+import random
+
+import httptools
+import pytest
+
+from edge._native.http_parser import HeaderLines, Parser
+from edge.core.errors import BadRequest, EdgeError, HeadersTooLarge
+from edge.core.inference import MADE_UP_ID
+
+POST = b"POST /a?b=c HTTP/1.1\r\nHost: box\r\nX-Tag: \t one \r\nContent-Length: 005\r\nx-TAG:two\r\nEmpty:\r\n\r\nhello"
+CHUNKED = (
+    b'PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2;a=""\r\nhe\r\n0A\r\nllo\r\nworld\r\n0\r\nZ:1\r\n\r\n'
+)
+GET = b"\r\nGET /v2 HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"
+# The reader judges these, after the parser. A chunk's extension is ignored.
+JUDGED_LATER = ("method", "url", "encoding", "close", "exten")
+TOKENS = [b"\r\n", b"\r", b"\n", b" ", b"\t", b":", b";", b'"', b"\0", b"\x7f", b"\xff", b"0", b"f", b"-", b"+", b","]
+TOKENS += [b"Content-Length: 2\r\n", b"Transfer-Encoding: chunked\r\n", b"9" * 20]
+
+
+def parse(*pieces):
+    """Each whole request as its method, URL, headers and body, and the error that came after them, if any."""
+    parser, requests = Parser(), []
+    try:
+        for piece in pieces:
+            parser.feed(piece)
+            while (event := parser.next()) is not None:
+                if isinstance(event, HeaderLines):
+                    headers, body = dict(event.items()), b""
+                    assert all(event.get(name) == value for name, value in headers.items())
+                elif event is True:
+                    requests.append((parser.method, parser.url, headers, body))
+                else:
+                    body += event
+    except EdgeError as error:
+        return requests, error
+    return requests, None
+
+
+class Reference:
+    def __init__(self, data):
+        self.requests, self.parser, self.error = [], httptools.HttpRequestParser(self), None
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError as error:
+            self.error = error
+
+    def on_message_begin(self):
+        self.url, self.headers, self.body, self.in_head = b"", {}, b"", True
+
+    def on_url(self, url):
+        self.url += url
+
+    def on_header(self, name, value):
+        if self.in_head:
+            name, value = name.lower(), value.strip(b" \t")
+            self.headers[name] = self.headers[name] + b", " + value if name in self.headers else value
+
+    def on_headers_complete(self):
+        self.in_head = False
+
+    def on_body(self, chunk):
+        self.body += chunk
+
+    def on_message_complete(self):
+        self.requests.append((self.parser.get_method(), self.url, self.headers, self.body))
+
+
+def test_requests_are_read_alike_wherever_their_bytes_are_cut():
+    headers = {b"host": b"box", b"x-tag": b"one, two", b"content-length": b"005", b"empty": b""}
+    expected = [
+        (b"POST", b"/a?b=c", headers, b"hello"),
+        (b"PUT", b"/", {b"transfer-encoding": b"chunked"}, b"hello\r\nworld"),
+        (b"GET", b"/v2", {b"connection": b"keep-alive"}, b""),
+    ]
+    data = POST + CHUNKED + GET
+    for cut in range(len(data)):
+        assert parse(data[:cut], data[cut:]) == (expected, None)
+    assert parse(*(bytes([byte]) for byte in data)) == (expected, None)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\x16\x03\x01",
+        b"GET /\r\n",
+        b"GET  HTTP/1.1\r\n",
+        b"GET /a b HTTP/1.1\r\n",
+        b"PRI * HTTP/2.0\r\n",
+        b"GET / HTTP/1.1\n",
+        *(
+            b"POST / HTTP/1.1\r\n%b\r\n\r\n" % lines
+            for lines in (
+                b"Name : value",
+                b": value",
+                b"A: b\r\n folded",
+                b"A: b\rC: d",
+                b"A: \0",
+                b"Content-Length: 1\r\nContent-Length: 1",
+                b"Content-Length: 1, 1",
+                b"Content-Length: +1",
+                b"Content-Length:",
+                b"Content-Length: 18446744073709551617",
+                b"Content-Length: 0\r\nTransfer-Encoding: chunked",
+                *(
+                    b"Transfer-Encoding: chunked\r\n\r\n%b" % chunks
+                    for chunks in (b"0x1", b"-1", b"1 ", b";", b"1" + b"0" * 16, b"1\r\nab", b"0\r\nContent-Length: 1")
+                ),
+            )
+        ),
+    ],
+)
+def test_what_two_servers_could_read_differently_is_refused(data):
+    requests, error = parse(data)
+    assert (requests, type(error)) == ([], BadRequest)
+
+
+@pytest.mark.parametrize("start", [b"GET /", b"GET / HTTP/1.1\r\n", CHUNKED[: CHUNKED.index(b"Z:1")]])
+@pytest.mark.parametrize("filler", [b"a", b"A:b\r\n"])
+def test_no_head_or_trailer_grows_past_the_limit(start, filler):
+    requests, error = parse(start, *[filler * 1000] * 70)
+    assert requests == []
+    assert type(error) is (BadRequest if (start, filler) == (b"GET /", b"A:b\r\n") else HeadersTooLarge)
+
+
+def test_a_made_up_id_replaces_the_callers():
+    parser = Parser()
+    parser.feed(b"GET / HTTP/1.1\r\nX-Request-Id: a b\r\n\r\n")
+    headers = parser.next()
+    assert (headers.get(b"x-request-id"), MADE_UP_ID in headers) == (b"a b", False)
+    headers.made_up_id = b"ours"
+    assert (headers.get(b"x-request-id"), MADE_UP_ID in headers) == (b"ours", True)
+    assert dict(headers.items()) == {b"x-request-id": b"ours", MADE_UP_ID: b""}
+
+
+def test_httptools_reads_damaged_requests_in_the_same_way_or_refuses_them_too():
+    randomness, agreed = random.Random(1), 0
+    for _ in range(20_000):
+        data = bytearray(randomness.choice([POST + GET, CHUNKED + POST, POST + CHUNKED]))
+        for _ in range(randomness.randint(1, 3)):
+            at = randomness.randrange(len(data))
+            data[at : at + randomness.randint(0, 2)] = randomness.choice([b"", *TOKENS])
+        cut = randomness.randrange(len(data))
+        ours, reference = parse(bytes(data[:cut]), bytes(data[cut:]))[0], Reference(bytes(data))
+        shared = min(len(ours), len(reference.requests))
+        assert ours[:shared] == reference.requests[:shared], data
+        if len(ours) > shared:
+            assert any(word in str(reference.error).lower() for word in JUDGED_LATER), data
+        agreed += shared
+    assert agreed > 5000
