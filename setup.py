@@ -25,7 +25,13 @@ extensions += [
     for source in sorted(types.with_suffix(".py") for types in Path("edge").rglob("*.pxd"))
     if source.exists()
 ]
-directives = {"language_level": 3, "auto_pickle": False, "autotestdict": False, "annotation_typing": False}
+directives = {
+    "language_level": 3,
+    "auto_pickle": False,
+    "autotestdict": False,
+    "annotation_typing": False,
+    "nonecheck": True,
+}
 # An example has the script that made it, which tells it from a user's own model in the same folder.
 examples = [path for script in Path("models").glob("*/build.py") for path in script.parent.iterdir() if path.is_file()]
 

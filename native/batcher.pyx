@@ -11,6 +11,7 @@ from libc.string cimport memcpy
 
 # Without this, the build would not see that a change to batcher.pxd outdates this module.
 cimport edge._native.batcher
+from edge.core.slots cimport Tensor
 
 from collections import deque
 from math import prod
@@ -18,7 +19,6 @@ from math import prod
 import edge.core.tensors
 
 cdef dict ITEM_BYTES = edge.core.tensors.ITEM_BYTES
-cdef object Tensor = edge.core.tensors.Tensor
 cdef object ALONE = "alone", SPLIT = "split"
 
 
@@ -146,6 +146,7 @@ cdef class Batcher:
         An empty queue always has room, so no request is too large to be served and no model starves the others.
         """
         cdef tuple shape
+        cdef Tensor tensor
         key = None  # the shape of one row of each tensor
         cdef Py_ssize_t size_bytes = 0, rows = -1
         alone = alone or not self.size

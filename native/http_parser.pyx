@@ -44,7 +44,7 @@ cdef class HeaderLines:
         cdef const char *line = self.text
         cdef const char *end = line + len(self.text)
         cdef const char *next_line
-        if self.made_up_id is not None and size <= 12 and (name == b"x-request-id" or name == MADE_UP_ID):
+        if self.made_up_id is not None and 11 <= size <= 12 and (name == b"x-request-id" or name == MADE_UP_ID):
             return b"" if name == MADE_UP_ID else self.made_up_id
         found = None
         while line < end and self.name_lengths >> (size & 63) & 1:
@@ -209,11 +209,18 @@ cdef int64_t read_chunk_size(const char *line, Py_ssize_t size) except -1:
 
 
 cdef inline bint has_below(const char *at, const char *end, unsigned char least, bint allows_tab=False) noexcept:
-    cdef bint found = False
+    cdef uint64_t word, ones = 0x0101010101010101
+    while end - at >= 8:
+        memcpy(&word, at, 8)
+        # Eight bytes pass at once if all are printable ASCII.
+        if ((word - least * ones) | (word + ones) | word) & (0x80 * ones):
+            break
+        at += 8
     while at < end:
-        found |= (<unsigned char>at[0] < least) & ((at[0] != c"\t") | (not allows_tab)) | (at[0] == 0x7F)
+        if at[0] == 0x7F or (<unsigned char>at[0] < least and not (allows_tab and at[0] == c"\t")):
+            return True
         at += 1
-    return found
+    return False
 
 
 cdef inline bytes reused(bytes last, const char *text, Py_ssize_t size):

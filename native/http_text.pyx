@@ -1,74 +1,90 @@
 """The bits of HTTP text that every request needs, and that Python's `%` and string methods make too slowly."""
 
 cimport cython
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from libc.stdint cimport uint64_t
-from libcpp.string cimport string
+from libc.string cimport memcpy, strlen
 
 from edge.core.call cimport Reply
 
+import os
 
-cdef extern from "http_text.h" namespace "http_text":
-    void add_number(string &text, uint64_t number) except +
-    void add_server_timing(string &text, double queue_s, double run_s) except +
-    void end_head(string &text, size_t body_bytes, const char *request_id) except +
-
-
-cdef inline bytes as_bytes(const string &text):
-    return PyBytes_FromStringAndSize(text.data(), text.size())
+cdef enum:
+    # All of a head but the lines that are given.
+    OWN_TEXT_BYTES = 160
 
 
-cdef inline int add(string &text, bytes part) except -1:
-    text.append(PyBytes_AS_STRING(part), PyBytes_GET_SIZE(part))
-    return 0
+cdef extern from "<charconv>" namespace "std":
+    cppclass to_chars_result:
+        char *ptr
+
+    to_chars_result to_chars(char *start, char *end, uint64_t number)
 
 
 def server_timing(double queue_s, double run_s, /):
     """The whole header line."""
-    cdef string text
-    add_server_timing(text, queue_s, run_s)
-    return as_bytes(text)
+    cdef char text[OWN_TEXT_BYTES]
+    return text[:put_server_timing(text, queue_s, run_s) - text]
 
 
 def write_reply(bytes status_line not None, bytes lines not None, bytes request_id not None, Reply reply not None,
                 bint with_body, /):
     """A reply's head, with these further header lines, and its body too if that is wanted."""
-    cdef Py_buffer view
     cdef Py_ssize_t body_bytes = reply.size_bytes()
-    cdef string text
-    text.reserve(384 + body_bytes * with_body)
-    add(text, status_line)
-    add(text, reply.header_lines)
-    add(text, lines)
-    if reply.run_s >= 0:
-        add_server_timing(text, reply.queue_s, reply.run_s)
-    end_head(text, body_bytes, request_id)
-    if with_body:
-        for chunk in reply.chunks:
-            PyObject_GetBuffer(chunk, &view, PyBUF_SIMPLE)
-            try:
-                text.append(<const char *>view.buf, view.len)
-            finally:
-                PyBuffer_Release(&view)
-    return as_bytes(text)
+    cdef char own[OWN_TEXT_BYTES]
+    cdef char *end = put_server_timing(own, reply.queue_s, reply.run_s) if reply.run_s >= 0 else own
+    end = put(put_number(put(end, "content-length: "), body_bytes), "\r\nx-request-id: ")
+    cdef Py_ssize_t size = len(status_line) + len(reply.header_lines) + len(lines) + end - own + len(request_id) + 4
+    text = PyBytes_FromStringAndSize(NULL, size + body_bytes * with_body)
+    cdef char *at = put_bytes(put_bytes(put_bytes(PyBytes_AS_STRING(text), status_line), reply.header_lines), lines)
+    memcpy(at, own, end - own)
+    at = put(put_bytes(at + (end - own), request_id), "\r\n\r\n")
+    for chunk in reply.chunks if with_body else ():
+        at = put_bytes(at, chunk if type(chunk) is bytes else bytes(chunk)[:len(chunk)])
+    return text
+
+
+cdef inline char *put(char *at, const char *text) noexcept:
+    memcpy(at, text, strlen(text))
+    return at + strlen(text)
+
+
+cdef inline char *put_bytes(char *at, bytes text) noexcept:
+    memcpy(at, PyBytes_AS_STRING(text), PyBytes_GET_SIZE(text))
+    return at + PyBytes_GET_SIZE(text)
+
+
+cdef inline char *put_number(char *at, uint64_t number) noexcept:
+    return to_chars(at, at + 20, number).ptr
+
+
+cdef char *put_milliseconds(char *at, double seconds) noexcept:
+    cdef uint64_t microseconds = <uint64_t>(min(seconds, 1e9) * 1e6 + 0.5) if seconds > 0 else 0
+    at = put_number(put_number(at, microseconds // 1000), 1000 + microseconds % 1000)
+    at[-4] = c"."
+    return at
+
+
+cdef char *put_server_timing(char *at, double queue_s, double run_s) noexcept:
+    at = put_milliseconds(put(at, "server-timing: queue;dur="), queue_s)
+    return put(put_milliseconds(put(at, ", run;dur="), run_s), "\r\n")
 
 
 @cython.final
 cdef class RequestIds:
-    cdef string text
-    cdef size_t prefix_bytes
+    """Makes up ids: one random prefix for the process, and a count."""
+
+    cdef char text[40]
+    cdef char *count_at
     cdef uint64_t count
 
-    def __init__(self, bytes prefix not None):
-        self.text = prefix
-        self.prefix_bytes = len(prefix)
+    def __cinit__(self):
+        self.count_at = put_bytes(self.text, os.urandom(6).hex().encode() + b"-")
 
     def next(self):
         self.count += 1
-        self.text.resize(self.prefix_bytes)
-        add_number(self.text, self.count)
-        return as_bytes(self.text)
+        return self.text[:put_number(self.count_at, self.count) - self.text]
 
 
 @cython.final

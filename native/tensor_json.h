@@ -74,7 +74,7 @@ class Writer {
         _PyBytes_Resize(&bytes, at - PyBytes_AS_STRING(bytes));  // Leaves a null pointer if it fails.
         return std::exchange(bytes, nullptr);
     }
-    void word(const char *text) { at = write_word(at, text); }
+    __attribute__((always_inline)) void word(const char *text) { at = write_word(at, text); }
     void number(int64_t value) { at = std::to_chars(at, at + 20, value).ptr; }
     void text(const char *utf8, size_t size) { at = write_string(at, {utf8, size}); }
     void values(const Buffer &data, Datatype datatype) {

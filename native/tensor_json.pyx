@@ -10,6 +10,8 @@ from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t
 from libcpp.string cimport string
 
+from edge.core.slots cimport Tensor, TensorSpec
+
 from edge.core.errors import BadRequest, quoted
 
 
@@ -109,18 +111,18 @@ def write_response(str model not None, str version not None, str id not None, li
     cdef Py_ssize_t index
     # A character takes at most six bytes, and an axis 21.
     cdef size_t room = 64 + 6 * (len(model) + len(version) + len(id))
-    cdef list fields = [(tensor.name, tensor.datatype, tensor.shape, tensor.data) for tensor in tensors]
-    cdef str name, datatype
+    cdef Tensor tensor
     cdef tuple shape
-    for index, (name, datatype, shape, data) in enumerate(fields):
-        room += 112 + 6 * len(name) + 21 * len(shape)
-        values.hold(data)
-        room += json_size_bound(datatype_code(datatype), 0 if are_binary[index] is True else values.size())
+    for index, tensor in enumerate(tensors):
+        room += 112 + 6 * len(tensor.name) + 21 * len(tensor.shape)
+        values.hold(tensor.data)
+        room += json_size_bound(datatype_code(tensor.datatype), 0 if are_binary[index] is True else values.size())
     writer.open(room)
     write_field(writer, '{"model_name":', model)
     write_field(writer, ',"model_version":', version)
     writer.word(',"outputs":[')
-    for index, (name, datatype, shape, data) in enumerate(fields):
+    for index, tensor in enumerate(tensors):
+        name, datatype, shape, data = tensor.name, tensor.datatype, tensor.shape, tensor.data
         write_field(writer, ',{"name":' if index else '{"name":', name)
         write_field(writer, ',"datatype":', datatype)
         writer.word(',"shape":[')
@@ -182,11 +184,13 @@ def conforms(list tensors not None, tuple specs not None, /):
     """Whether each tensor has the name, datatype and shape of the TensorSpec in the same place."""
     cdef tuple shape, pattern
     cdef Py_ssize_t index, axis
+    cdef Tensor tensor
+    cdef TensorSpec spec
     if len(tensors) != len(specs):
         return False
     for index in range(len(specs)):
         tensor, spec = tensors[index], specs[index]
-        if tensor.name != spec.name or tensor.datatype != spec.datatype:
+        if <str?>tensor.name != <str?>spec.name or <str?>tensor.datatype != <str?>spec.datatype:
             return False
         shape, pattern = tensor.shape, spec.shape
         if pattern is None:
@@ -194,6 +198,6 @@ def conforms(list tensors not None, tuple specs not None, /):
         if len(shape) != len(pattern):
             return False
         for axis in range(len(pattern)):
-            if pattern[axis] != -1 and pattern[axis] != shape[axis]:
+            if pattern[axis] is not shape[axis] and pattern[axis] != -1 and pattern[axis] != shape[axis]:
                 return False
     return True

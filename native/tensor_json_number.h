@@ -32,9 +32,9 @@ struct Number {
         if (count == 0 || (count > 1 && *digits == '0')) return false;
         if (at < limit && *at == '.') {
             const char *fraction = ++at;
-            for (uint64_t eight; limit - at >= 8 && eight_digits(at, eight); at += 8)
-                mantissa = mantissa * 100000000 + eight;
-            for (; at < limit && is_digit(*at); ++at) mantissa = mantissa * 10 + (*at - '0');
+            int taken = 8;
+            while (taken == 8 && limit - at >= 8) at += taken = take_digits(at);
+            for (; taken == 8 && at < limit && is_digit(*at); ++at) mantissa = mantissa * 10 + (*at - '0');
             if (at == fraction) return false;
             count += at - fraction;
             exponent = -int(std::min(at - fraction, MAX_NUMBER_BYTES));
@@ -80,13 +80,18 @@ struct Number {
     }
 
   private:
-    static bool eight_digits(const char *at, uint64_t &value) {
+    // Adds to the mantissa the digits that eight bytes begin with, and returns their count. It does not branch,
+    // because the lengths of real numbers cannot be predicted.
+    int take_digits(const char *at) {
+        static constexpr uint32_t SCALES[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
         uint64_t word = load<uint64_t>(at), digits = word - 0x3030303030303030;
-        if (((word + 0x4646464646464646) | digits) & 0x8080808080808080) return false;
+        uint64_t others = ((word + 0x4646464646464646) | digits) & 0x8080808080808080;
+        int count = (__builtin_ctzll(others >> 7 | uint64_t(1) << 63) + 1) / 8;
+        digits = digits << (32 - 4 * count) << (32 - 4 * count);
         uint64_t pairs = (digits * 10 + (digits >> 8)) & 0x00FF00FF00FF00FF;
         uint64_t fours = (pairs * 100 + (pairs >> 16)) & 0x0000FFFF0000FFFF;
-        value = (fours * 10000 + (fours >> 32)) & 0xFFFFFFFF;
-        return true;
+        mantissa = mantissa * SCALES[count] + ((fours * 10000 + (fours >> 32)) & 0xFFFFFFFF);
+        return count;
     }
 
     bool can_estimate() const { return fits && exponent >= -22 && exponent <= 22; }

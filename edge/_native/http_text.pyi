@@ -7,7 +7,6 @@ def write_reply(status_line: bytes, lines: bytes, request_id: bytes, reply: Repl
 
 @final
 class RequestIds:
-    def __init__(self, prefix: bytes) -> None: ...
     def next(self) -> bytes: ...
 
 @final

@@ -24,3 +24,9 @@ cdef class Reply:
 
     @cython.locals(total=Py_ssize_t)
     cpdef Py_ssize_t size_bytes(self) except -1
+
+
+cdef class Endpoint:
+    cpdef decode(self, Call call, body, model)
+    cpdef Reply encode(self, Call call, outcome)
+    cpdef bint needs_model(self, Call call) except -1

@@ -1,21 +1,26 @@
 cimport cython
 
 from edge._native.batcher cimport Job
-from edge.core.call cimport Call, Reply
+from edge.core.call cimport Call, Endpoint, Reply
+from edge.core.slots cimport InferRequest, Tensor
+from edge.serving.router cimport Router
 
 cdef Py_ssize_t LARGE_BYTES, _COMPRESS_FROM_BYTES
 
 
 @cython.final
+@cython.freelist(128)
 cdef class Exchange:
-    cdef object _context, _engine, _endpoint, _respond, _on_answer, _pending
+    cdef object _context, _respond, _on_answer, _pending
     cdef bint _is_parked
+    cdef Router _engine
+    cdef Endpoint _endpoint
     cdef Call _call
     cdef Job _job
 
     cpdef start(self, on_answer=*)
     cdef _decode(self, body, model)
-    cpdef _submit(self, request)
+    cpdef _submit(self, InferRequest request)
     @cython.locals(reply=Reply)
     cpdef _on_done(self, Job job)
     cdef _answer(self, Job job)
@@ -24,6 +29,6 @@ cdef class Exchange:
     cpdef _send(self, Reply reply)
 
 
-@cython.locals(size_bytes=Py_ssize_t)
+@cython.locals(size_bytes=Py_ssize_t, tensor=Tensor)
 cdef Py_ssize_t _output_bytes(Job job) except -1
-cdef bint _classifies(Job job) except -1
+cdef bint _classifies(InferRequest request) except -1

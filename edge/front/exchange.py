@@ -72,7 +72,7 @@ class Exchange:
             self._fail(error)
             return
         if servable.facts is None:
-            loading = asyncio.ensure_future(self._engine.describe(self._call.model, self._call.version))
+            loading = asyncio.ensure_future(self._context.engine.describe(self._call.model, self._call.version))
             self._after(loading, partial(self._on_loaded, body))
         else:
             self._decode(body, (servable.spec, servable.facts))
@@ -128,7 +128,7 @@ class Exchange:
 
     def _answer(self, job: Job) -> None:
         try:
-            if _output_bytes(job) > LARGE_BYTES or _classifies(job):
+            if _output_bytes(job) > LARGE_BYTES or _classifies(job.request):
                 encoding = self._context.codec_threads.encode(job, partial(self._encode, job))
                 self._hold(job)
                 self._after(encoding, self._send)
@@ -200,8 +200,8 @@ def _output_bytes(job: Job) -> int:
     return size_bytes
 
 
-def _classifies(job: Job) -> bool:
-    for output in job.request.outputs:  # noqa: SIM110 (a generator would cost every request an allocation)
+def _classifies(request: InferRequest) -> bool:
+    for output in request.outputs:  # noqa: SIM110 (a generator would cost every request an allocation)
         if output.classification:
             return True
     return False

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 import ssl
 from collections.abc import Callable, Coroutine
@@ -47,7 +46,7 @@ class Server:
         #: Both as of the last sweep.
         self.now = monotonic()
         self.date_header = b""
-        self.next_request_id = RequestIds(os.urandom(6).hex().encode() + b"-").next
+        self.next_request_id = RequestIds().next
         self._tls = tls
         self._loop = asyncio.get_running_loop()
         self._listeners: list[asyncio.Server] = []

@@ -1,14 +1,18 @@
 cimport cython
 
 from edge._native.batcher cimport Batcher, Job
+from edge.core.slots cimport InferRequest, ModelFacts
 from edge.serving.dispatch cimport Dispatcher
 from edge.serving.outcomes cimport Counters, Outcomes
+
+cdef object monotonic, check_request
 
 
 @cython.final
 cdef class Deployment:
     cdef public object spec
-    cdef readonly object facts, max_output_bytes, quarantine, pool
+    cdef readonly ModelFacts facts
+    cdef readonly object max_output_bytes, quarantine, pool
     cdef readonly Counters counters
     cdef readonly bint has_answered
     cdef public bint has_loaded_worker
@@ -19,7 +23,7 @@ cdef class Deployment:
     cdef double _timeout_s, _timer_at
     cdef Py_ssize_t _required_inputs
 
-    @cython.locals(tensors=list, alone=cython.bint, timeout_s=double)
+    @cython.locals(request=InferRequest, tensors=list, alone=cython.bint, timeout_s=double)
     cpdef admit(self, Job job)
     @cython.locals(job=Job, jobs=list, now=double, run_s=double, input_s=double)
     cpdef answered(self, worker, list batch, report, double received)

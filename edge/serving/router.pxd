@@ -1,7 +1,10 @@
 cimport cython
 
 from edge._native.batcher cimport Job
+from edge.core.slots cimport InferRequest
 from edge.serving.outcomes cimport Outcomes
+
+cdef object monotonic
 
 
 cdef class Router:
@@ -10,5 +13,6 @@ cdef class Router:
     cdef public bint accepting
     cdef dict _routes
 
+    cpdef Job submit(self, InferRequest request, on_done)
     @cython.locals(versions=dict)
     cdef _lookup(self, name, version)

@@ -45,9 +45,10 @@ class InferEndpoint(Endpoint):
         return decode_request(body, call.headers.get(_LENGTH_HEADER), call.model, call.version)
 
     def encode(self, call: Call, outcome: Outcome) -> Reply:
-        facts = outcome.facts
+        job = outcome
+        facts = job.facts
         assert facts is not None
-        chunks, json_bytes = encode_response(outcome.request, outcome.version, outcome.outputs, facts.signature)
+        chunks, json_bytes = encode_response(job.request, job.version, job.outputs, facts.signature)
         return Reply(200, _JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes, chunks)
 
     def encode_error(self, call: Call, error: EdgeError) -> Reply:

@@ -1,6 +1,8 @@
 cimport cython
 
+from edge.core.slots cimport InferRequest, Signature, Tensor
 
-@cython.locals(inputs=list)
-cpdef list check_request(request, signature)
+
+@cython.locals(inputs=list, tensor=Tensor)
+cpdef list check_request(InferRequest request, Signature signature)
 cdef _check_rows(list inputs, model, signature)

@@ -10,9 +10,7 @@ from edge.core.errors import BadRequest, EdgeError, HeadersTooLarge
 from edge.core.inference import MADE_UP_ID
 
 POST = b"POST /a?b=c HTTP/1.1\r\nHost: box\r\nX-Tag: \t one \r\nContent-Length: 005\r\nx-TAG:two\r\nEmpty:\r\n\r\nhello"
-CHUNKED = (
-    b'PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2;a=""\r\nhe\r\n0A\r\nllo\r\nworld\r\n0\r\nZ:1\r\n\r\n'
-)
+CHUNKED = b'PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2;a=""\r\nhe\r\n0A\r\nllo\r\nworld\r\n0\r\nZ:1\r\n\r\n'
 GET = b"\r\nGET /v2 HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"
 # The reader judges these, after the parser. A chunk's extension is ignored.
 JUDGED_LATER = ("method", "url", "encoding", "close", "exten")

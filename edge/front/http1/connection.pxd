@@ -6,11 +6,13 @@ from edge.front.exchange cimport Exchange
 from edge.front.http1.reader cimport HttpCall, Reader
 
 cdef Py_ssize_t LARGE_BYTES
+cdef object write_reply
 
 
 @cython.final
 cdef class Connection:
-    cdef object _context, _server, _app, _areas, _known_host, _known_key, _transport, _work, _pipeline
+    cdef object _context, _server, _app, _areas, _known_host, _known_key, _work, _pipeline
+    cdef object _transport, _write, _is_closing
     cdef bint _checks_host, _needs_key, _is_express, _logs_access, _is_surplus, _write_paused, _advancing
     cdef dict _status_lines
     cdef Reader _reader

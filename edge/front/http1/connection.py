@@ -59,7 +59,7 @@ class Connection:
         self._send_by = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
+        self._transport, self._write, self._is_closing = transport, transport.write, transport.is_closing
         self._is_surplus = self._server.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -88,7 +88,7 @@ class Connection:
         self._call.keep_alive = False
         self._reader.stop()
         self._status_lines = _STATUS_LINE_ENDS
-        self._transport.write(_REPLY_START)
+        self._write(_REPLY_START)
         self._watch_for_reset(_RESET_CHECK_RANGE_S[0])
         return True
 
@@ -162,7 +162,7 @@ class Connection:
 
     def _invite_body(self) -> None:
         if self._call is None and not self._pipeline:
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _accept(self, call: HttpCall) -> None:
         if self._call is None and not self._pipeline and not self._write_paused:
@@ -192,7 +192,7 @@ class Connection:
         self._last_reply = server.now
         if call.held_bytes:
             self._context.bodies.release(call)
-        if self._transport.is_closing():
+        if self._is_closing():
             return
         keep_alive = call.keep_alive and server.keeps_connections
         lines = server.date_header
@@ -205,7 +205,7 @@ class Connection:
         is_whole = size_bytes <= LARGE_BYTES and not is_head
         text = write_reply(self._status_lines[reply.status], lines, call.request_id, reply, is_whole)
         if is_whole or is_head:
-            self._transport.write(text)
+            self._write(text)
         else:
             self._transport.writelines([text, *reply.chunks])
         if call.started:
@@ -225,12 +225,12 @@ class Connection:
                 self._begin(self._pipeline.popleft())
         finally:
             self._advancing = False
-        if not self._pipeline and not self._transport.is_closing():
+        if not self._pipeline and not self._is_closing():
             self._transport.resume_reading()
 
     def _watch_for_reset(self, delay_s: float) -> None:
         """The transport reads no more after the end of the input, so it would not notice one."""
-        if self._call is None or self._transport.is_closing():
+        if self._call is None or self._is_closing():
             return
         if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self.abort()
