@@ -6,9 +6,6 @@ from libc.string cimport memcpy
 
 from edge._native.batcher cimport Buffer, Job, Split, borrow, end_of, is_wanted
 
-from math import prod
-
-import edge.ipc.slot
 import edge.core.tensors
 
 
@@ -16,7 +13,7 @@ cdef extern from "large_copy.h" nogil:
     void large_copy(char *target, const char *source, size_t size)
 
 
-cdef Py_ssize_t ALIGNMENT = edge.ipc.slot.ALIGNMENT_BYTES
+cdef Py_ssize_t ALIGNMENT = edge.core.tensors.ALIGNMENT_BYTES
 cdef dict ITEM_BYTES = edge.core.tensors.ITEM_BYTES
 cdef object Tensor = edge.core.tensors.Tensor
 # Below this, giving up the GIL and getting it back costs more than the copy.
@@ -41,7 +38,9 @@ def gather(list batch not None, slot):
         rows += job.rows
         for tensor in job.tensors:
             size_bytes += len(tensor.data)
-    cdef Buffer target = borrow(slot.writable(size_bytes), PyBUF_WRITABLE)
+    cdef Buffer target = borrow(slot.view, PyBUF_WRITABLE)
+    if size_bytes > target.size:
+        target = borrow(slot.writable(size_bytes), PyBUF_WRITABLE)
     cdef list placements = []
     for index in range(inputs):
         start = at = (at + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
@@ -57,6 +56,18 @@ def gather(list batch not None, slot):
     return placements, rows
 
 
+cdef Py_ssize_t count_elements(tuple shape, Py_ssize_t size_bytes) except -1:
+    """Raises ValueError unless each could have a byte."""
+    elements = 1
+    for length in shape:
+        if length < 0:
+            raise ValueError("a shape is negative")
+        elements *= length
+    if elements > size_bytes:
+        raise ValueError("a tensor is shorter than its shape")
+    return elements
+
+
 def scatter(list batch not None, slot, list placements not None, tuple specs not None):
     """Gives each job a copy of its own rows of the outputs.
 
@@ -65,8 +76,8 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
     """
     cdef Job job, first = batch[0]
     cdef bint sliced = len(batch) > 1 or first.whole is not None
-    cdef Py_ssize_t index, at, end, limit, item_bytes, row_elements = 0, rows = 0
-    cdef Buffer source
+    cdef Py_ssize_t index, at, end, limit, item_bytes, elements, row_elements, rows = 0
+    cdef Buffer source = borrow(slot.view)
     cdef tuple shape, own_shape
     if len(placements) != len(specs):
         raise ValueError("the count of outputs is not the signature's")
@@ -74,17 +85,17 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
         rows += job.rows
     cdef list answers = [[] for _ in batch]
     for spec, (name, shape, offset, size_bytes) in zip(specs, placements):
-        source = borrow(slot.readable(offset + size_bytes))
+        if offset + size_bytes > source.size:
+            source = borrow(slot.readable(offset + size_bytes))
         if name != spec.name or not 0 <= offset <= offset + size_bytes <= source.size:
             raise ValueError("an output lies outside the slot, or is not the signature's")
-        if shape and (min(shape) < 0 or prod(shape) > size_bytes):
-            raise ValueError("a tensor is shorter than its shape")
+        elements = count_elements(shape, size_bytes)
         if sliced and (not shape or shape[0] != rows):
             return False
         name, datatype = spec.name, spec.datatype
         item_bytes = ITEM_BYTES[datatype]
         at, limit = offset, offset + size_bytes
-        row_elements = prod(shape[1:] if sliced else shape)
+        row_elements = elements // rows if sliced and rows else elements
         own_shape = shape
         for index in range(len(batch)):
             job = batch[index]

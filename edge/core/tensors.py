@@ -22,6 +22,8 @@ ITEM_BYTES: dict[str, int] = {
     "BOOL": 1, "UINT8": 1, "UINT16": 2, "UINT32": 4, "UINT64": 8, "INT8": 1, "INT16": 2, "INT32": 4, "INT64": 8,
     "FP16": 2, "BF16": 2, "FP32": 4, "FP64": 8, "BYTES": 0,
 }  # fmt: skip
+#: Every tensor in a worker's slot starts at a multiple of this.
+ALIGNMENT_BYTES = 64
 _NUMPY_NAMES = {"BOOL": "bool", "FP16": "float16", "FP32": "float32", "FP64": "float64", "BYTES": "object"}
 _LENGTH = struct.Struct("<I")
 

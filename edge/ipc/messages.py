@@ -40,8 +40,8 @@ class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):
     inputs: list[Placement]
     #: Which of the worker's pairs of slots it uses.
     slots: int = 0
-    #: The next batch may well follow this one's answer within microseconds.
-    expects_next: bool = False
+    #: It is one request, as was the batch before, and the worker held no other.
+    is_lone: bool = False
     #: Where it is one whole request that asks for only some outputs: those, which are all it gets if others fail.
     wanted: list[str] | None = None
 

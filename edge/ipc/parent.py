@@ -1,36 +1,33 @@
 """A child process's link to the front: its messages, its row of the state table, and a life tied to the front's."""
 
 import faulthandler
-import math
 import os
 import select
 import signal
 import struct
 from collections.abc import Sequence
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 
 from edge._native.state_table import Row, die_with_parent
 
 #: Each message on the socket follows its length.
 FRAME_LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 * 1024
-_SPIN_S = 0.0003
 
 
 class Parent:
     def __init__(self, socket_fd: int, row: Row, fds: Sequence[int]) -> None:
         self.row = row
-        #: Descriptors for the role. A model worker gets pairs of an input slot and an output slot.
+        #: Descriptors for the role. A model worker gets its channel's, then pairs of an input and an output slot.
         self.fds = fds
-        self._last_wait_s = math.inf
         self._socket_fd = socket_fd
         self._received = bytearray()
         # A blocked read would also be woken, for nothing, each time that the front takes a message.
         self._readable = select.poll()
         self._readable.register(socket_fd, select.POLLIN)
 
-    def receive(self, may_spin: bool = False) -> bytes | None:
+    def receive(self) -> bytes | None:
         """Waits for the next message. None means that the front wants this process to finish and exit."""
         received = self._received
         while True:
@@ -40,7 +37,7 @@ class Parent:
                     message = bytes(received[FRAME_LENGTH.size : end])
                     del received[:end]
                     return message
-            self._await_data(may_spin)
+            self._readable.poll()
             try:
                 data = os.read(self._socket_fd, _READ_BYTES)
             except ConnectionError:
@@ -53,25 +50,13 @@ class Parent:
         """Waits until this time on `monotonic`'s clock, unless there is something for `receive` first."""
         return not self._received and not self._readable.poll(max(0.0, until - monotonic()) * 1000)
 
-    def has_message(self, wait_s: float) -> bool:
-        """Whether there is something for `receive` within this time, which may be well under a millisecond."""
-        if not (self._received or self._readable.poll(0)):
-            sleep(wait_s)
-        return bool(self._received or self._readable.poll(0))
+    def fileno(self) -> int:
+        return self._socket_fd
 
     def send(self, message: bytes) -> None:
         frame = FRAME_LENGTH.pack(len(message)) + message
         while frame:
             frame = frame[os.write(self._socket_fd, frame) :]
-
-    def _await_data(self, may_spin: bool) -> None:
-        """Waking a core takes longer than a small model's run, so it can stay awake while messages come fast."""
-        began = monotonic()
-        if may_spin and self._last_wait_s < _SPIN_S:
-            while not self._readable.poll(0) and monotonic() - began < _SPIN_S:
-                os.sched_yield()
-        self._readable.poll()
-        self._last_wait_s = monotonic() - began
 
 
 def join_parent(arguments: Sequence[str]) -> Parent:

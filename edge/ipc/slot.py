@@ -5,8 +5,6 @@ import os
 
 from edge._native.state_table import create_sealed_memory
 
-#: Every tensor in a slot starts at a multiple of this.
-ALIGNMENT_BYTES = 64
 _INITIAL_BYTES = 64 * 1024
 
 
@@ -32,22 +30,22 @@ class Slot:
 
     def writable(self, size_bytes: int) -> memoryview:
         """The whole slot, grown to at least this size. Pages cost memory only once they are written."""
-        if size_bytes > len(self._view):
+        if size_bytes > len(self.view):
             if size_bytes > os.fstat(self.fd).st_size:
                 os.ftruncate(self.fd, 1 << size_bytes.bit_length())
             self._map()
-        return self._view
+        return self.view
 
     def readable(self, size_bytes: int) -> memoryview:
         """The whole slot, which is shorter than this size if the writer did not really grow it."""
-        if size_bytes > len(self._view):
+        if size_bytes > len(self.view):
             self._map()
-        return self._view
+        return self.view
 
     def close(self) -> None:
-        self._view = memoryview(b"")
+        self.view = memoryview(b"")
         os.close(self.fd)
 
     def _map(self) -> None:
         # The old mapping goes when the last array that views it does.
-        self._view = memoryview(mmap.mmap(self.fd, 0))
+        self.view = memoryview(mmap.mmap(self.fd, 0))

@@ -121,6 +121,9 @@ class Seat:
     def on_output(self, line: str) -> None:
         self._output_guard.log(logging.INFO, "%s: %s", self.label, line)
 
+    def on_exit(self) -> None:
+        """The process has exited by itself. This is the last chance to take what it left, before `on_stop`."""
+
     def on_stop(self, death: Death | None) -> None:
         """The process is gone, or as good as gone. `death` is None if it was asked to go."""
 
@@ -223,6 +226,8 @@ class Seat:
             self._exit_by = monotonic() + self._grace_s
 
     def _exited(self, child: Child, return_code: int) -> None:
+        if child is self.child:
+            self.on_exit()
         if child is self.child:
             was_dismissed, self._exit_by = self._exit_by != math.inf, math.inf
             self._stopped(None if was_dismissed else Death("crash", describe_exit(return_code)))

@@ -1,7 +1,12 @@
 """A worker's loop: takes the batches that the front sends, and answers them in order."""
 
+import math
 import traceback
+from time import monotonic
 
+from edge._native.channel import Channel
+from edge.host.cores import usable_cores
+from edge.ipc import polling
 from edge.ipc.messages import Done, Failed, Run, decode_run, encode
 from edge.ipc.parent import Parent
 from edge.runtime.failures import classify
@@ -10,37 +15,76 @@ from edge.runtime.load.loading import Ready
 from edge.runtime.model import RunFailure
 from edge.runtime.runner import Pending
 
-#: Nothing can wait for both a device and a socket, so they are asked in turn, this often.
+#: Nothing can wait for both a device and the front, so they are asked in turn, this often.
 _POLL_S = 0.00005
 
 
-def serve(parent: Parent, ready: Ready, lanes: list[Lane], may_spin: bool) -> bool:
+class _Front:
+    """The worker's end of the channel, and the socket that takes what is too long for it."""
+
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
+        self._channel = Channel(*parent.fds[:3], is_front=False)
+        self._cores = usable_cores()
+        self._last_gap_s = math.inf
+        self._rests_until = 0.0
+
+    def receive(self, is_lone: bool) -> bytes | None:
+        """Waits for the next batch. None means that the front wants this process to finish and exit."""
+        channel, began = self._channel, monotonic()
+        has_come = False
+        if polling.worker_polls(self._cores, is_lone, self._last_gap_s, began, self._rests_until):
+            has_come = channel.poll(polling.WORKER_POLL_S, True)
+            self._rests_until = began + polling.rest_s(monotonic() - began)
+        if not has_come:
+            channel.wait(self._parent.fileno())
+        self._last_gap_s = monotonic() - began
+        if message := channel.take():
+            return message
+        channel.skip()
+        return self._parent.receive()
+
+    def overtakes(self, pending: Pending) -> bool:
+        """Waits until the device is done with a batch, or (True) until the next one has come."""
+        while not pending.completion.is_reached():
+            if self._channel.wait(self._parent.fileno(), _POLL_S):
+                return True
+        return False
+
+    def answer(self, report: Done | Failed) -> bool:
+        """Returns whether the worker can go on."""
+        if not self._channel.post(message := encode(report)):
+            self._parent.send(message)
+        return not (type(report) is Failed and report.kind == "fatal")
+
+
+def serve(parent: Parent, ready: Ready, lanes: list[Lane]) -> bool:
     """Until the front says to stop (True) or the device breaks (False)."""
-    row = parent.row
+    row, front = parent.row, _Front(parent)
     result: Done | Failed | Pending
     pending: Pending | None = None
-    expects_next = False
-    while (message := parent.receive(may_spin and expects_next)) is not None:
+    is_lone = False
+    while (message := front.receive(is_lone)) is not None:
         is_wanted = row.begin_run()
         try:
             batch = decode_run(message)
-            expects_next = batch.expects_next
+            is_lone = batch.is_lone
             result = _start(ready, lanes[batch.slots], batch) if is_wanted else Done([], 0.0)
         except Exception as error:
             result = _failed(error)
         # The front sends a third batch only when it has the answer to the first.
-        if pending and not _answer(parent, _finish(pending)):
+        if pending and not front.answer(_finish(pending)):
             return False
         pending = None
         if isinstance(result, Pending):
-            if _is_overtaken(result, parent):
+            if front.overtakes(result):
                 pending = result
                 continue
             result = _finish(result)
         row.end_run()
-        if not _answer(parent, result):
+        if not front.answer(result):
             return False
-    return pending is None or _answer(parent, _finish(pending))
+    return pending is None or front.answer(_finish(pending))
 
 
 def _start(ready: Ready, lane: Lane, batch: Run) -> Done | Pending:
@@ -50,14 +94,6 @@ def _start(ready: Ready, lane: Lane, batch: Run) -> Done | Pending:
         if not (failure.kind == "rejected" and batch.wanted and ready.heads):
             raise
         return ready.heads.run(lane, batch.inputs, batch.wanted, failure)
-
-
-def _is_overtaken(pending: Pending, parent: Parent) -> bool:
-    """Waits until the device is done with a batch, or (True) until the next one has come."""
-    while not pending.completion.is_reached():
-        if parent.has_message(_POLL_S):
-            return True
-    return False
 
 
 def _finish(pending: Pending) -> Done | Failed:
@@ -72,9 +108,3 @@ def _failed(error: Exception) -> Failed:
     if failure.kind == "internal" and not isinstance(error, RunFailure):
         traceback.print_exc()
     return Failed(failure.kind, failure.message)
-
-
-def _answer(parent: Parent, report: Done | Failed) -> bool:
-    """Whether the worker can go on."""
-    parent.send(encode(report))
-    return not (type(report) is Failed and report.kind == "fatal")

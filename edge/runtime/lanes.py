@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from edge.core.tensors import ITEM_BYTES, Shape, TensorSpec, numpy_dtype, pack_strings
+from edge.core.tensors import ALIGNMENT_BYTES, ITEM_BYTES, Shape, TensorSpec, numpy_dtype, pack_strings
 from edge.ipc.messages import Placement
-from edge.ipc.slot import ALIGNMENT_BYTES, Slot
+from edge.ipc.slot import Slot
 from edge.runtime.arrays import text_array
 from edge.runtime.model import Arrays, RunFailure
 

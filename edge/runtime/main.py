@@ -38,7 +38,7 @@ def _work(parent: Parent) -> bool:
         from edge.runtime.lanes import Lane
         from edge.runtime.load.loading import load
 
-        start, slots = decode_start(message), list(map(Slot, parent.fds))
+        start, slots = decode_start(message), list(map(Slot, parent.fds[3:]))
         lanes = [Lane(*pair, start.max_output_bytes) for pair in zip(slots[::2], slots[1::2], strict=True)]
         ready = load(start, lanes)
     except Exception as error:
@@ -46,7 +46,7 @@ def _work(parent: Parent) -> bool:
         return False
     _settle_memory()
     parent.send(encode(ready.report))
-    return serve(parent, ready, lanes, start.may_spin)
+    return serve(parent, ready, lanes)
 
 
 def _explain(error: Exception) -> str:

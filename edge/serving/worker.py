@@ -1,6 +1,7 @@
 """The front's side of one model worker: it is loaded, given batches through its slots, and heard back from."""
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
@@ -9,11 +10,11 @@ from typing import Protocol
 from msgspec import Struct
 
 from edge._native.batcher import Job
+from edge._native.channel import CHANNEL_BYTES, Channel, create_bell
 from edge._native.rows import gather, scatter
-from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
-from edge.ipc import messages
+from edge.ipc import messages, polling
 from edge.ipc.messages import Done, Failed, Loaded, Run, Start
-from edge.ipc.slot import Slot
+from edge.ipc.slot import Slot, create_memory
 from edge.processes.child import Child
 from edge.processes.policy import Death
 from edge.processes.states import STARTING
@@ -21,6 +22,8 @@ from edge.processes.supervisor import Seat, Supervisor
 
 _UNSPLITTABLE = Failed("unsplittable", "an output does not have one row for each input row")
 _RECALLED = Failed("internal", "the batch was taken back")
+#: While the front polls for an answer, other connections get their turn this often.
+_POLL_TURN_S = 0.00002
 
 
 class _Sent(Struct, eq=False, gc=False):
@@ -79,7 +82,10 @@ class Worker(Seat):
         self._slots: list[Slot] = []
         self._sent: list[_Sent] = []
         self._runs_sent = 0
-        self._was_lone = False
+        self._last_run_s = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._channel: Channel | None = None
+        self._channel_fds: list[int] = []
 
     @property
     def holds_two(self) -> bool:
@@ -91,7 +97,7 @@ class Worker(Seat):
         return len(self._sent) == 1 and not self.retiring and not is_suspect(self._sent[0].batch)
 
     def run(self, batch: list[Job], now: float) -> None:
-        assert self.child and len(self._sent) < 2
+        assert self.child and self._channel and len(self._sent) < 2
         sent = _Sent(batch, self._runs_sent + 1, 1 - self._sent[0].slots if self._sent else 0, now)
         if not self._sent:
             self.begin_work(now)
@@ -101,18 +107,19 @@ class Worker(Seat):
         except OSError as error:
             # Not from here: the owner would answer with the next batch, and nest as deep as its queue is long.
             report = Failed("out_of_memory", f"its slot cannot grow: {error.strerror}")
-            asyncio.get_running_loop().call_soon(self._fail_unsent, sent, report)
+            self._loop.call_soon(self._fail_unsent, sent, report)
             return
         self._runs_sent += 1
         self.recent_requests = (len(batch), self.recent_requests[0])
         sent.gather_s = monotonic() - now
-        # Lone requests in a row mean a caller that waits for each answer. Under more load the cores have better
-        # uses, and gRPC's own threads always need them.
-        was_lone, self._was_lone = self._was_lone, len(batch) == 1
-        expects_next = was_lone and self._was_lone and batch[0].request.method in (HTTP_INFER, HTTP_PREDICTIONS)
+        is_lone = self.recent_requests == (1, 1) and len(self._sent) == 1
         if batch[0].request.outputs and len(batch) == 1 and batch[0].whole is None:
             sent.wanted = self._fewer_outputs(batch[0])
-        self.child.send(messages.encode(Run(placements, sent.slots, expects_next, sent.wanted)))
+        if not self._channel.post(message := messages.encode(Run(placements, sent.slots, is_lone, sent.wanted))):
+            self.child.send(message)
+        elif polling.front_polls(is_lone, self._last_run_s, self._channel.peer_is_awake_elsewhere):
+            self._channel.poll(0, False)
+            self._loop.call_soon(self._poll, self._channel, now + polling.FRONT_POLL_S)
 
     def recall(self) -> list[Job]:
         """Takes back the second batch, unless the worker has begun it."""
@@ -130,13 +137,57 @@ class Worker(Seat):
         # New slots for each process: the old ones give their memory back, and a dying process cannot write to these.
         for _ in ("inputs", "outputs") * 2:
             self._slots.append(Slot())
-        return [slot.fd for slot in self._slots]
+        self._channel_fds.append(create_memory("edge-channel", CHANNEL_BYTES))
+        for _ in ("front", "worker"):
+            self._channel_fds.append(create_bell())
+        self._channel = Channel(*self._channel_fds, is_front=True)
+        self._loop.add_reader(self._channel.bell, self._on_bell, self._channel)
+        return [*self._channel_fds, *(slot.fd for slot in self._slots)]
 
     def on_start(self, child: Child) -> None:
         self._runs_sent = 0
         child.send(messages.encode(self._owner.start_message(self)))
 
     def on_message(self, message: bytes) -> None:
+        """Takes the answers in the channel, and in its turn this message from the socket, unless it is empty."""
+        # A worker holds two batches at most. Later answers ring again, so a quick worker cannot keep the loop here.
+        for _ in range(2):
+            if self._channel and (answer := self._channel.take()):
+                self._on_report(answer)
+            else:
+                break
+        if message and self._channel:
+            if self._sent:
+                self._channel.skip()
+            self._on_report(message)
+            self.on_message(b"")
+
+    def on_exit(self) -> None:
+        self._deliver(b"")
+
+    def on_stop(self, death: Death | None) -> None:
+        if self._channel:
+            self._loop.remove_reader(self._channel.bell)
+            self._channel = None
+        while self._channel_fds:
+            os.close(self._channel_fds.pop())
+        while self._slots:
+            self._slots.pop().close()
+        held, self._sent = [(sent.batch, self.row.runs_begun >= sent.number) for sent in self._sent], []
+        self._owner.stopped(self, held, death)
+
+    def _on_bell(self, channel: Channel) -> None:
+        channel.clear_bell()
+        self._deliver(b"")
+
+    def _poll(self, channel: Channel, until: float) -> None:
+        if not channel.poll(_POLL_TURN_S, False) and monotonic() < until:
+            self._loop.call_soon(self._poll, channel, until)
+        else:
+            channel.arm()
+            self._deliver(b"")
+
+    def _on_report(self, message: bytes) -> None:
         received = monotonic()
         report = messages.decode_report(message)
         if isinstance(report, Failed) and report.kind == "fatal":
@@ -152,7 +203,7 @@ class Worker(Seat):
                 if not scatter(sent.batch, self._slots[2 * sent.slots + 1], report.outputs, outputs):
                     report = _UNSPLITTABLE
                 self.rows, self.gather_s, self.idle_since = sent.rows, sent.gather_s, received
-                self.held_s = self.working_since - sent.since
+                self.held_s, self._last_run_s = self.working_since - sent.since, report.run_s
             del self._sent[0]
             self.end_work(received if self._sent else 0.0)
             if isinstance(report, Done):
@@ -168,12 +219,6 @@ class Worker(Seat):
             self.kill(Death("load_failed", f"cannot load: {report.message}"))
         else:
             raise ValueError(f"{type(report).__name__} came out of turn")
-
-    def on_stop(self, death: Death | None) -> None:
-        while self._slots:
-            self._slots.pop().close()
-        held, self._sent = [(sent.batch, self.row.runs_begun >= sent.number) for sent in self._sent], []
-        self._owner.stopped(self, held, death)
 
     def _fewer_outputs(self, job: Job) -> list[str] | None:
         assert self.report

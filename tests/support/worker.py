@@ -8,13 +8,14 @@ import sys
 
 from msgspec.structs import replace
 
+from edge._native.channel import CHANNEL_BYTES, Channel, create_bell
 from edge._native.state_table import ROW_BYTES, Row
 from edge.core.spec import ModelSettings, ModelSpec
-from edge.core.tensors import Tensor, from_array, to_array
+from edge.core.tensors import ALIGNMENT_BYTES, Tensor, from_array, to_array
 from edge.host.program import CHILD_ARGUMENT
 from edge.ipc.messages import Done, Run, Start, decode_report, encode
 from edge.ipc.parent import FRAME_LENGTH
-from edge.ipc.slot import ALIGNMENT_BYTES, Slot, create_memory
+from edge.ipc.slot import Slot, create_memory
 from tests.support import graphs
 
 
@@ -76,7 +77,9 @@ class Worker:
         self._lanes_in_use = []
         #: How each batch that was answered ran.
         self.paths = []
-        fds = [theirs.fileno(), table, *(slot.fd for slot in self._slots)]
+        self._channel_fds = [create_memory("channel", CHANNEL_BYTES), create_bell(), create_bell()]
+        self.channel = Channel(*self._channel_fds, is_front=True)
+        fds = [theirs.fileno(), table, *self._channel_fds, *(slot.fd for slot in self._slots)]
         arguments = map(str, [os.getpid(), *fds[:2], 0, *fds[2:]])
         self.process = subprocess.Popen(
             [*emulator, sys.executable, "-m", "edge", CHILD_ARGUMENT, "worker", *arguments], pass_fds=fds, env=env
@@ -94,6 +97,8 @@ class Worker:
         self.process.wait()
         for each in (self._reader, self._socket, *self._slots):
             each.close()
+        for fd in self._channel_fds:
+            os.close(fd)
 
     def hang_up(self):
         self._socket.shutdown(socket.SHUT_WR)
@@ -115,10 +120,11 @@ class Worker:
                 self._slots[2 * lane].writable(offset + size)[offset : offset + size] = tensor.data
                 placements.append((spec.name, tensor.shape, offset, size))
                 offset += size + -size % ALIGNMENT_BYTES
-        self._send(Run(placements, lane))
+        if not self.channel.post(encode(run := Run(placements, lane))):
+            self._send(run)
 
     def collect(self):
-        report, slot = self._receive(), self._slots[2 * self._lanes_in_use.pop(0) + 1]
+        report, slot = self._answer(), self._slots[2 * self._lanes_in_use.pop(0) + 1]
         if not isinstance(report, Done):
             return report
         self.paths.append(report.path)
@@ -127,6 +133,13 @@ class Worker:
             data = bytes(slot.readable(offset + size)[offset : offset + size])
             outputs[name] = to_array(Tensor(name, spec.datatype, shape, data))
         return outputs
+
+    def _answer(self):
+        self.channel.wait(self._socket.fileno())
+        if message := self.channel.take():
+            return decode_report(message)
+        self.channel.skip()
+        return self._receive()
 
     def _send(self, message):
         data = encode(message)
