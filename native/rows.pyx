@@ -76,7 +76,7 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
     """
     cdef Job job, first = batch[0]
     cdef bint sliced = len(batch) > 1 or first.whole is not None
-    cdef Py_ssize_t index, at, end, limit, item_bytes, elements, row_elements, rows = 0
+    cdef Py_ssize_t output, index, at, end, limit, item_bytes, elements, row_elements, rows = 0
     cdef Buffer source = borrow(slot.view)
     cdef tuple shape, own_shape
     if len(placements) != len(specs):
@@ -84,7 +84,9 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
     for job in batch:
         rows += job.rows
     cdef list answers = [[] for _ in batch]
-    for spec, (name, shape, offset, size_bytes) in zip(specs, placements):
+    for output in range(len(specs)):
+        spec = specs[output]
+        name, shape, offset, size_bytes = placements[output]
         if offset + size_bytes > source.size:
             source = borrow(slot.readable(offset + size_bytes))
         if name != spec.name or not 0 <= offset <= offset + size_bytes <= source.size:
@@ -114,9 +116,10 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
             first.split.row_shapes = row_shapes
         elif first.split.row_shapes != row_shapes:
             return False
-    for job, outputs in zip(batch, answers):
+    for index in range(len(batch)):
+        job = batch[index]
         if not job.done:
-            job.outputs = outputs
+            job.outputs = answers[index]
     return True
 
 

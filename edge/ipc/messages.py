@@ -1,4 +1,7 @@
-"""The control messages between the front and a model worker. Tensors travel in slots, never in a message."""
+"""The messages between the front and a model worker. Tensors travel in slots, never in a message.
+
+A batch and its answer go through the channel, unless they are too long for it. The rest go on the socket.
+"""
 
 from typing import Literal
 
@@ -39,7 +42,7 @@ class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):
 
     inputs: list[Placement]
     #: Which of the worker's pairs of slots it uses.
-    slots: int = 0
+    lane: int = 0
     #: It is one request, as was the batch before, and the worker held no other.
     is_lone: bool = False
     #: Where it is one whole request that asks for only some outputs: those, which are all it gets if others fail.
@@ -102,4 +105,5 @@ class Failed(Struct, frozen=True, tag=True, array_like=True):
 encode = msgpack.Encoder().encode
 decode_start = msgpack.Decoder(Start).decode
 decode_run = msgpack.Decoder(Run).decode
-decode_report = msgpack.Decoder(Loaded | LoadFailed | Done | Failed).decode
+decode_load_report = msgpack.Decoder(Loaded | LoadFailed).decode
+decode_answer = msgpack.Decoder(Done | Failed).decode

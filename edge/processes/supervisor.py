@@ -215,10 +215,13 @@ class Seat:
         try:
             self.on_message(message)
         except Exception as error:
-            # Anything but a ValueError is more likely the front's fault than the child's.
-            level = logging.DEBUG if isinstance(error, ValueError) else logging.ERROR
-            log.log(level, "%s: its message could not be used", self.label, exc_info=True)
-            self.kill(Death("crash", f"sent a message that makes no sense ({error})"))
+            self.reject_message(error)
+
+    def reject_message(self, error: Exception) -> None:
+        # Anything but a ValueError is more likely the front's fault than the child's.
+        level = logging.DEBUG if isinstance(error, ValueError) else logging.ERROR
+        log.log(level, "%s: its message could not be used", self.label, exc_info=error)
+        self.kill(Death("crash", f"sent a message that makes no sense ({error})"))
 
     def _dismiss(self) -> None:
         if self.child:

@@ -69,7 +69,7 @@ def serve(parent: Parent, ready: Ready, lanes: list[Lane]) -> bool:
         try:
             batch = decode_run(message)
             is_lone = batch.is_lone
-            result = _start(ready, lanes[batch.slots], batch) if is_wanted else Done([], 0.0)
+            result = _start(ready, lanes[batch.lane], batch) if is_wanted else Done([], 0.0)
         except Exception as error:
             result = _failed(error)
         # The front sends a third batch only when it has the answer to the first.

@@ -1,41 +1,19 @@
-"""The front's side of one model worker: it is loaded, given batches through its slots, and heard back from."""
+"""The front's side of one model worker: its life, and what it is asked and answers."""
 
 import asyncio
-import os
 from collections import Counter
 from collections.abc import Sequence
 from time import monotonic
 from typing import Protocol
 
-from msgspec import Struct
-
 from edge._native.batcher import Job
-from edge._native.channel import CHANNEL_BYTES, Channel, create_bell
-from edge._native.rows import gather, scatter
-from edge.ipc import messages, polling
-from edge.ipc.messages import Done, Failed, Loaded, Run, Start
-from edge.ipc.slot import Slot, create_memory
+from edge.ipc import messages
+from edge.ipc.messages import Done, Failed, Loaded, Start
 from edge.processes.child import Child
 from edge.processes.policy import Death
 from edge.processes.states import STARTING
 from edge.processes.supervisor import Seat, Supervisor
-
-_UNSPLITTABLE = Failed("unsplittable", "an output does not have one row for each input row")
-_RECALLED = Failed("internal", "the batch was taken back")
-#: While the front polls for an answer, other connections get their turn this often.
-_POLL_TURN_S = 0.00002
-
-
-class _Sent(Struct, eq=False, gc=False):
-    #: Empty once it has been recalled.
-    batch: list[Job]
-    number: int
-    slots: int
-    since: float
-    rows: int = 0
-    gather_s: float = 0.0
-    #: As in `Run`.
-    wanted: list[str] | None = None
+from edge.serving.link import Held, Link
 
 
 class Owner(Protocol):
@@ -58,7 +36,7 @@ class Owner(Protocol):
 
 
 class Worker(Seat):
-    """It has two pairs of slots, so that it can hold a second batch and start that the moment the first is done."""
+    """A supervised process that holds one version of one model, and at most two batches."""
 
     role = "worker"
 
@@ -79,161 +57,98 @@ class Worker(Seat):
         #: The requests in its latest batch, and in the one before.
         self.recent_requests = (0, 0)
         self._owner = owner
-        self._slots: list[Slot] = []
-        self._sent: list[_Sent] = []
-        self._runs_sent = 0
-        self._last_run_s = 0.0
-        self._loop = asyncio.get_running_loop()
-        self._channel: Channel | None = None
-        self._channel_fds: list[int] = []
+        self._link: Link | None = None
+        self._held: list[Held] = []
 
     @property
     def holds_two(self) -> bool:
-        return len(self._sent) == 2 and bool(self._sent[1].batch)
+        return len(self._held) == 2 and bool(self._held[1].batch)
 
     @property
     def can_prefetch(self) -> bool:
         """It holds one batch. None is put beside a request that is suspected of ending workers, to share its blame."""
-        return len(self._sent) == 1 and not self.retiring and not is_suspect(self._sent[0].batch)
+        return len(self._held) == 1 and not self.retiring and not is_suspect(self._held[0].batch)
 
     def run(self, batch: list[Job], now: float) -> None:
-        assert self.child and self._channel and len(self._sent) < 2
-        sent = _Sent(batch, self._runs_sent + 1, 1 - self._sent[0].slots if self._sent else 0, now)
-        if not self._sent:
-            self.begin_work(now)
-        self._sent.append(sent)
+        assert self.child and self._link and len(self._held) < 2
+        was_idle, recent = not self._held, (len(batch), self.recent_requests[0])
         try:
-            placements, sent.rows = gather(batch, self._slots[2 * sent.slots])
+            if too_long := self._link.send(batch, now, was_idle and recent == (1, 1)):
+                self.child.send(too_long)
+            self.recent_requests = recent
         except OSError as error:
             # Not from here: the owner would answer with the next batch, and nest as deep as its queue is long.
             report = Failed("out_of_memory", f"its slot cannot grow: {error.strerror}")
-            self._loop.call_soon(self._fail_unsent, sent, report)
-            return
-        self._runs_sent += 1
-        self.recent_requests = (len(batch), self.recent_requests[0])
-        sent.gather_s = monotonic() - now
-        is_lone = self.recent_requests == (1, 1) and len(self._sent) == 1
-        if batch[0].request.outputs and len(batch) == 1 and batch[0].whole is None:
-            sent.wanted = self._fewer_outputs(batch[0])
-        if not self._channel.post(message := messages.encode(Run(placements, sent.slots, is_lone, sent.wanted))):
-            self.child.send(message)
-        elif polling.front_polls(is_lone, self._last_run_s, self._channel.peer_is_awake_elsewhere):
-            self._channel.poll(0, False)
-            self._loop.call_soon(self._poll, self._channel, now + polling.FRONT_POLL_S)
+            asyncio.get_running_loop().call_soon(self._fail_unsent, self._held[-1], report)
+        if was_idle:
+            self.begin_work(now)
 
     def recall(self) -> list[Job]:
         """Takes back the second batch, unless the worker has begun it."""
-        if not self.holds_two or not self.row.runs_begun < self._sent[1].number <= self._runs_sent:
+        if not (self._link and self.holds_two and self.row.runs_begun < self._held[1].number <= self._link.sent_count):
             return []
-        sent = self._sent[1]
-        self.row.recall_run(sent.number)
-        batch, sent.batch = sent.batch, []
+        held = self._held[1]
+        self.row.recall_run(held.number)
+        batch, held.batch = held.batch, []
         return batch
 
     def may_start(self) -> bool:
         return self._owner.may_start(self)
 
     def open_descriptors(self) -> Sequence[int]:
-        # New slots for each process: the old ones give their memory back, and a dying process cannot write to these.
-        for _ in ("inputs", "outputs") * 2:
-            self._slots.append(Slot())
-        self._channel_fds.append(create_memory("edge-channel", CHANNEL_BYTES))
-        for _ in ("front", "worker"):
-            self._channel_fds.append(create_bell())
-        self._channel = Channel(*self._channel_fds, is_front=True)
-        self._loop.add_reader(self._channel.bell, self._on_bell, self._channel)
-        return [*self._channel_fds, *(slot.fd for slot in self._slots)]
+        # A link for each process: the old one gives its memory back, and a dying process cannot write to this one.
+        self._link = Link(self._on_answer, self.reject_message)
+        self._held = self._link.held
+        return self._link.fds
 
     def on_start(self, child: Child) -> None:
-        self._runs_sent = 0
         child.send(messages.encode(self._owner.start_message(self)))
 
     def on_message(self, message: bytes) -> None:
-        """Takes the answers in the channel, and in its turn this message from the socket, unless it is empty."""
-        # A worker holds two batches at most. Later answers ring again, so a quick worker cannot keep the loop here.
-        for _ in range(2):
-            if self._channel and (answer := self._channel.take()):
-                self._on_report(answer)
-            else:
-                break
-        if message and self._channel:
-            if self._sent:
-                self._channel.skip()
-            self._on_report(message)
-            self.on_message(b"")
-
-    def on_exit(self) -> None:
-        self._deliver(b"")
-
-    def on_stop(self, death: Death | None) -> None:
-        if self._channel:
-            self._loop.remove_reader(self._channel.bell)
-            self._channel = None
-        while self._channel_fds:
-            os.close(self._channel_fds.pop())
-        while self._slots:
-            self._slots.pop().close()
-        held, self._sent = [(sent.batch, self.row.runs_begun >= sent.number) for sent in self._sent], []
-        self._owner.stopped(self, held, death)
-
-    def _on_bell(self, channel: Channel) -> None:
-        channel.clear_bell()
-        self._deliver(b"")
-
-    def _poll(self, channel: Channel, until: float) -> None:
-        if not channel.poll(_POLL_TURN_S, False) and monotonic() < until:
-            self._loop.call_soon(self._poll, channel, until)
-        else:
-            channel.arm()
-            self._deliver(b"")
-
-    def _on_report(self, message: bytes) -> None:
-        received = monotonic()
-        report = messages.decode_report(message)
-        if isinstance(report, Failed) and report.kind == "fatal":
-            self.kill(Death("device_error", f"lost its device: {report.message}"))
-        elif isinstance(report, Done | Failed) and self._sent and self.report:
-            sent, outputs = self._sent[0], self.report.facts.signature.outputs
-            if not sent.batch:
-                report = _RECALLED
-            elif isinstance(report, Done):
-                self.runs_by_path[report.path] += 1
-                if sent.wanted and len(report.outputs) < len(outputs):
-                    outputs = tuple(spec for spec in outputs if spec.name in sent.wanted)
-                if not scatter(sent.batch, self._slots[2 * sent.slots + 1], report.outputs, outputs):
-                    report = _UNSPLITTABLE
-                self.rows, self.gather_s, self.idle_since = sent.rows, sent.gather_s, received
-                self.held_s, self._last_run_s = self.working_since - sent.since, report.run_s
-            del self._sent[0]
-            self.end_work(received if self._sent else 0.0)
-            if isinstance(report, Done):
-                self._owner.answered(self, sent.batch, report, received)
-            else:
-                self._owner.failed(self, sent.batch, report)
-        elif isinstance(report, Loaded) and self.row.state == STARTING:
-            self.report, self.row.device, self.idle_since = report, report.device, received
+        assert self._link
+        if self.row.state != STARTING:
+            self._link.receive(message)
+        elif isinstance(report := messages.decode_load_report(message), Loaded):
+            self.report, self.row.device, self.idle_since = report, report.device, monotonic()
             self.on_gpu = report.device != "cpu"
+            self._link.outputs = report.facts.signature.outputs
             self.became_ready()
             self._owner.loaded(self, report)
-        elif isinstance(report, messages.LoadFailed) and self.row.state == STARTING:
-            self.kill(Death("load_failed", f"cannot load: {report.message}"))
         else:
-            raise ValueError(f"{type(report).__name__} came out of turn")
+            self.kill(Death("load_failed", f"cannot load: {report.message}"))
 
-    def _fewer_outputs(self, job: Job) -> list[str] | None:
-        assert self.report
-        specs = self.report.facts.signature.outputs
-        if len(job.request.outputs) == len(specs):
-            return None
-        asked = {output.name for output in job.request.outputs}
-        return [spec.name for spec in specs if spec.name in asked]
+    def on_exit(self) -> None:
+        if self._link:
+            self._link.collect()
 
-    def _fail_unsent(self, sent: _Sent, report: Failed) -> None:
-        if sent in self._sent:
-            self._sent.remove(sent)
-            if not self._sent:
+    def on_stop(self, death: Death | None) -> None:
+        if self._link:
+            self._link.close()
+        batches = [(held.batch, self.row.runs_begun >= held.number) for held in self._held]
+        self._link, self._held = None, []
+        self._owner.stopped(self, batches, death)
+
+    def _on_answer(self, held: Held, report: Done | Failed, received: float) -> None:
+        if isinstance(report, Done):
+            self.runs_by_path[report.path] += 1
+            self.rows, self.gather_s, self.idle_since = held.rows, held.gather_s, received
+            self.held_s = self.working_since - held.since
+            self._held.remove(held)
+            self.end_work(received if self._held else 0.0)
+            self._owner.answered(self, held.batch, report, received)
+        elif report.kind == "fatal":
+            self.kill(Death("device_error", f"lost its device: {report.message}"))
+        else:
+            self._held.remove(held)
+            self.end_work(received if self._held else 0.0)
+            self._owner.failed(self, held.batch, report)
+
+    def _fail_unsent(self, held: Held, report: Failed) -> None:
+        if held in self._held:
+            self._held.remove(held)
+            if not self._held:
                 self.end_work()
-            self._owner.failed(self, sent.batch, report)
+            self._owner.failed(self, held.batch, report)
 
 
 def is_suspect(batch: list[Job]) -> bool:

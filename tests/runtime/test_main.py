@@ -65,6 +65,21 @@ def test_a_rejected_batch_is_quiet_and_leaves_the_worker_serving_until_the_front
     assert "Gather" not in capfd.readouterr().err
 
 
+def test_batches_and_answers_too_long_for_the_channel_keep_their_turns(tmp_path):
+    name = "x" * 9000
+    model = graphs.build(
+        [graphs.node("Identity", [name], [f"{name}_out"])],
+        [graphs.value(name, ["rows"], "FP32")],
+        [graphs.value(f"{name}_out", ["rows"], "FP32")],
+    )
+    with started(model, tmp_path) as worker:
+        for rows in (1, 2):
+            worker.submit(**{name: np.ones(rows, np.float32)})
+        worker.channel.wait(-1)
+        assert worker.channel.take() == b""
+        assert [worker.collect()[f"{name}_out"].tolist() for _ in range(2)] == [[1], [1, 1]]
+
+
 def test_a_corrupt_file_fails_the_load_and_ends_the_worker(tmp_path):
     path = graphs.save(graphs.mlp(), tmp_path / "model.onnx")
     path.write_bytes(path.read_bytes()[:500])

@@ -13,7 +13,7 @@ from edge._native.state_table import ROW_BYTES, Row
 from edge.core.spec import ModelSettings, ModelSpec
 from edge.core.tensors import ALIGNMENT_BYTES, Tensor, from_array, to_array
 from edge.host.program import CHILD_ARGUMENT
-from edge.ipc.messages import Done, Run, Start, decode_report, encode
+from edge.ipc.messages import Done, Run, Start, decode_answer, decode_load_report, encode
 from edge.ipc.parent import FRAME_LENGTH
 from edge.ipc.slot import Slot, create_memory
 from tests.support import graphs
@@ -87,7 +87,7 @@ class Worker:
         theirs.close()
         os.close(table)
         self._send(start)
-        self.report = self._receive()
+        self.report = decode_load_report(self._receive())
 
     def __enter__(self):
         return self
@@ -137,9 +137,9 @@ class Worker:
     def _answer(self):
         self.channel.wait(self._socket.fileno())
         if message := self.channel.take():
-            return decode_report(message)
+            return decode_answer(message)
         self.channel.skip()
-        return self._receive()
+        return decode_answer(self._receive())
 
     def _send(self, message):
         data = encode(message)
@@ -147,4 +147,4 @@ class Worker:
 
     def _receive(self):
         (size,) = FRAME_LENGTH.unpack(self._reader.read(FRAME_LENGTH.size))
-        return decode_report(self._reader.read(size))
+        return self._reader.read(size)
