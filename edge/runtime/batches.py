@@ -35,7 +35,7 @@ class _Front:
         has_come = False
         if polling.worker_polls(self._cores, is_lone, self._last_gap_s, began, self._rests_until):
             has_come = channel.poll(polling.WORKER_POLL_S, True)
-            self._rests_until = began + polling.rest_s(monotonic() - began)
+            self._rests_until = polling.rest_after(began, monotonic(), self._rests_until)
         if not has_come:
             channel.wait(self._parent.fileno())
         self._last_gap_s = monotonic() - began

@@ -1,6 +1,6 @@
 import pytest
 
-from edge.ipc.polling import front_polls, rest_s, worker_polls
+from edge.ipc.polling import front_polls, rest_after, worker_polls
 
 EAGER = {"cores": 2, "is_lone": True, "last_gap_s": 0.0001, "now": 10.0, "rests_until": 9.0}
 
@@ -14,9 +14,11 @@ def test_a_worker_sleeps_on_one_core_under_load_after_a_gap_and_while_it_rests(c
     assert not worker_polls(**EAGER | change)
 
 
-@pytest.mark.parametrize(("polled_s", "expected_s"), [(0.00001, 0), (0.0006, 0), (0.003, 0.3), (3600, 5)])
-def test_a_poll_that_lost_its_core_is_followed_by_a_rest(polled_s, expected_s):
-    assert rest_s(polled_s) == pytest.approx(expected_s)
+def test_only_polls_that_keep_losing_their_core_are_followed_by_a_rest():
+    assert rest_after(10, 10.0006, rests_until=9.999) == 9.999
+    assert rest_after(10, 10.003, rests_until=9) == 10.003
+    assert rest_after(10, 10.003, rests_until=9.999) == pytest.approx(10.303)
+    assert rest_after(10, 3600, rests_until=9) == 3605
 
 
 def test_the_front_polls_only_for_a_lone_quick_run_on_another_core():
