@@ -123,6 +123,9 @@ class SupervisedProcess:
     def on_output(self, line: str) -> None:
         self._output_guard.log(logging.INFO, "%s: %s", self.label, line)
 
+    def on_exit(self) -> None:
+        """The process has exited by itself. This is the last chance to take what it left, before `on_stop`."""
+
     def on_stop(self, death: Death | None) -> None:
         """The process is gone, or as good as gone. `death` is None if it was asked to go."""
 
@@ -214,10 +217,13 @@ class SupervisedProcess:
         try:
             self.on_message(message)
         except Exception as error:
-            # Anything but a ValueError is more likely the front's fault than the child's.
-            level = logging.DEBUG if isinstance(error, ValueError) else logging.ERROR
-            log.log(level, "%s: its message could not be used", self.label, exc_info=True)
-            self.kill(Death("crash", f"sent a message that makes no sense ({error})"))
+            self.reject_message(error)
+
+    def reject_message(self, error: Exception) -> None:
+        # Anything but a ValueError is more likely the front's fault than the child's.
+        level = logging.DEBUG if isinstance(error, ValueError) else logging.ERROR
+        log.log(level, "%s: its message could not be used", self.label, exc_info=error)
+        self.kill(Death("crash", f"sent a message that makes no sense ({error})"))
 
     def _dismiss(self) -> None:
         if self.child:
@@ -225,6 +231,8 @@ class SupervisedProcess:
             self._exit_by = monotonic() + self._grace_s
 
     def _exited(self, child: Child, return_code: int) -> None:
+        if child is self.child:
+            self.on_exit()
         if child is self.child:
             was_dismissed, self._exit_by = self._exit_by != math.inf, math.inf
             self._stopped(None if was_dismissed else Death("crash", describe_exit(return_code)))

@@ -12,9 +12,8 @@ from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
 from edge.host.logs import log
 from edge.ipc.messages import Done, Failed, Loaded, Start
-from edge.processes.health import can_infer, is_active, why_cannot_infer
 from edge.processes.policy import Death
-from edge.processes.states import BUSY, FAILED, NAMES, READY
+from edge.processes.states import BUSY, FAILED, NAMES, READY, can_infer, is_active, why_cannot_infer
 from edge.serving.dispatch import Dispatcher
 from edge.serving.outcomes import Counters
 from edge.serving.resources import SharedResources

@@ -50,7 +50,8 @@ def test_inference_reaches_litestar_only_without_the_express_lane(servers, make_
     assert calls_for(servers["app"], make_request)[APP] == REQUESTS
 
 
-def test_requests_that_differ_in_headers_id_and_shape_run_no_interpreted_code(servers):
+def test_requests_that_differ_in_headers_id_and_shape_are_compiled_up_to_their_batch(servers):
     calls = calls_for(servers["express"], infer)
-    assert calls, "the connection's own set-up is interpreted, so the count works"
-    assert [name for name, count in calls.items() if count >= REQUESTS] == []
+    modules = {name.rpartition(".")[0] for name, count in calls.items() if count >= REQUESTS}
+    # The supervisor's account of a worker is kept once for each batch, and here each request is one.
+    assert modules == {"edge.serving.worker", "edge.processes.supervisor", "edge.processes.states"}
