@@ -1,5 +1,6 @@
-"""Builds each Cython module in native/ as edge._native.<name>, and ships the examples as edge/examples/."""
+"""Builds each Cython module in native/ as edge._native.<name>, and ships the examples and libnghttp2."""
 
+import subprocess
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -14,6 +15,7 @@ extensions = [
         include_dirs=["native"],
         depends=[str(header) for header in Path("native").glob("*.h")],
         extra_compile_args=["-std=c++17", "-O2", "-g0"],
+        libraries=["dl"],
     )
     for source in sorted(Path("native").glob("*.pyx"))
 ]
@@ -28,7 +30,7 @@ directives = {"language_level": 3, "auto_pickle": False, "autotestdict": False, 
 examples = [path for script in Path("models").glob("*/build.py") for path in script.parent.iterdir() if path.is_file()]
 
 
-class BuildWithExamples(build_py):
+class BuildWithExtraFiles(build_py):
     def get_source_files(self):
         return [*super().get_source_files(), *map(str, examples)]
 
@@ -39,10 +41,14 @@ class BuildWithExamples(build_py):
                 folder = Path(self.build_lib, "edge", "examples", path.parent.name)
                 self.mkpath(str(folder))
                 self.copy_file(str(path), str(folder))
+        # For machines that lack it. The compiler gives back the bare name if this one does too.
+        library = Path(subprocess.check_output(["g++", "-print-file-name=libnghttp2.so.14"], text=True).strip())
+        if library.is_absolute() and not self.editable_mode:
+            self.copy_file(str(library), str(Path(self.build_lib, "edge", "_native", library.name)))
 
 
 setup(
     ext_modules=cythonize(extensions, build_dir="build/cython", include_path=["."], compiler_directives=directives),
-    cmdclass={"build_py": BuildWithExamples},
+    cmdclass={"build_py": BuildWithExtraFiles},
     options={"build_ext": {"parallel": True}},
 )

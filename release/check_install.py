@@ -27,6 +27,8 @@ def check_files(environment: Path) -> None:
     """Stubs, the status page's files and lazily imported modules could all be missing from a server that starts."""
     (site,) = environment.glob("lib/python*/site-packages")
     listed = subprocess.check_output(["git", "ls-files", "edge"], cwd=CHECKOUT, text=True).splitlines()
+    (licences,) = site.glob("edge_infer-*.dist-info/licenses")
+    listed += ["edge/_native/libnghttp2.so.14", str(licences / "release/nghttp2.LICENSE")]
     missing = [name for name in listed if not (site / name).exists()]
     assert listed and not missing, f"not installed: {missing}"
 

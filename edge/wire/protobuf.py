@@ -4,12 +4,14 @@ import struct
 from typing import Any, TypeVar
 
 import msgspec
+from google.protobuf.message import DecodeError
 
+from edge._native.infer_message import read_usual_request, split_raw_contents, write_response
 from edge._native.tensor_json import count_elements
 from edge.core.errors import BadRequest, quoted
 from edge.core.inference import InferRequest
 from edge.core.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings, unpack_strings
-from edge.wire.framing import DATATYPE_NAMES, binary_tensor
+from edge.wire.framing import DATATYPE_NAMES, Bytes, binary_tensor
 from edge.wire.outputs import select_outputs
 from edge.wire.parameters import apply_parameters, refuse_shared_memory, requested_output
 from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
@@ -40,11 +42,31 @@ _MAX_TENSORS = 16384
 _AXES_READ = 33
 
 
-def decode_request(message: Any) -> InferRequest:
-    """Decodes a ModelInferRequest. Raises only EdgeError."""
-    if max(len(message.inputs), len(message.outputs)) > _MAX_TENSORS:
+def parse_message(message_class: Any, data: bytes) -> Any:
+    try:
+        return message_class.FromString(data)
+    except DecodeError:
+        raise BadRequest(f"the message is not a valid {message_class.DESCRIPTOR.name}") from None
+
+
+def decode_request(data: bytes) -> InferRequest:
+    """Decodes a ModelInferRequest, whose large raw tensors become views of `data`. Raises only EdgeError."""
+    if usual := read_usual_request(data):
+        request, rest = usual
+        return _apply_options(request, parse_message(service_pb2.ModelInferRequest, rest)) if rest else request
+    rest, raw = split_raw_contents(data)
+    return decode_message(parse_message(service_pb2.ModelInferRequest, rest), raw)
+
+
+def decode_message(message: Any, raw: list[Bytes]) -> InferRequest:
+    """Applies every rule to a parsed ModelInferRequest. `raw` are the raw contents that were taken from its start."""
+    if max(len(message.inputs), len(message.outputs), len(message.raw_input_contents)) > _MAX_TENSORS:
         raise BadRequest(f"a request names at most {_MAX_TENSORS} inputs and as many outputs")
-    request = InferRequest(message.model_name, message.model_version, _read_inputs(message), message.id)
+    inputs = _read_inputs(message, [*raw, *message.raw_input_contents])
+    return _apply_options(InferRequest(message.model_name, message.model_version, inputs, message.id), message)
+
+
+def _apply_options(request: InferRequest, message: Any) -> InferRequest:
     if message.parameters:
         apply_parameters(request, _read_parameters(message.parameters, RequestParameters))
     if message.outputs:
@@ -69,8 +91,8 @@ def _read_parameters(parameters: Any, schema: type[Parameters]) -> Parameters:
         raise BadRequest(f"invalid parameter: {error}") from None
 
 
-def _read_inputs(message: Any) -> list[Tensor]:
-    entries, raw = message.inputs, message.raw_input_contents
+def _read_inputs(message: Any, raw: list[Bytes]) -> list[Tensor]:
+    entries = message.inputs
     for entry in entries:
         if entry.parameters:
             refuse_shared_memory(_read_parameters(entry.parameters, SharedMemoryParameters))
@@ -128,11 +150,18 @@ def _pack_contents(name: str, datatype: Datatype, shape: Shape, contents: Any) -
     return b"".join(parts)
 
 
-def encode_response(request: InferRequest, version: str, outputs: list[Tensor], signature: Signature) -> Any:
-    """A ModelInferResponse with raw contents. `outputs` are all of the model's."""
-    message = service_pb2.ModelInferResponse(model_name=request.model, model_version=version, id=request.id)
-    _add_tensors(message.outputs, message.raw_output_contents, select_outputs(request, outputs, signature))
-    return message
+def encode_response(
+    request: InferRequest, version: str, outputs: list[Tensor], signature: Signature, is_streamed: bool = False
+) -> list[Bytes]:
+    """The chunks of a ModelInferResponse, or of a stream's message that holds one. `outputs` are all of the model's."""
+    if request.outputs:
+        outputs = select_outputs(request, outputs, signature)
+    return write_response(request.model, version, request.id, outputs, is_streamed)
+
+
+def encode_stream_error(request_id: str, text: str) -> bytes:
+    response = {"id": request_id, "parameters": {"triton_final_response": {"bool_param": True}}}
+    return bytes(service_pb2.ModelStreamInferResponse(error_message=text, infer_response=response).SerializeToString())
 
 
 def request_message(request: InferRequest) -> Any:
@@ -158,7 +187,9 @@ def response_message(model: str, version: str, id: str, outputs: list[Tensor]) -
 def _add_typed_tensors(entries: Any, raw: Any, tensors: list[Tensor]) -> None:
     """The protocol allows no mixing, so one FP16 or BF16 tensor makes all of them raw."""
     if any(tensor.datatype not in _TYPED_CONTENTS for tensor in tensors):
-        _add_tensors(entries, raw, tensors)
+        for tensor in tensors:
+            entries.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+            raw.append(bytes(tensor.data))
         return
     for tensor in tensors:
         field, code = _TYPED_CONTENTS[tensor.datatype]
@@ -171,9 +202,3 @@ def _add_typed_tensors(entries: Any, raw: Any, tensors: list[Tensor]) -> None:
         for start in range(0, elements, _SLICE_ELEMENTS):
             count = min(_SLICE_ELEMENTS, elements - start)
             values.extend(struct.unpack_from(f"<{count}{code}", tensor.data, start * item_bytes))
-
-
-def _add_tensors(entries: Any, raw: Any, tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        entries.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        raw.append(bytes(tensor.data))

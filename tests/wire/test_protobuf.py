@@ -1,19 +1,31 @@
 """gRPC messages to requests, and outputs to messages."""
 
+import random
+
 import numpy as np
 import pytest
 from tritonclient.grpc import InferResult
-from tritonclient.grpc.service_pb2 import ModelInferRequest
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse, ModelStreamInferResponse
 
+from edge._native.infer_message import read_names, read_usual_request
 from edge.core.errors import BadRequest, Unsupported
 from edge.core.inference import InferRequest, RequestedOutput
 from edge.core.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype
 from edge.wire.protobuf import decode_request, encode_response, request_message, response_message
+from tests.support.infer_messages import check_against_library, mutated, random_request
 
 
 def decode(datatype="INT8", shape=(1,), raw=(), request=None, **entry):
     inputs = [{"name": "x", "datatype": datatype, "shape": shape, **entry}]
-    return decode_request(ModelInferRequest(model_name="m", inputs=inputs, raw_input_contents=raw, **request or {}))
+    return decoded(ModelInferRequest(model_name="m", inputs=inputs, raw_input_contents=raw, **request or {}))
+
+
+def decoded(message):
+    return decode_request(message.SerializeToString())
+
+
+def encoded(*arguments):
+    return ModelInferResponse.FromString(b"".join(encode_response(*arguments)))
 
 
 @pytest.mark.parametrize("datatype", ITEM_BYTES)
@@ -22,8 +34,8 @@ def test_every_datatype_goes_there_and_back(datatype):
     tensor = from_array("x", datatype, array)
     viewed = Tensor("x", datatype, tensor.shape, memoryview(tensor.data))
     request = InferRequest("m", "2", [viewed], "r", timeout_s=0.25)
-    assert decode_request(request_message(request)) == request
-    reply = encode_response(request, "2", [viewed], Signature((), (TensorSpec("x", datatype, None),)))
+    assert decoded(request_message(request)) == request
+    reply = encoded(request, "2", [viewed], Signature((), (TensorSpec("x", datatype, None),)))
     assert (reply.model_name, reply.model_version, reply.id) == ("m", "2", "r")
     assert from_array("x", datatype, InferResult(reply).as_numpy("x")) == tensor
 
@@ -86,10 +98,10 @@ def test_parameters_mean_what_they_do_over_http():
 
 
 def test_the_reply_holds_the_outputs_that_were_asked_for():
-    request = decode_request(request_message(InferRequest("m", "", [], outputs=[RequestedOutput("b", False, 1)])))
+    request = decoded(request_message(InferRequest("m", "", [], outputs=[RequestedOutput("b", False, 1)])))
     outputs = [Tensor("a", "INT8", (1,), b"\1"), Tensor("b", "INT8", (2,), b"\3\7")]
     signature = Signature((), (TensorSpec("a", "INT8", (1,)), TensorSpec("b", "INT8", (2,), classes=("no", "yes"))))
-    result = InferResult(encode_response(request, "1", outputs, signature))
+    result = InferResult(encoded(request, "1", outputs, signature))
     assert result.as_numpy("a") is None
     assert result.as_numpy("b").tolist() == [b"7:1:yes"]
 
@@ -101,7 +113,57 @@ def test_payloads_have_typed_contents_unless_a_datatype_has_none(datatype):
     )
     tensors = [from_array("a", "FP64", np.array([0.1])), from_array("b", datatype, array)]
     asked, answered = request_message(InferRequest("m", "", tensors)), response_message("m", "1", "", tensors)
-    assert decode_request(asked).inputs == tensors
+    assert decoded(asked).inputs == tensors
     assert [each.contents for each in answered.outputs] == [each.contents for each in asked.inputs]
     raw = [tensor.data for tensor in tensors] if datatype in ("FP16", "BF16") else []
     assert list(asked.raw_input_contents) == list(answered.raw_output_contents) == raw
+
+
+def test_any_message_is_read_as_the_protobuf_library_reads_it():
+    rng, usual, refused = random.Random(1), 0, 0
+    for _ in range(1500):
+        data = random_request(rng).SerializeToString()
+        for each in (data, mutated(data, rng), data + random_request(rng).SerializeToString()):
+            refused += not check_against_library(each)
+            usual += read_usual_request(each) is not None
+    assert usual > 1000 and refused > 1000
+
+
+@pytest.mark.parametrize("parameters", [{}, {"x": {"parameters": {"other": {"bool_param": True}}}}])
+@pytest.mark.parametrize("outputs", [[], [{"name": "y"}], [{"name": "y", "parameters": {"a": {"bool_param": True}}}]])
+def test_a_large_tensor_is_a_view_of_the_message(parameters, outputs):
+    inputs = [{"name": "x", "datatype": "FP32", "shape": [1, 5000], **parameters.get("x", {})}]
+    data = ModelInferRequest(inputs=inputs, outputs=outputs, raw_input_contents=[bytes(20_000)]).SerializeToString()
+    assert decode_request(data).inputs[0].data.obj is data
+    assert (read_usual_request(data) is None) == bool(parameters)
+
+
+def test_more_tensors_than_the_native_reader_takes_keep_their_order():
+    tensors = [Tensor(str(n), "FP16", (), n.to_bytes(2)) for n in range(5000)]
+    assert decoded(request_message(InferRequest("m", "", tensors))).inputs == tensors
+
+
+def test_the_start_of_a_message_shows_its_names():
+    data = ModelInferRequest(model_name="m", id="7", raw_input_contents=[bytes(100)]).SerializeToString()
+    assert read_names(data[:50]) == ("m", "", "7")
+    assert read_names(bytes(50)) == ("", "", "")
+
+
+def test_a_reply_is_what_the_protobuf_library_would_write_and_copies_no_large_tensor():
+    rng = random.Random(2)
+    for _ in range(300):
+        request = InferRequest(rng.choice(["m", "模" * 50]), "", [], rng.choice(["", "id"]))
+        outputs = [
+            Tensor(f"y{n}", "UINT8", rng.choice([(), (0,), (300, 2**40)]), rng.randbytes(rng.choice([0, 3, 5000])))
+            for n in range(rng.randrange(4))
+        ]
+        expected = ModelInferResponse(model_name=request.model, model_version="1", id=request.id)
+        for tensor in outputs:
+            expected.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+            expected.raw_output_contents.append(tensor.data)
+        chunks = encode_response(request, "1", outputs, Signature((), ()))
+        assert b"".join(chunks) == expected.SerializeToString()
+        assert all(any(chunk is each.data for chunk in chunks) for each in outputs if len(each.data) == 5000)
+        expected.parameters["triton_final_response"].bool_param = True
+        streamed = b"".join(encode_response(request, "1", outputs, Signature((), ()), True))
+        assert streamed == ModelStreamInferResponse(infer_response=expected).SerializeToString()

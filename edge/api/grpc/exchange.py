@@ -15,7 +15,7 @@ from edge.api.grpc.rpc import check_version, presentable
 from edge.core.errors import BadRequest, Cancelled, EdgeError
 from edge.core.inference import Headers, InferRequest
 from edge.front.codec_threads import LARGE_BYTES, is_slow_to_encode, output_bytes
-from edge.wire.protobuf import decode_request, encode_response
+from edge.wire.protobuf import decode_message, encode_response
 from edge.wire.triton_messages import service_pb2
 
 
@@ -51,7 +51,7 @@ class Exchange:
             if len(data) > LARGE_BYTES:
                 request = await self._decode_large(data)
             else:
-                request = decode_request(self._parse(data))
+                request = decode_message(self._parse(data), [])
             if request.version:
                 check_version(self._context.engine, request.model, request.version)
         except Exception as error:
@@ -122,7 +122,7 @@ class Exchange:
             raise
         self._request_bytes = len(data)
         self._limits.request_bytes += len(data)
-        return await self._context.codec_threads.run(lambda: decode_request(self._parse(data)))
+        return await self._context.codec_threads.run(lambda: decode_message(self._parse(data), []))
 
     def _on_done(self, job: Job) -> None:
         self.error = job.error
@@ -138,4 +138,8 @@ class Exchange:
 
 def _encode(job: Job, serialise: Callable[[Any], bytes]) -> bytes:
     assert job.facts is not None
-    return serialise(encode_response(job.request, job.version, job.outputs, job.facts.signature))
+    return serialise(
+        service_pb2.ModelInferResponse.FromString(
+            b"".join(encode_response(job.request, job.version, job.outputs, job.facts.signature))
+        )
+    )

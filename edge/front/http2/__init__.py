@@ -1,0 +1,1 @@
+"""Private: gRPC over HTTP/2."""
