@@ -30,7 +30,7 @@ cdef enum:
     CONNECTION_WINDOW_BYTES = 1 << 30
     # A smaller piece of a reply is cheaper to copy than to pass on as a view.
     VIEW_BYTES = 8192
-    OUTPUT_ROUND_BYTES = 1 << 20
+    OUTPUT_ROUND_BYTES = 256 << 10
     # Known only to newer headers. It spares the library a tree of priorities.
     SETTINGS_NO_RFC7540_PRIORITIES = 9
 
@@ -118,11 +118,13 @@ cdef class Session:
         cdef ssize_t size = 1
         self.pieces, self.output_bytes, self.has_output = [], 0, True
         while size > 0 and self.output_bytes < OUTPUT_ROUND_BYTES and not self.has_failed:
-            if (size := h2.session_mem_send(self.handle, &data)) > 0:
+            self.has_failed = True
+            size = h2.session_mem_send(self.handle, &data)
+            self.has_failed = size < 0
+            if size > 0:
                 self.add_bytes(data, size)
         self.end_piece()
         self.text.shrink_to_fit()
-        self.has_failed |= size < 0
         pieces, self.pieces, self.has_output = self.pieces, None, False
         if self.output_bytes >= OUTPUT_ROUND_BYTES:
             self.announce_output()
@@ -144,13 +146,13 @@ cdef class Session:
 
     def close(self):
         """For when the connection is lost: closes every stream."""
-        self.has_failed = self.has_output = True
+        self.has_failed = True
         self.on_call = self.on_output = self.opening = None
         while self.streams:
             (<Stream>self.streams.popitem()[1]).close()
 
     cdef int announce_output(self) except -1:
-        if not self.has_output:
+        if not self.has_output and self.on_output is not None:
             self.has_output = True
             self.on_output()
         return 0
@@ -187,7 +189,11 @@ cdef class Stream:
 
     cdef list outbox  # of bytes, the first of which has been sent up to `offset`
     cdef size_t offset
-    cdef bytes code, details  # the status, from `finish` until it is given to the library
+    cdef bytes code, details  # the status
+
+    @property
+    def is_finished(self):
+        return self.code is not None
 
     def send(self, chunks):
         """Queues one message."""
@@ -273,6 +279,7 @@ cdef class Stream:
     cdef int read(self, Bytes data, size_t size) except -1:
         cdef size_t part, used = 0
         self.is_within_read = True
+        self.moved_bytes += size if self.is_reading and not self.is_paused else 0
         while used < size and self.is_reading and not self.is_paused:
             if part := min(size - used, self.skipped):
                 self.skipped -= part
@@ -289,7 +296,6 @@ cdef class Stream:
                 message, self.message, self.filled = self.message, None, 0
                 self.handler.on_message(message, self.prefix[0])
         self.is_within_read = False
-        self.moved_bytes += used
         if self.is_paused:
             self.backlog.append(<const char *>data + used, size - used)
         h2.session_consume_stream(self.session.handle, self.id, used if self.is_paused else size)
