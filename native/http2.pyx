@@ -279,7 +279,6 @@ cdef class Stream:
     cdef int read(self, Bytes data, size_t size) except -1:
         cdef size_t part, used = 0
         self.is_within_read = True
-        self.moved_bytes += size if self.is_reading and not self.is_paused else 0
         while used < size and self.is_reading and not self.is_paused:
             if part := min(size - used, self.skipped):
                 self.skipped -= part
@@ -296,6 +295,7 @@ cdef class Stream:
                 message, self.message, self.filled = self.message, None, 0
                 self.handler.on_message(message, self.prefix[0])
         self.is_within_read = False
+        self.moved_bytes += used
         if self.is_paused:
             self.backlog.append(<const char *>data + used, size - used)
         h2.session_consume_stream(self.session.handle, self.id, used if self.is_paused else size)

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -61,29 +62,35 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     # The first workers load while the web stack is imported.
     await asyncio.sleep(0)
     from edge.api.app import create_app
-    from edge.api.context import Context
-    from edge.api.http.server import HttpServer
-    from edge.front.access import Access
+    from edge.api.routes import route_table
+    from edge.front.access import Access, is_loopback
     from edge.front.codec_threads import CodecThreads
+    from edge.front.context import BodyBudget, Context
+    from edge.front.http1.connection import Connection
+    from edge.front.routing import Router
+    from edge.front.server import Server
     from edge.server.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
 
     threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
     access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
-    context = Context(settings, engine, catalog, access, Metrics(settings, engine, capture), threads)
-    http = HttpServer(context, create_app(context), tls)
+    metrics, bodies = Metrics(settings, engine, capture), BodyBudget(settings.max_body_bytes)
+    context = Context(settings, engine, catalog, access, metrics, threads, bodies)
+    routes = route_table(context)
+    http, router, app = Server(context, tls), Router(routes), create_app(context, routes)
     addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}
-    closers = [http.close, *([capture.close] if capture else [])]
-    if settings.allow_grpc:
-        from edge.api.grpc.server import GrpcServer
-
-        grpc = GrpcServer(context)
-        addresses["grpc"] = authority(
-            settings.grpc_address, await grpc.listen(settings.grpc_address, settings.grpc_port)
-        )
-        closers.append(grpc.close)
+    servers = [http]
     for port in ports:
-        await http.listen(port.socket, port.areas)
+        if port.name == "grpc":
+            from edge.api.grpc.server import create_server
+
+            # A TLS context of its own, since only this port offers HTTP/2.
+            servers.append(grpc := create_server(context, tls_context(settings)))
+            await grpc.serve(port.socket)
+        else:
+            checks_host = not access.needs_key and is_loopback(port.socket.getsockname()[0])
+            await http.listen(port.socket, partial(Connection, http, router, app, port.areas, checks_host))
+    closers = [each.close for each in (*servers, capture) if each]
     log.info("listening", extra={"fields": addresses})
     tuning.once_started()
     banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))
@@ -96,7 +103,9 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
 
     async def shut_down() -> None:
         deadline = monotonic() + settings.exit_timeout_secs * (1 - _CLOSING_SHARE / 2)
-        engine.stopping, http.keeps_connections = True, False
+        engine.stopping = True
+        for server in servers:
+            server.keeps_connections = False
         catalog.close()
         await asyncio.sleep(settings.shutdown_delay_secs)
         await engine.close(deadline - settings.exit_timeout_secs * _CLOSING_SHARE)

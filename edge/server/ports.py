@@ -1,13 +1,14 @@
-"""Opens the HTTP ports, before anything else is started, so that a taken one costs nothing."""
+"""Opens the ports, before anything else is started, so that a taken one costs nothing."""
 
 import socket
 import ssl
 
 from msgspec import Struct
 
-from edge.api.paths import Area
 from edge.core.errors import StartupError
 from edge.core.settings import Settings
+from edge.front.http2.library import load_nghttp2
+from edge.front.routing import Area
 
 _METRICS: frozenset[Area] = frozenset(("metrics", "health"))
 _INFERENCE: frozenset[Area] = frozenset(("inference", "health", "other"))
@@ -61,15 +62,15 @@ def wanted_ports(settings: Settings) -> list[WantedPort]:
 
 
 def open_ports(settings: Settings) -> list[Port]:
+    if settings.allow_grpc:
+        load_nghttp2()
     ports = []
     for wanted in wanted_ports(settings):
-        # The gRPC library opens its own.
-        if wanted.name != "grpc":
-            try:
-                ports.append(Port(wanted.name, wanted.listen(), wanted.areas))
-            except OSError as error:
-                cause = (error.strerror or str(error)).partition(" (while")[0]
-                raise StartupError(f"cannot listen on {wanted.label}: {cause}") from None
+        try:
+            ports.append(Port(wanted.name, wanted.listen(), wanted.areas))
+        except OSError as error:
+            cause = (error.strerror or str(error)).partition(" (while")[0]
+            raise StartupError(f"cannot listen on {wanted.label}: {cause}") from None
     return ports
 
 

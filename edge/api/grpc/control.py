@@ -1,23 +1,23 @@
 """The methods of Triton's gRPC service other than inference."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 
-from edge.api.context import Context
-from edge.api.grpc.limits import Limits
-from edge.api.grpc.rpc import check_version
-from edge.api.grpc.unary import Answer, Check, Handler, unary_handler
-from edge.api.oip.extensions import UNSUPPORTED
-from edge.api.oip.metadata import model_metadata, server_metadata
+from edge.api.grpc.inference import check_version
+from edge.api.oip import UNSUPPORTED, Metadata, model_metadata
 from edge.core.errors import BadRequest, Unsupported, quoted
 from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
+from edge.front.context import Context
 from edge.serving.health import why_model_not_ready, why_not_ready
 from edge.telemetry.statistics import statistics
 from edge.wire.triton_messages import service_pb2
 
 SERVICE = "inference.GRPCInferenceService"
+#: From a parsed message to its reply.
+Answer = Callable[[Any], Awaitable[Any]]
 
 _REGION_ACTS = ("Status", "Register", "Unregister")
 _EXTENSION_OF = {
@@ -28,24 +28,21 @@ _EXTENSION_OF = {
 }
 
 
-def control_methods(context: Context, limits: Limits) -> dict[str, Handler]:
-    control, use, change = _Control(context), context.access.check_use, context.access.check_change
-    methods: dict[str, tuple[Answer, Check | None]] = {
-        "ServerLive": (control.server_live, None),
-        "ServerReady": (control.server_ready, None),
-        "ModelReady": (control.model_ready, None),
-        "ServerMetadata": (control.server_metadata, use),
-        "ModelMetadata": (control.model_metadata, use),
-        "ModelConfig": (control.model_config, use),
-        "ModelStatistics": (control.model_statistics, use),
-        "RepositoryIndex": (control.repository_index, use),
-        "RepositoryModelLoad": (control.load, change),
-        "RepositoryModelUnload": (control.unload, change),
-        **{name: (_refusal(extension), use) for name, extension in _EXTENSION_OF.items()},
-    }
+def control_methods(context: Context) -> dict[str, tuple[Answer, str]]:
+    """By name, each method and the key that it needs."""
+    control = _Control(context)
     return {
-        name: unary_handler(context, limits, f"{SERVICE}/{name}", getattr(service_pb2, f"{name}Request"), *method)
-        for name, method in methods.items()
+        "ServerLive": (control.server_live, "none"),
+        "ServerReady": (control.server_ready, "none"),
+        "ModelReady": (control.model_ready, "none"),
+        "ServerMetadata": (control.server_metadata, "use"),
+        "ModelMetadata": (control.model_metadata, "use"),
+        "ModelConfig": (control.model_config, "use"),
+        "ModelStatistics": (control.model_statistics, "use"),
+        "RepositoryIndex": (control.repository_index, "use"),
+        "RepositoryModelLoad": (control.load, "change"),
+        "RepositoryModelUnload": (control.unload, "change"),
+        **{name: (_refusal(extension), "use") for name, extension in _EXTENSION_OF.items()},
     }
 
 
@@ -66,7 +63,7 @@ class _Control:
         return service_pb2.ModelReadyResponse(ready=not reason)
 
     async def server_metadata(self, request: Any) -> Any:
-        return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(server_metadata(self._context)))
+        return service_pb2.ServerMetadataResponse(**msgspec.to_builtins(await Metadata(self._context).server()))
 
     async def model_metadata(self, request: Any) -> Any:
         check_version(self._engine, request.name, request.version)

@@ -1,203 +1,67 @@
-"""`ModelInfer` and `ModelStreamInfer`."""
+"""The dialect of `ModelInfer` and `ModelStreamInfer`."""
 
-import asyncio
-import math
-from collections import deque
-from time import monotonic
-from typing import Any
+import re
 
-import grpc
+from edge._native.infer_message import read_names, split_raw_contents
+from edge.core.call import Call, Endpoint, Reply
+from edge.core.errors import BadRequest, EdgeError, NotFound, Unavailable, quoted
+from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, InferRequest, Outcome
+from edge.front.codec_threads import LARGE_BYTES
+from edge.front.http2.rpc import Calls, error_text
+from edge.serving.engine import Engine
+from edge.wire.oip import QUICK_BINARY_BYTES
+from edge.wire.protobuf import decode_request, encode_response, encode_stream_error
 
-from edge.api.context import Context
-from edge.api.grpc.exchange import Exchange
-from edge.api.grpc.gathering import Gathering
-from edge.api.grpc.limits import Limits
-from edge.api.grpc.rpc import Rpc, abort, error_text, headers_of, log_access
-from edge.core.errors import BadRequest, Cancelled, EdgeError, RequestTimeout
-from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, Headers
-from edge.wire.triton_messages import service_pb2
-
-# A stream is read no further while this many of its requests, or this many bytes, are unanswered.
-_WINDOW_REQUESTS = 256
-_WINDOW_BYTES = 32 * 1024 * 1024
-
-_serialise = service_pb2.ModelInferResponse.SerializeToString
+_STARTS_AS_A_NUMBER = re.compile(r"\s*\+?[0-9]")
 
 
-class Inference:
-    def __init__(self, context: Context, limits: Limits) -> None:
-        self._context = context
-        self._limits = limits
-        self._gathering = Gathering()
-        self._unary_calls = 0
+class GrpcEndpoint(Endpoint):
+    """Translates the one message of a unary call, or each of a stream, where an error is a message too."""
 
-    async def infer(self, _: object, rpc: Rpc) -> bytes:
-        """Reads its message itself, so that a caller with no key is refused before any of it is held."""
-        context, limits, headers = self._context, self._limits, headers_of(rpc)
-        exchange = Exchange(context, limits, GRPC_INFER, headers)
-        limits.open_calls += 1
-        self._unary_calls += 1
+    def __init__(self, calls: Calls, is_streamed: bool) -> None:
+        self.method = GRPC_STREAM_INFER if is_streamed else GRPC_INFER
+        self._calls = calls
+        self._is_streamed = is_streamed
+        self._max_unsent_bytes = calls.context.settings.max_body_bytes
+
+    def decode(self, call: Call, body: bytes, model: object) -> InferRequest:
         try:
-            try:
-                context.access.check_use(headers)
-                limits.check_calls()
-                data = await limits.read(rpc)
-                if data is None:
-                    raise BadRequest(
-                        "the call has no message, or one that was cut off or is over --http-max-input-size "
-                        f"({context.settings.http_max_input_size} bytes)"
-                    )
-            except EdgeError as error:
-                exchange.refuse(error)
-            else:
-                # A lone caller has nobody to wait for.
-                await exchange.start(data, self._gathering if self._unary_calls > 1 else None)
-                del data
-            reply = await exchange.reply(_serialise)
-            if exchange.error:
-                await abort(rpc, exchange.error)
-            return reply
-        finally:
-            self._unary_calls -= 1
-            if exchange.held_bytes and not exchange.error:
-                # grpc.aio sends the reply in this same task, and holds it until the caller has read it.
-                task = asyncio.current_task()
-                assert task is not None
-                task.add_done_callback(lambda _: self._finish(rpc, exchange, headers))
-            else:
-                self._finish(rpc, exchange, headers)
+            request = decode_request(body)
+        except EdgeError:
+            call.model, call.version, call.id = read_names(body)
+            raise
+        call.model, call.version, call.id = request.model, request.version, request.id
+        return request
 
-    async def stream_infer(self, _: object, rpc: Rpc) -> None:
-        self._limits.open_calls += 1
+    def encode(self, call: Call, outcome: Outcome) -> Reply:
+        assert outcome.facts is not None
+        signature = outcome.facts.signature
+        chunks = encode_response(outcome.request, outcome.version, outcome.outputs, signature, self._is_streamed)
+        reply = Reply(200, b"", chunks)
+        # A stream's window cannot bound this: small requests for large outputs are all taken before one is answered.
+        if self._calls.unsent_bytes >= self._max_unsent_bytes and reply.size_bytes() > LARGE_BYTES:
+            raise Unavailable("too many large replies wait to be read (--max-body-bytes)")
+        return reply
+
+    def encode_error(self, call: Call, error: EdgeError) -> Reply:
         try:
-            await _Stream(self._context, self._limits, rpc).run()
-        finally:
-            self._limits.open_calls -= 1
+            if isinstance(error, NotFound):
+                check_version(self._calls.context.engine, call.model, call.version)
+        except BadRequest as refusal:
+            error = refusal.with_traceback(None)
+        chunks = [encode_stream_error(call.id, error_text(error))] if self._is_streamed else []
+        return Reply(error.status, b"", chunks, error)
 
-    def _finish(self, rpc: Rpc, exchange: Exchange, headers: Headers) -> None:
-        self._limits.open_calls -= 1
-        exchange.close()
-        if self._context.settings.access_log:
-            log_access(rpc, GRPC_INFER, headers, exchange.started, exchange.error, exchange.model)
-
-
-class _Stream:
-    """One task submits requests as they come, so that they can share batches; another answers them in order."""
-
-    def __init__(self, context: Context, limits: Limits, rpc: Rpc) -> None:
-        self._context = context
-        self._limits = limits
-        self._rpc = rpc
-        self._headers = headers_of(rpc)
-        self._unanswered: deque[Exchange] = deque()
-        self._arrived = asyncio.Event()
-        self._answered = asyncio.Event()
-        self._writing_since = math.inf
-
-    async def run(self) -> None:
-        try:
-            self._context.access.check_use(self._headers)
-            self._limits.check_calls()
-        except EdgeError as error:
-            refused = self._exchange()
-            refused.refuse(error)
-            self._finish(refused)
-            await abort(self._rpc, error)
-        # By themselves, because a status cannot follow a write that carried them and was given up.
-        await self._rpc.send_initial_metadata(())
-        reader = asyncio.create_task(self._read())
-        reader.add_done_callback(lambda _: self._arrived.set())
-        writer = asyncio.create_task(self._write(reader))
-        try:
-            failure = await self._outcome_of(writer) or reader.result()
-        finally:
-            reader.cancel()
-            writer.cancel()
-            while self._unanswered:
-                self._finish(self._unanswered.popleft())
-        if failure:
-            await abort(self._rpc, failure)
-
-    async def _outcome_of(self, writer: "asyncio.Task[EdgeError | None]") -> EdgeError | None:
-        """Gives up on a caller that reads no replies while it holds a share of the budget."""
-        timeout_s = self._context.settings.http_idle_timeout_secs
-        while not writer.done():
-            if monotonic() - self._writing_since >= timeout_s and self._held_bytes():
-                error = self._unanswered[0].error = RequestTimeout(f"the replies were not read for {timeout_s:g} s")
-                return error
-            await asyncio.wait([writer], timeout=timeout_s / 4)
-        return writer.result()
-
-    async def _read(self) -> EdgeError | None:
-        """Returns why the stream ends, unless it is because the caller has sent everything."""
-        while True:
-            while self._is_full():
-                self._answered.clear()
-                await self._answered.wait()
-            try:
-                data = await self._limits.read(self._rpc, is_stream=True)
-            except EdgeError as error:
-                return error
-            if data is None:
-                return None
-            exchange = self._exchange()
-            try:
-                await exchange.start(data)
-            except asyncio.CancelledError:
-                self._finish(exchange)
-                raise
-            del data
-            self._unanswered.append(exchange)
-            self._arrived.set()
-            # An idle stream must not keep its last request's tensors.
-            del exchange
-
-    async def _write(self, reader: "asyncio.Task[Any]") -> EdgeError | None:
-        errors_end_it = self._headers.get(b"triton_grpc_error") == b"true"
-        while self._unanswered or not reader.done():
-            if not self._unanswered:
-                self._arrived.clear()
-                await self._arrived.wait()
-            elif (error := await self._answer(self._unanswered[0], errors_end_it)) is not None:
-                return error
-        return None
-
-    async def _answer(self, exchange: Exchange, errors_end_it: bool) -> EdgeError | None:
-        reply = await exchange.reply(_stream_reply)
-        if exchange.error:
-            if errors_end_it:
-                return exchange.error
-            response = service_pb2.ModelInferResponse(id=exchange.id)
-            reply = _stream_reply(response, error_text(exchange.error))
-        self._writing_since = monotonic()
-        try:
-            await self._rpc.write(reply)
-        except grpc.aio.InternalError:
-            return Cancelled("the caller left")
-        self._writing_since = math.inf
-        self._finish(self._unanswered.popleft())
-        self._answered.set()
-        return None
-
-    def _is_full(self) -> bool:
-        window_bytes = min(_WINDOW_BYTES, self._context.settings.max_body_bytes // 4 + 1)
-        return len(self._unanswered) >= _WINDOW_REQUESTS or self._held_bytes() >= window_bytes
-
-    def _held_bytes(self) -> int:
-        if not (self._limits.request_bytes or self._limits.reply_bytes):
-            return 0
-        return sum(each.held_bytes for each in self._unanswered)
-
-    def _exchange(self) -> Exchange:
-        return Exchange(self._context, self._limits, GRPC_STREAM_INFER, self._headers)
-
-    def _finish(self, exchange: Exchange) -> None:
-        exchange.close()
-        if self._context.settings.access_log:
-            log_access(self._rpc, GRPC_STREAM_INFER, self._headers, exchange.started, exchange.error, exchange.model)
+    def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
+        return len(body) <= QUICK_BINARY_BYTES and len(split_raw_contents(body)[0]) <= LARGE_BYTES
 
 
-def _stream_reply(response: Any, error_message: str = "") -> bytes:
-    response.parameters["triton_final_response"].bool_param = True
-    message = service_pb2.ModelStreamInferResponse(error_message=error_message, infer_response=response)
-    return message.SerializeToString()  # type: ignore[no-any-return]
+def check_version(engine: Engine, name: str, version: str) -> None:
+    """Triton's refusal of a version that is no number. Edge's versions can be words, so one that is served passes."""
+    if version and not _STARTS_AS_A_NUMBER.match(version) and name not in engine.unreadable:
+        served = engine.versions(name)
+        if version not in served:
+            raise BadRequest(
+                f"failed to get model version from specified version string {quoted(version)}: expected a number, "
+                f"or a version that model {quoted(name)} has (served: {', '.join(served) or 'none'})"
+            )

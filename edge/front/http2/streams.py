@@ -1,0 +1,193 @@
+"""The gRPC calls that can have many messages: the inference stream, and every method that a coroutine answers."""
+
+import asyncio
+from collections import deque
+from time import monotonic
+
+from edge._native.http2 import Stream
+from edge._native.infer_message import read_names
+from edge.core.call import Call, Reply
+from edge.core.errors import Cancelled, EdgeError, InternalError
+from edge.front.codec_threads import LARGE_BYTES
+from edge.front.exchange import Exchange
+from edge.front.http2.rpc import Calls, Method, Rpc
+from edge.host.logs import log
+from edge.wire.compression import inflate
+
+# A stream is read no further while this many of its requests are unanswered, or it holds this many bytes.
+_WINDOW_REQUESTS = 256
+_WINDOW_BYTES = 32 * 1024 * 1024
+# These messages are parsed on the event loop, and health calls need no key.
+_MAX_CONTROL_BYTES = 1 << 20
+
+
+class StreamInfer(Rpc):
+    """Each message goes into an exchange as it comes, so that they can share batches. Replies keep their order."""
+
+    def __init__(self, calls: Calls, stream: Stream, method: Method, client: str) -> None:
+        super().__init__(calls, stream, method, client)
+        self._window_bytes = min(_WINDOW_BYTES, calls.context.settings.max_body_bytes // 4 + 1)
+        self._errors_end_it = stream.headers.get(b"triton_grpc_error") == b"true"
+        self._unanswered: deque[tuple[Call, Exchange]] = deque()
+        self._parked: dict[Call, Reply] = {}
+        self._has_input_ended = False
+        #: The status to end with, once the input has ended and been answered.
+        self._ending: EdgeError | None = None
+
+    def start(self, is_surplus: bool) -> None:
+        super().start(is_surplus)
+        self.stream.send_head()
+
+    def take(self, message: bytes, encoding: bytes) -> None:
+        call = Call(self.call.headers, "", "")
+        call.chunks, call.size_bytes, call.content_encoding = [message], len(message), encoding
+        self._begin(call)
+
+    def refuse(self, error: EdgeError) -> None:
+        if self._has_input_ended or self.stream.is_finished:
+            return
+        self._has_input_ended, self._ending = True, error
+        self.stream.stop_reading()
+        if self.calls.is_closing:
+            self._advance()
+        else:
+            # It counts as one failed inference.
+            self._begin_refused(error, b"")
+
+    def refuse_message(self, error: EdgeError, message: bytes) -> None:
+        # The stream can carry on only if the caller can be told which request failed.
+        if read_names(message)[0]:
+            self._begin_refused(error, message)
+        else:
+            self.refuse(error)
+
+    def cancel(self, error: EdgeError) -> None:
+        unanswered, self._unanswered = self._unanswered, deque()
+        self._parked.clear()
+        self.parked_bytes = self.taken_bytes = 0
+        for call, exchange in unanswered:
+            exchange.cancel()
+            self.log(call, error)
+
+    def abort(self, error: EdgeError) -> None:
+        if not self._unanswered and not isinstance(error, Cancelled):
+            # No request is left whose line would show this.
+            self.log(self.call, error)
+        super().abort(error)
+
+    def on_end(self, is_cut_off: bool) -> None:
+        if is_cut_off:
+            super().on_end(is_cut_off)
+        else:
+            self._has_input_ended = True
+            self._advance()
+
+    def on_sent(self) -> None:
+        self._advance()
+
+    def _begin_refused(self, error: EdgeError, message: bytes) -> None:
+        call = Call(self.call.headers, "", "")
+        call.error, (call.model, call.version, call.id) = error, read_names(message)
+        self._begin(call)
+
+    def _begin(self, call: Call) -> None:
+        if self.calls.logs_access:
+            call.started = monotonic()
+        exchange = Exchange(self.calls.context, self.method.action, call, self._respond)
+        self._unanswered.append((call, exchange))
+        exchange.start()
+        self._advance()
+
+    def _respond(self, call: Call, reply: Reply) -> None:
+        if not self.stream.is_finished:
+            self._parked[call] = reply
+            self.parked_bytes += reply.size_bytes()
+            if call.size_bytes > LARGE_BYTES:
+                self.taken_bytes -= call.size_bytes
+                self.hold(self.partial_bytes)
+            self._advance()
+
+    def _advance(self) -> None:
+        """Sends the replies whose turn has come. Then ends the call, or opens or shuts its window."""
+        stream, unanswered = self.stream, self._unanswered
+        while unanswered and (reply := self._parked.pop(unanswered[0][0], None)):
+            self.parked_bytes -= reply.size_bytes()
+            self.log(unanswered.popleft()[0], reply.error)
+            if reply.error and (self._errors_end_it or reply.error is self._ending):
+                self.finish(reply.error)
+                self.cancel(Cancelled("an earlier request ended the stream"))
+                break
+            stream.send(reply.chunks)
+        self.count_unsent()
+        held_bytes = self.taken_bytes + self.parked_bytes + stream.unsent_bytes
+        if self._has_input_ended and not unanswered:
+            self.finish(self._ending)
+        elif len(unanswered) >= _WINDOW_REQUESTS or held_bytes >= self._window_bytes:
+            stream.pause()
+        else:
+            stream.resume()
+
+
+class ControlRpc(Rpc):
+    """Runs the method's action, an async generator from a message to its replies. The next message waits for that."""
+
+    def __init__(self, calls: Calls, stream: Stream, method: Method, client: str) -> None:
+        super().__init__(calls, stream, method, client)
+        self.max_message_bytes = min(self.max_message_bytes, _MAX_CONTROL_BYTES)
+        self._task: asyncio.Task[None] | None = None
+
+    def take(self, message: bytes, encoding: bytes) -> None:
+        if self.method.is_streamed:
+            self.stream.pause()
+        else:
+            self.stream.stop_reading()
+        self._task = self.calls.start_task(self._answer(message, encoding))
+
+    def refuse(self, error: EdgeError) -> None:
+        # With a task, it is the task that ends the call.
+        if self._task is None:
+            self.finish(error)
+        else:
+            self.stream.stop_reading()
+
+    def cancel(self, error: EdgeError) -> None:
+        task, self._task = self._task, None
+        # A change to a model is finished even if nobody waits for the answer.
+        if task and self.method.key != "change":
+            task.cancel()
+
+    def finish(self, error: EdgeError | None) -> None:
+        if not self.stream.is_finished:
+            self.log(self.call, error)
+        super().finish(error)
+
+    def abort(self, error: EdgeError) -> None:
+        if not self.stream.is_finished:
+            self.log(self.call, error)
+        super().abort(error)
+
+    def on_end(self, is_cut_off: bool) -> None:
+        if self.method.is_streamed and not is_cut_off:
+            self.finish(None)
+        else:
+            super().on_end(is_cut_off)
+
+    def on_sent(self) -> None:
+        self.count_unsent()
+        if self._task is None and not self.stream.unsent_bytes:
+            self.stream.resume()
+
+    async def _answer(self, message: bytes, encoding: bytes) -> None:
+        try:
+            async for reply in self.method.action(inflate(message, encoding, self.max_message_bytes)):
+                self.stream.send([reply])
+        except EdgeError as error:
+            self.finish(error)
+        except Exception:
+            log.exception("a gRPC call failed")
+            self.finish(InternalError())
+        else:
+            if not self.stream.is_paused:
+                self.finish(None)
+        self._task, self.taken_bytes = None, 0
+        self.on_sent()
