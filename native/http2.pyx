@@ -30,6 +30,7 @@ cdef enum:
     CONNECTION_WINDOW_BYTES = 1 << 30
     # A smaller piece of a reply is cheaper to copy than to pass on as a view.
     VIEW_BYTES = 8192
+    PARTIAL_STEP_BYTES = 64 << 10
     OUTPUT_ROUND_BYTES = 256 << 10
     # Known only to newer headers. It spares the library a tree of priorities.
     SETTINGS_NO_RFC7540_PRIORITIES = 9
@@ -106,9 +107,7 @@ cdef class Session:
             return
         # The library must not be given more after an error, and that includes a handler's exception.
         self.has_failed = True
-        cdef ssize_t used = h2.session_mem_recv(self.handle, <Bytes>PyByteArray_AS_STRING(data), size_bytes)
-        # Only a caller that provokes frames and reads none of them has so many waiting.
-        self.has_failed = used < 0 or h2.session_get_outbound_queue_size(self.handle) > 8 * MAX_STREAMS
+        self.has_failed = h2.session_mem_recv(self.handle, <Bytes>PyByteArray_AS_STRING(data), size_bytes) < 0
         if self.is_over or h2.session_want_write(self.handle):
             self.announce_output()
 
@@ -185,6 +184,7 @@ cdef class Stream:
     cdef uint8_t[PREFIX_BYTES] prefix
     cdef bytes message
     cdef size_t size, filled, skipped
+    cdef size_t partial_steps  # as of the last `on_partial`
     cdef string backlog  # what came while it was paused
 
     cdef list outbox  # of bytes, the first of which has been sent up to `offset`
@@ -292,15 +292,17 @@ cdef class Stream:
             else:
                 used += self.fill(data + used, min(size - used, self.size - self.filled))
             if self.message is not None and self.filled == self.size:
-                message, self.message, self.filled = self.message, None, 0
+                message, self.message, self.filled, self.partial_steps = self.message, None, 0, 0
                 self.handler.on_message(message, self.prefix[0])
         self.is_within_read = False
         self.moved_bytes += used
         if self.is_paused:
             self.backlog.append(<const char *>data + used, size - used)
         h2.session_consume_stream(self.session.handle, self.id, used if self.is_paused else size)
-        if self.is_reading:
-            self.handler.on_partial(self.filled + self.backlog.size())
+        part = self.filled + self.backlog.size()
+        if self.is_reading and part // PARTIAL_STEP_BYTES != self.partial_steps:
+            self.partial_steps = part // PARTIAL_STEP_BYTES
+            self.handler.on_partial(part)
         return 0
 
     cdef int begin_message(self) except -1:

@@ -56,7 +56,6 @@ using Bytes = const uint8_t *;
     X(ssize_t, session_mem_send, Session, Bytes *)                                                          \
     X(int, session_want_read, Session)                                                                      \
     X(int, session_want_write, Session)                                                                     \
-    X(size_t, session_get_outbound_queue_size, Session)                                                     \
     X(int, session_resume_data, Session, int32_t)                                                           \
     X(int, session_consume_connection, Session, size_t)                                                     \
     X(int, session_consume_stream, Session, int32_t, size_t)                                                \

@@ -55,7 +55,6 @@ cdef extern from "nghttp2_api.h" namespace "h2":
     ssize_t session_mem_send(Handle *, Bytes *) except *
     bint session_want_read(Handle *)
     bint session_want_write(Handle *)
-    size_t session_get_outbound_queue_size(Handle *)
     int session_resume_data(Handle *, int32_t)
     int session_consume_connection(Handle *, size_t)
     int session_consume_stream(Handle *, int32_t, size_t)

@@ -62,7 +62,7 @@ def open_stream(stub, **options):
 class Upload:
     """A call on a connection of its own whose message never ends, as from a caller whose link has stalled."""
 
-    def __init__(self, server, method, announced_bytes, start=b"", headers=None):
+    def __init__(self, server, method, announced_bytes, headers=None):
         self._socket = socket.create_connection(("127.0.0.1", server.ports["grpc"]), timeout=60)
         self._reader = self._socket.makefile("rb")
         #: What flow control lets us send, on the connection and on the call.
@@ -76,7 +76,7 @@ class Upload:
         self._socket.sendall(h2.PREFACE)
         self._send_frame(4, 0, 0, b"")
         self._send_frame(1, 4, 1, h2.header_block(f"{SERVICE}/{method}", headers))
-        self._send_data(b"\0" + announced_bytes.to_bytes(4) + start)
+        self._send_data(b"\0" + announced_bytes.to_bytes(4))
 
     def send(self, size_bytes):
         """Stops early if the server ends the call."""

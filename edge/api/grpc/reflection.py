@@ -36,7 +36,7 @@ ReflectionRequest = _CLASSES["ServerReflectionRequest"]
 
 
 async def reflect(request: Any) -> Any:
-    pool: Any = descriptor_pool.Default()  # type: ignore[no-untyped-call]
+    pool: Any = descriptor_pool.Default()
     try:
         if request.HasField("list_services"):
             answer: Any = {"list": {"services": [{"name": HEALTH_SERVICE}, {"name": SERVICE}]}}

@@ -53,8 +53,7 @@ class Connection(asyncio.BufferedProtocol):
         self._transport: asyncio.Transport
         self._session: Session
         self._heard_at = server.now
-        self._write_paused_at = 0.0
-        self._is_surplus = self._is_sent_away = self._has_pinged = False
+        self._is_write_paused = self._is_surplus = self._is_sent_away = self._has_pinged = False
         #: As of the last sweep.
         self.unsent_bytes = 0
 
@@ -80,11 +79,17 @@ class Connection(asyncio.BufferedProtocol):
             self._heard_at = self._server.now
 
     def pause_writing(self) -> None:
-        self._write_paused_at = self._server.now
+        # A caller that reads nothing must not be able to pile up answers, even refusals.
+        self._is_write_paused = True
+        self._transport.pause_reading()
 
     def resume_writing(self) -> None:
-        self._write_paused_at = 0.0
-        self._server.calls.loop.call_soon(self._flush)
+        self._is_write_paused, self._heard_at = False, self._server.now
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+        # A whole turn later, so that input is read during a long reply too.
+        call_soon = self._server.calls.loop.call_soon
+        call_soon(call_soon, self._flush)
 
     def rpcs(self) -> list[Rpc]:
         return [stream.handler for stream in self._session.streams.values() if isinstance(stream.handler, Rpc)]
@@ -104,8 +109,7 @@ class Connection(asyncio.BufferedProtocol):
         if silent_s > idle_s and not self._has_pinged:
             session.ping()
         self._has_pinged = silent_s > idle_s
-        is_gone = silent_s > (idle_s + 2 * stall_s if session.has_greeted else stall_s)
-        if is_gone or 0 < self._write_paused_at < now - idle_s - stall_s:
+        if silent_s > (idle_s + 2 * stall_s if session.has_greeted else stall_s):
             self.abort()
         elif session.is_over or (self._is_surplus and silent_s > stall_s):
             self.close()
@@ -117,14 +121,14 @@ class Connection(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         self._session.terminate()
-        self._write_paused_at = 0.0
+        self._is_write_paused = False
         self._flush()
 
     def abort(self) -> None:
         self._transport.abort()
 
     def _flush(self) -> None:
-        if self._write_paused_at or self._transport.is_closing():
+        if self._is_write_paused or self._transport.is_closing():
             return
         self._transport.writelines(self._session.take_output())
         if self._session.is_over:

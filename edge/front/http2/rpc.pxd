@@ -31,7 +31,7 @@ cdef class Rpc:
     cdef readonly Method method
     cdef readonly Call call
     cdef public Py_ssize_t taken_bytes, partial_bytes, parked_bytes, max_message_bytes
-    cdef bint awaits_message
+    cdef public bint awaits_message
     cdef object _client, _deadline
     cdef Py_ssize_t _reserved_bytes, _counted_bytes, _moved_bytes
     cdef double _moved_at

@@ -160,17 +160,15 @@ class Rpc:
         self.awaits_message = True
         self._unreserve()
         if size_bytes > self.max_message_bytes:
-            hint = "--http-max-input-size" if size_bytes > self.calls.max_input_bytes else "inference alone takes more"
-            self.refuse(TooLarge(f"the message is over the limit of {self.max_message_bytes} bytes ({hint})"))
+            is_set = self.max_message_bytes == self.calls.max_input_bytes
+            source = "--http-max-input-size" if is_set else "only an inference request may be larger"
+            self.refuse(TooLarge(f"the message is over the limit of {self.max_message_bytes} bytes ({source})"))
         elif size_bytes > LARGE_BYTES and self.calls.context.bodies.reserve(size_bytes):
             self._reserved_bytes = size_bytes
         return size_bytes <= LARGE_BYTES or self._reserved_bytes > 0
 
     def on_partial(self, size_bytes: int) -> None:
-        if size_bytes <= LARGE_BYTES:
-            if self.call.held_bytes != self.taken_bytes:
-                self.hold(0)
-        elif (error := self.hold(size_bytes)) is not None:
+        if (error := self.hold(size_bytes)) is not None and size_bytes > LARGE_BYTES:
             self.awaits_message = False
             self._unreserve()
             self.hold(0)
@@ -189,7 +187,8 @@ class Rpc:
         else:
             if len(message) > LARGE_BYTES:
                 self.taken_bytes += len(message)
-            self.partial_bytes = 0
+            if self.partial_bytes:
+                self.hold(0)
             self.take(message, encoding)
 
     def on_end(self, is_cut_off: bool) -> None:
@@ -224,7 +223,8 @@ class Rpc:
         """Ends a call whose caller has stalled in sending or in reading. An idle stream has not stalled."""
         settings, stream = self.calls.context.settings, self.stream
         is_moving = stream.moved_bytes - self._moved_bytes >= MIN_BYTES_PER_S * (now - self._moved_at)
-        if is_moving or not self._moved_at or not (self.awaits_message or stream.unsent_bytes):
+        is_callers_turn = stream.unsent_bytes or (self.awaits_message and not stream.is_paused)
+        if is_moving or not self._moved_at or not is_callers_turn:
             self._moved_at, self._moved_bytes = now, stream.moved_bytes
         elif now - self._moved_at >= settings.http_idle_timeout_secs:
             what = "the replies were not read" if stream.unsent_bytes else "the request did not arrive"

@@ -17,7 +17,7 @@ from edge.wire.compression import inflate
 # A stream is read no further while this many of its requests are unanswered, or it holds this many bytes.
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 32 * 1024 * 1024
-# These messages are parsed on the event loop, and health calls need no key.
+# These messages are parsed on the event loop.
 _MAX_CONTROL_BYTES = 1 << 20
 
 
@@ -133,22 +133,23 @@ class ControlRpc(Rpc):
 
     def __init__(self, calls: Calls, stream: Stream, method: Method, client: str) -> None:
         super().__init__(calls, stream, method, client)
-        self.max_message_bytes = min(self.max_message_bytes, _MAX_CONTROL_BYTES)
+        # A call that needs no key gets one small message, so that it takes nothing from the budget for bodies.
+        is_open = method.key == "none"
+        self.max_message_bytes = min(self.max_message_bytes, LARGE_BYTES if is_open else _MAX_CONTROL_BYTES)
+        self._takes_many = method.is_streamed and not is_open
+        self.awaits_message = not self._takes_many
         self._task: asyncio.Task[None] | None = None
 
     def take(self, message: bytes, encoding: bytes) -> None:
-        if self.method.is_streamed:
+        if self._takes_many:
             self.stream.pause()
         else:
             self.stream.stop_reading()
         self._task = self.calls.start_task(self._answer(message, encoding))
 
     def refuse(self, error: EdgeError) -> None:
-        # With a task, it is the task that ends the call.
-        if self._task is None:
+        if self._task is None or self._takes_many:
             self.finish(error)
-        else:
-            self.stream.stop_reading()
 
     def cancel(self, error: EdgeError) -> None:
         task, self._task = self._task, None
@@ -167,7 +168,7 @@ class ControlRpc(Rpc):
         super().abort(error)
 
     def on_end(self, is_cut_off: bool) -> None:
-        if self.method.is_streamed and not is_cut_off:
+        if self._takes_many and not is_cut_off:
             self.finish(None)
         else:
             super().on_end(is_cut_off)
@@ -187,7 +188,9 @@ class ControlRpc(Rpc):
             log.exception("a gRPC call failed")
             self.finish(InternalError())
         else:
-            if not self.stream.is_paused:
+            if not self._takes_many:
                 self.finish(None)
         self._task, self.taken_bytes = None, 0
+        if self.stream.is_paused:
+            self.hold(self.partial_bytes)
         self.on_sent()

@@ -263,7 +263,7 @@ def test_the_transport_does_not_import_numpy_and_shares_its_classes_with_tritonc
     code = """
 import sys
 import edge.api.grpc.server, edge.repository.config.triton_view
-assert "numpy" not in sys.modules
+assert "numpy" not in sys.modules and "grpc" not in sys.modules
 from edge.wire.triton_messages import service_pb2 as ours
 from tritonclient.grpc import InferenceServerClient, service_pb2 as theirs
 assert ours.ModelInferRequest is theirs.ModelInferRequest
