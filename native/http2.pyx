@@ -8,12 +8,13 @@ cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from libc.stdint cimport UINT32_MAX, int32_t, uint8_t, uint32_t
-from libc.string cimport memcpy, strlen
+from libc.string cimport memcmp, memcpy, strlen
 from libcpp.string cimport string
 
 from edge._native cimport nghttp2_api as h2
 from edge._native.nghttp2_api cimport Bytes, Frame, Handle, Header, Setting, Source
 
+import binascii
 import os
 
 cpdef enum:
@@ -360,6 +361,14 @@ cdef size_t add_head(Header *headers, const char *http_status) noexcept:
     return 3
 
 
+cdef bytes from_base64(bytes text):
+    try:
+        # gRPC may leave out the padding.
+        return binascii.a2b_base64(text + b"==")
+    except binascii.Error:
+        return text
+
+
 cdef inline Stream find(void *session, int32_t stream_id):
     return (<Session>session).streams.get(stream_id)
 
@@ -381,7 +390,9 @@ cdef int on_header(Handle *handle, const Frame *_frame, Bytes name, size_t name_
         # HTTP/2 counts 32 bytes for each header.
         stream.header_bytes += name_size + value_size + 32
         if stream.header_bytes <= MAX_HEADER_BYTES:
-            stream.headers[(<char *>name)[:name_size]] = (<char *>value)[:value_size]
+            text = (<char *>value)[:value_size]
+            is_binary = name_size > 4 and memcmp(name + name_size - 4, b"-bin", 4) == 0
+            stream.headers[(<char *>name)[:name_size]] = from_base64(text) if is_binary else text
         elif stream.header_bytes > 16 * MAX_HEADER_BYTES:
             h2.session_terminate_session(handle, h2.NGHTTP2_ENHANCE_YOUR_CALM)
     return 0

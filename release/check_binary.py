@@ -70,6 +70,7 @@ def unpacked_folder(server):
     (worker, *_) = server.wait_until(lambda: server.worker_pids("half_plus_two"))
     folder = Path(psutil.Process(worker).environ()["_PYI_APPLICATION_HOME_DIR"])
     assert (folder / "edge/examples").is_dir()
+    assert (folder / "edge/_native/libnghttp2.so.14").exists() and any(folder.rglob("nghttp2.LICENSE"))
     return folder
 
 

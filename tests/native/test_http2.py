@@ -224,6 +224,11 @@ def test_pings_are_answered_and_bytes_that_are_not_http2_end_the_session(caller)
     assert other.is_over and not other.has_greeted
 
 
+def test_binary_metadata_is_decoded(caller):
+    headers = caller.open({"a-bin": "/w", "b-bin": "/w==", "c-bin": "YWJj", "broken-bin": "x"}).stream.headers
+    assert list(headers.values())[-4:] == [b"\xff", b"\xff", b"abc", b"x"]
+
+
 def test_headers_past_the_limit_are_not_kept(caller):
     stream = caller.open({"large": "a" * MAX_HEADER_BYTES}).stream
     assert stream.header_bytes > MAX_HEADER_BYTES and b"large" not in stream.headers

@@ -4,7 +4,7 @@ import re
 
 from edge._native.infer_message import read_names, split_raw_contents
 from edge.core.call import Call, Endpoint, Reply
-from edge.core.errors import BadRequest, EdgeError, NotFound, Unavailable, quoted
+from edge.core.errors import BadRequest, EdgeError, NotFound, quoted
 from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, InferRequest, Outcome
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.http2.rpc import Calls, error_text
@@ -22,7 +22,6 @@ class GrpcEndpoint(Endpoint):
         self.method = GRPC_STREAM_INFER if is_streamed else GRPC_INFER
         self._calls = calls
         self._is_streamed = is_streamed
-        self._max_unsent_bytes = calls.context.settings.max_body_bytes
 
     def decode(self, call: Call, body: bytes, model: object) -> InferRequest:
         try:
@@ -38,9 +37,9 @@ class GrpcEndpoint(Endpoint):
         signature = outcome.facts.signature
         chunks = encode_response(outcome.request, outcome.version, outcome.outputs, signature, self._is_streamed)
         reply = Reply(200, b"", chunks)
-        # A stream's window cannot bound this: small requests for large outputs are all taken before one is answered.
-        if self._calls.unsent_bytes >= self._max_unsent_bytes and reply.size_bytes() > LARGE_BYTES:
-            raise Unavailable("too many large replies wait to be read (--max-body-bytes)")
+        # A stream has checked each answer as it came.
+        if self._calls.unsent_bytes and not self._is_streamed:
+            self._calls.check_room(reply.size_bytes())
         return reply
 
     def encode_error(self, call: Call, error: EdgeError) -> Reply:

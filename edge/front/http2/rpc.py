@@ -94,6 +94,11 @@ class Calls:
             rpc = method.kind(self, stream, method, client)
             rpc.start(is_surplus)
 
+    def check_room(self, reply_bytes: int) -> None:
+        """No window can bound replies: small requests for large outputs are all taken before one is answered."""
+        if reply_bytes > LARGE_BYTES and self.unsent_bytes >= self.context.settings.max_body_bytes:
+            raise Unavailable("too many large replies wait to be read (--max-body-bytes)")
+
 
 class Rpc:
     """The handler of one stream. It checks the key, and reads messages within the limits on size, memory and time.
@@ -109,7 +114,7 @@ class Rpc:
         self.call = Call(stream.headers, "", "")
         #: Of large messages that have been taken and not answered, and of input that has not been taken yet.
         self.taken_bytes = self.partial_bytes = 0
-        #: Of replies that wait for an earlier one.
+        #: Of answers that wait for their turn.
         self.parked_bytes = 0
         self.max_message_bytes = calls.max_input_bytes
         self.awaits_message = not method.is_streamed

@@ -3,11 +3,12 @@
 import asyncio
 from collections import deque
 from time import monotonic
+from typing import Any
 
 from edge._native.http2 import Stream
 from edge._native.infer_message import read_names
 from edge.core.call import Call, Reply
-from edge.core.errors import Cancelled, EdgeError, InternalError
+from edge.core.errors import Cancelled, EdgeError, InternalError, Unavailable
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http2.rpc import Calls, Method, Rpc
@@ -17,8 +18,19 @@ from edge.wire.compression import inflate
 # A stream is read no further while this many of its requests are unanswered, or it holds this many bytes.
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 32 * 1024 * 1024
+# An answer is encoded only while less than this waits for the caller to read it.
+_AHEAD_BYTES = 1 << 20
 # These messages are parsed on the event loop.
 _MAX_CONTROL_BYTES = 1 << 20
+
+
+class _Request(Call):
+    """One message of an inference stream, until its reply is sent."""
+
+    exchange: Exchange
+    reply: Reply | None = None
+    #: The size of its answer, while that waits for its turn.
+    parked_bytes = 0
 
 
 class StreamInfer(Rpc):
@@ -28,9 +40,8 @@ class StreamInfer(Rpc):
         super().__init__(calls, stream, method, client)
         self._window_bytes = min(_WINDOW_BYTES, calls.context.settings.max_body_bytes // 4 + 1)
         self._errors_end_it = stream.headers.get(b"triton_grpc_error") == b"true"
-        self._unanswered: deque[tuple[Call, Exchange]] = deque()
-        self._parked: dict[Call, Reply] = {}
-        self._has_input_ended = False
+        self._unanswered: deque[_Request] = deque()
+        self._has_input_ended = self._is_sending = False
         #: The status to end with, once the input has ended and been answered.
         self._ending: EdgeError | None = None
 
@@ -39,9 +50,9 @@ class StreamInfer(Rpc):
         self.stream.send_head()
 
     def take(self, message: bytes, encoding: bytes) -> None:
-        call = Call(self.call.headers, "", "")
-        call.chunks, call.size_bytes, call.content_encoding = [message], len(message), encoding
-        self._begin(call)
+        request = _Request(self.call.headers, "", "")
+        request.chunks, request.size_bytes, request.content_encoding = [message], len(message), encoding
+        self._begin(request)
 
     def refuse(self, error: EdgeError) -> None:
         if self._has_input_ended or self.stream.is_finished:
@@ -62,12 +73,11 @@ class StreamInfer(Rpc):
             self.refuse(error)
 
     def cancel(self, error: EdgeError) -> None:
-        unanswered, self._unanswered = self._unanswered, deque()
-        self._parked.clear()
         self.parked_bytes = self.taken_bytes = 0
-        for call, exchange in unanswered:
-            exchange.cancel()
-            self.log(call, error)
+        while self._unanswered:
+            request = self._unanswered.popleft()
+            request.exchange.cancel()
+            self._forget(request, error)
 
     def abort(self, error: EdgeError) -> None:
         if not self._unanswered and not isinstance(error, Cancelled):
@@ -86,38 +96,45 @@ class StreamInfer(Rpc):
         self._advance()
 
     def _begin_refused(self, error: EdgeError, message: bytes) -> None:
-        call = Call(self.call.headers, "", "")
-        call.error, (call.model, call.version, call.id) = error, read_names(message)
-        self._begin(call)
+        request = _Request(self.call.headers, "", "")
+        request.error, (request.model, request.version, request.id) = error, read_names(message)
+        self._begin(request)
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, request: _Request) -> None:
         if self.calls.logs_access:
-            call.started = monotonic()
-        exchange = Exchange(self.calls.context, self.method.action, call, self._respond)
-        self._unanswered.append((call, exchange))
-        exchange.start()
-        self._advance()
-
-    def _respond(self, call: Call, reply: Reply) -> None:
-        if not self.stream.is_finished:
-            self._parked[call] = reply
-            self.parked_bytes += reply.size_bytes()
-            if call.size_bytes > LARGE_BYTES:
-                self.taken_bytes -= call.size_bytes
-                self.hold(self.partial_bytes)
+            request.started = monotonic()
+        request.exchange = Exchange(self.calls.context, self.method.action, request, self._respond)
+        self._unanswered.append(request)
+        request.exchange.start(self._on_answer)
+        if len(self._unanswered) >= _WINDOW_REQUESTS or self.taken_bytes:
             self._advance()
+
+    def _on_answer(self, request: Any, size_bytes: int) -> None:
+        try:
+            self.calls.check_room(size_bytes)
+        except Unavailable as error:
+            request.exchange.resume(error)
+        else:
+            request.parked_bytes = size_bytes
+            self.parked_bytes += size_bytes
+            self._advance()
+
+    def _respond(self, request: Any, reply: Reply) -> None:
+        request.reply = reply
+        self._advance()
 
     def _advance(self) -> None:
         """Sends the replies whose turn has come. Then ends the call, or opens or shuts its window."""
+        if self._is_sending:
+            return
         stream, unanswered = self.stream, self._unanswered
-        while unanswered and (reply := self._parked.pop(unanswered[0][0], None)):
-            self.parked_bytes -= reply.size_bytes()
-            self.log(unanswered.popleft()[0], reply.error)
-            if reply.error and (self._errors_end_it or reply.error is self._ending):
-                self.finish(reply.error)
-                self.cancel(Cancelled("an earlier request ended the stream"))
+        self._is_sending = True
+        while unanswered and stream.unsent_bytes < _AHEAD_BYTES:
+            unanswered[0].exchange.resume()
+            if not unanswered or unanswered[0].reply is None:
                 break
-            stream.send(reply.chunks)
+            self._send(unanswered.popleft())
+        self._is_sending = False
         self.count_unsent()
         held_bytes = self.taken_bytes + self.parked_bytes + stream.unsent_bytes
         if self._has_input_ended and not unanswered:
@@ -126,6 +143,25 @@ class StreamInfer(Rpc):
             stream.pause()
         else:
             stream.resume()
+
+    def _send(self, request: _Request) -> None:
+        reply = request.reply
+        assert reply is not None
+        self.parked_bytes -= request.parked_bytes
+        if request.size_bytes > LARGE_BYTES:
+            self.taken_bytes -= request.size_bytes
+            self.hold(self.partial_bytes)
+        self._forget(request, reply.error)
+        if reply.error and (self._errors_end_it or reply.error is self._ending):
+            self.cancel(Cancelled("an earlier request ended the stream"))
+            self.finish(reply.error)
+        else:
+            self.stream.send(reply.chunks)
+
+    def _forget(self, request: _Request, error: EdgeError | None) -> None:
+        self.log(request, error)
+        # The two refer to each other, and tensors must not wait for the garbage collector.
+        del request.exchange
 
 
 class ControlRpc(Rpc):

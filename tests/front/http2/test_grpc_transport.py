@@ -179,7 +179,7 @@ def test_stalled_readers_are_ended_once_their_replies_are_over_the_budget(server
             send, _ = streams.enter_context(open_stream(stalled, metadata=[*KEY, ("x-request-id", "stalled")]))
             for _ in range(20):
                 send(request("echo", np.ones((1, 15_000))))
-        server.wait_for_log(r"ModelStreamInfer status=UNAVAILABLE ms=\S+ client=\S+ request_id=stalled")
+        server.wait_for_log(r"ModelStreamInfer status=UNAVAILABLE .* request_id=stalled")
         server.wait_until(lambda: not stub.ModelInfer.future(request("wide", [[1]]), metadata=KEY).exception())
 
 
