@@ -18,6 +18,7 @@ cdef class Calls:
     cdef readonly object context, loop, start_task
     cdef public dict methods
     cdef public bint is_closing
+    cdef public Py_ssize_t streamed_count
     cdef readonly bint needs_key, logs_access
     cdef readonly Py_ssize_t open_count, unsent_bytes, max_calls, max_input_bytes
 

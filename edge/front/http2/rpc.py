@@ -71,7 +71,8 @@ class Calls:
         self.loop = asyncio.get_running_loop()
         #: By path.
         self.methods: dict[bytes, Method] = {}
-        self.open_count = 0
+        #: Open calls, and the unanswered requests of inference streams.
+        self.open_count = self.streamed_count = 0
         #: Of replies that have been made, and wait for their turn or for their caller to read.
         self.unsent_bytes = 0
         self.is_closing = False

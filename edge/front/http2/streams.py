@@ -18,6 +18,8 @@ from edge.wire.compression import inflate
 # A stream is read no further while this many of its requests are unanswered, or it holds this many bytes.
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 32 * 1024 * 1024
+# Or fewer, while all streams together have this many, so that a handful of them cannot overflow a model's queue.
+_BUSY_WINDOW_REQUESTS, _BUSY_FROM_REQUESTS = 32, 512
 # An answer is encoded only while less than this waits for the caller to read it.
 _AHEAD_BYTES = 1 << 20
 # These messages are parsed on the event loop.
@@ -105,9 +107,10 @@ class StreamInfer(Rpc):
             request.started = monotonic()
         request.exchange = Exchange(self.calls.context, self.method.action, request, self._respond)
         self._unanswered.append(request)
+        self.calls.streamed_count += 1
         request.exchange.start(self._on_answer)
-        if len(self._unanswered) >= _WINDOW_REQUESTS or self.taken_bytes:
-            self._advance()
+        if self._is_full():
+            self.stream.pause()
 
     def _on_answer(self, request: Any, size_bytes: int) -> None:
         try:
@@ -136,13 +139,17 @@ class StreamInfer(Rpc):
             self._send(unanswered.popleft())
         self._is_sending = False
         self.count_unsent()
-        held_bytes = self.taken_bytes + self.parked_bytes + stream.unsent_bytes
         if self._has_input_ended and not unanswered:
             self.finish(self._ending)
-        elif len(unanswered) >= _WINDOW_REQUESTS or held_bytes >= self._window_bytes:
+        elif self._is_full():
             stream.pause()
         else:
             stream.resume()
+
+    def _is_full(self) -> bool:
+        window = _BUSY_WINDOW_REQUESTS if self.calls.streamed_count >= _BUSY_FROM_REQUESTS else _WINDOW_REQUESTS
+        held_bytes = self.taken_bytes + self.parked_bytes + self.stream.unsent_bytes
+        return len(self._unanswered) >= window or held_bytes >= self._window_bytes
 
     def _send(self, request: _Request) -> None:
         reply = request.reply
@@ -160,6 +167,7 @@ class StreamInfer(Rpc):
 
     def _forget(self, request: _Request, error: EdgeError | None) -> None:
         self.log(request, error)
+        self.calls.streamed_count -= 1
         # The two refer to each other, and tensors must not wait for the garbage collector.
         del request.exchange
 

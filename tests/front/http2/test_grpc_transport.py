@@ -67,6 +67,13 @@ def upload(server, *arguments, **options):
     return contextlib.closing(Upload(server, *arguments, **options))
 
 
+def h2load(server, method, folder, messages, *flags):
+    (folder / "body").write_bytes(h2.message(request("echo", ROW).SerializeToString()) * messages)
+    headers = ["-H", "content-type: application/grpc", "-H", ": ".join(KEY[0])]
+    url = f"http://{server.grpc_address}{SERVICE}/{method}"
+    subprocess.run(["h2load", *flags, "-d", folder / "body", *headers, url], check=True, timeout=60)
+
+
 def frames_until_closed(server, data):
     with socket.create_connection(("127.0.0.1", server.ports["grpc"]), timeout=60) as caller:
         caller.sendall(data)
@@ -122,12 +129,17 @@ def test_calls_from_many_connections_are_all_answered_and_share_batches(server, 
     def counts():
         return np.array([metric(server, f"nv_inference_{name}", model="echo") for name in ("count", "exec_count")])
 
-    (tmp_path / "body").write_bytes(h2.message(request("echo", ROW).SerializeToString()))
-    headers = ["-H", "content-type: application/grpc", "-H", ": ".join(KEY[0])]
-    url, before = f"http://{server.grpc_address}{SERVICE}/ModelInfer", counts()
-    subprocess.run(["h2load", "-n640", "-c8", "-m8", "-d", tmp_path / "body", *headers, url], check=True, timeout=60)
+    before = counts()
+    h2load(server, "ModelInfer", tmp_path, 1, "-n640", "-c8", "-m8")
     requests, runs = counts() - before
     assert requests == 640 and runs < 640
+
+
+@needs("h2load")
+def test_streams_that_send_all_at_once_do_not_overflow_the_queue(server, tmp_path):
+    before = metric(server, "nv_inference_count", model="echo")
+    h2load(server, "ModelStreamInfer", tmp_path, 300, "-n8", "-c8")
+    assert metric(server, "nv_inference_count", model="echo") == before + 8 * 300
 
 
 def test_what_is_no_call_of_ours_is_refused(server, stub):
