@@ -12,15 +12,14 @@ from edge._native.call_buffer import CallBuffer
 from edge.core.settings import Settings
 from edge.host.logs import FloodGuard, log
 from edge.payloads import messages
-from edge.payloads.headers import HeaderFilter
-from edge.payloads.messages import Delivery, Piece, Start
-from edge.payloads.replays import ReplayProof
+from edge.payloads.headers import HeaderFilter, ReplayProof
+from edge.payloads.messages import Call, Delivery, Piece, Start
 from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import ProcessorSpec
 from edge.processes.child import Child
 from edge.processes.policy import Death
 from edge.processes.states import READY, STARTING
-from edge.processes.supervisor import Seat, Supervisor
+from edge.processes.supervisor import SupervisedProcess, Supervisor
 
 # Writing one message holds the loop, so this bounds how long: about 200 small calls, or a slice of a large one.
 _MESSAGE_BYTES = 256 * 1024
@@ -28,7 +27,7 @@ _STARTUP_TIMEOUT_S = 120.0
 _WARN_EVERY_S = 60.0
 
 
-class Feed(Seat):
+class Feed(SupervisedProcess):
     role = "payloads"
 
     def __init__(
@@ -46,7 +45,7 @@ class Feed(Seat):
         self._spec, self._settings = spec, settings
         limits = (settings.payload_buffer_calls, settings.payload_buffer_bytes)
         #: The first `_in_flight` of its calls are with the process, and the first `_due` are to go.
-        self._buffer = CallBuffer(spec, *limits, id_prefix, allowed_headers, proof.holds, self._end_interval_soon)
+        self._buffer = CallBuffer(Call, spec, *limits, id_prefix, allowed_headers, proof.holds, self._end_interval_soon)
         self.observe = self._buffer.observe
         self._in_flight = self._lost_in_flight = self._due = 0
         self._unsent: Iterator[Piece | Delivery] = iter(())
