@@ -76,13 +76,13 @@ class Upload:
         self._socket.sendall(h2.PREFACE)
         self._send_frame(4, 0, 0, b"")
         self._send_frame(1, 4, 1, h2.header_block(f"{SERVICE}/{method}", headers))
-        self._send_data(b"\0" + announced_bytes.to_bytes(4))
+        self.send_data(b"\0" + announced_bytes.to_bytes(4))
 
     def send(self, size_bytes):
         """Stops early if the server ends the call."""
         while size_bytes and self.ending is None:
             if part := max(0, min(size_bytes, 16384, *self._windows)):
-                self._send_data(bytes(part))
+                self.send_data(bytes(part))
                 size_bytes -= part
             else:
                 self._receive_frame()
@@ -100,7 +100,7 @@ class Upload:
         self._reader.close()
         self._socket.close()
 
-    def _send_data(self, data):
+    def send_data(self, data):
         self._windows = [window - len(data) for window in self._windows]
         self._send_frame(0, 0, 1, data)
 

@@ -175,12 +175,14 @@ def test_a_status_arrives_exactly_as_it_was_written(stub):
 
 
 def test_small_requests_for_large_replies_that_are_not_read_cannot_fill_the_memory(server):
-    with connect(server, NO_WINDOW_GROWTH) as stub, open_stream(stub, metadata=KEY) as (send, replies):
-        for _ in range(300):
-            send(request("wide", [[1]]))
-        server.wait_for_log(r"503 for 'wide'.*--max-body-bytes")
-        errors = [next(replies).error_message for _ in range(300)]
-    assert not errors[0] and all("--max-body-bytes" in error for error in errors if error)
+    def refused():
+        return metric(server, "nv_inference_request_failure", model="wide", reason="REJECTED")
+
+    data, before = request("wide", [[1]]).SerializeToString(), refused()
+    with upload(server, "ModelStreamInfer", len(data), headers=dict(KEY)) as call:
+        call.send_data(data + h2.message(data) * 299)
+        # The window takes 256, and the budget has room for the answers to a few of them.
+        server.wait_until(lambda: refused() >= before + 240)
     status = Path(f"/proc/{server.process.pid}/status").read_text()
     assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 < 200 * MIB
 
