@@ -38,7 +38,7 @@ cdef class Rpc:
     cdef double _moved_at
 
     cpdef take(self, bytes message, bytes encoding)
-    @cython.locals(calls=Calls, headers=dict, key=str)
+    @cython.locals(calls=Calls, key=str)
     cpdef start(self, bint is_surplus)
     cpdef on_prefix(self, Py_ssize_t size_bytes)
     cpdef on_partial(self, Py_ssize_t size_bytes)
