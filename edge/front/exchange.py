@@ -48,11 +48,14 @@ class Exchange:
         else:
             self._decode(call.take_body(), None)
 
-    def resume(self) -> None:
-        """Encodes and sends an answer that waits, if there is one."""
+    def resume(self, error: EdgeError | None = None) -> None:
+        """Encodes and sends an answer that waits, if there is one, or sends `error` in its place."""
         if self._is_parked and self._job is not None:
             self._is_parked = False
-            self._answer(self._job)
+            if error is None:
+                self._answer(self._job)
+            else:
+                self._fail(error)
 
     def cancel(self) -> None:
         """The caller has left. After the reply, this does nothing."""
@@ -82,7 +85,7 @@ class Exchange:
 
     def _decode(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> None:
         call = self._call
-        if call.content_encoding or (len(body) > LARGE_BYTES and not self._endpoint.is_quick_to_decode(call)):
+        if call.content_encoding or (len(body) > LARGE_BYTES and not self._endpoint.is_quick_to_decode(call, body)):
             decoding = self._context.codec_threads.run(partial(self._inflate_and_decode, body, model))
             self._after(decoding, self._submit if model is None else partial(self._submit_if_current, body, model))
             return

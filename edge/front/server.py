@@ -14,8 +14,10 @@ from edge.front.context import Context
 
 _SWEEP_EVERY_S = 0.5
 #: Connections over `--max-connections` get one answer, so that health checks still do. Past this many, none.
-_MAX_SURPLUS = 1024
+MAX_SURPLUS = 1024
 BACKLOG = 4096
+#: A body or a reply may take its timeout, and a second more for each this many bytes that have moved.
+MIN_BYTES_PER_S = 1024
 
 
 class Swept(Protocol):
@@ -74,7 +76,7 @@ class Server:
         """Returns whether it is one too many."""
         self.connections.add(connection)
         surplus = len(self.connections) - self.context.settings.max_connections
-        if surplus > _MAX_SURPLUS:
+        if surplus > MAX_SURPLUS:
             connection.abort()
         return surplus > 0
 

@@ -79,18 +79,18 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     rows = route_table(context)
     http, routes, app = Server(context, tls), RouteTable(rows), create_app(context, rows)
     addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}
-    closers = [http.close, *([capture.close] if capture else [])]
-    if settings.allow_grpc:
-        from edge.api.grpc.server import GrpcServer
-
-        grpc = GrpcServer(context)
-        addresses["grpc"] = authority(
-            settings.grpc_address, await grpc.listen(settings.grpc_address, settings.grpc_port)
-        )
-        closers.append(grpc.close)
+    servers = [http]
     for port in ports:
-        checks_host = not access.needs_key and is_loopback(port.socket.getsockname()[0])
-        await http.listen(port.socket, partial(Connection, http, routes, app, port.areas, checks_host))
+        if port.name == "grpc":
+            from edge.api.grpc.server import create_server
+
+            # A TLS context of its own, since only this port offers HTTP/2.
+            servers.append(grpc := create_server(context, tls_context(settings)))
+            await grpc.serve(port.socket)
+        else:
+            checks_host = not access.needs_key and is_loopback(port.socket.getsockname()[0])
+            await http.listen(port.socket, partial(Connection, http, routes, app, port.areas, checks_host))
+    closers = [each.close for each in (*servers, capture) if each]
     log.info("listening", extra={"fields": addresses})
     tuning.once_started()
     banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))
@@ -103,7 +103,9 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
 
     async def shut_down() -> None:
         deadline = monotonic() + settings.exit_timeout_secs * (1 - _CLOSING_SHARE / 2)
-        engine.stopping, http.keeps_connections = True, False
+        engine.stopping = True
+        for server in servers:
+            server.keeps_connections = False
         catalog.close()
         await asyncio.sleep(settings.shutdown_delay_secs)
         await engine.close(deadline - settings.exit_timeout_secs * _CLOSING_SHARE)

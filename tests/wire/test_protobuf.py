@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from tritonclient.grpc import InferResult
-from tritonclient.grpc.service_pb2 import ModelInferRequest
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from edge.core.errors import BadRequest, Unsupported
 from edge.core.inference import InferRequest, RequestedOutput
@@ -13,7 +13,15 @@ from edge.wire.protobuf import decode_request, encode_response, request_message,
 
 def decode(datatype="INT8", shape=(1,), raw=(), request=None, **entry):
     inputs = [{"name": "x", "datatype": datatype, "shape": shape, **entry}]
-    return decode_request(ModelInferRequest(model_name="m", inputs=inputs, raw_input_contents=raw, **request or {}))
+    return decoded(ModelInferRequest(model_name="m", inputs=inputs, raw_input_contents=raw, **request or {}))
+
+
+def decoded(message):
+    return decode_request(message.SerializeToString())
+
+
+def encoded(*arguments):
+    return ModelInferResponse.FromString(b"".join(encode_response(*arguments)))
 
 
 @pytest.mark.parametrize("datatype", ITEM_BYTES)
@@ -22,8 +30,8 @@ def test_every_datatype_goes_there_and_back(datatype):
     tensor = from_array("x", datatype, array)
     viewed = Tensor("x", datatype, tensor.shape, memoryview(tensor.data))
     request = InferRequest("m", "2", [viewed], "r", timeout_s=0.25)
-    assert decode_request(request_message(request)) == request
-    reply = encode_response(request, "2", [viewed], Signature((), (TensorSpec("x", datatype, None),)))
+    assert decoded(request_message(request)) == request
+    reply = encoded(request, "2", [viewed], Signature((), (TensorSpec("x", datatype, None),)))
     assert (reply.model_name, reply.model_version, reply.id) == ("m", "2", "r")
     assert from_array("x", datatype, InferResult(reply).as_numpy("x")) == tensor
 
@@ -86,10 +94,10 @@ def test_parameters_mean_what_they_do_over_http():
 
 
 def test_the_reply_holds_the_outputs_that_were_asked_for():
-    request = decode_request(request_message(InferRequest("m", "", [], outputs=[RequestedOutput("b", False, 1)])))
+    request = decoded(request_message(InferRequest("m", "", [], outputs=[RequestedOutput("b", False, 1)])))
     outputs = [Tensor("a", "INT8", (1,), b"\1"), Tensor("b", "INT8", (2,), b"\3\7")]
     signature = Signature((), (TensorSpec("a", "INT8", (1,)), TensorSpec("b", "INT8", (2,), classes=("no", "yes"))))
-    result = InferResult(encode_response(request, "1", outputs, signature))
+    result = InferResult(encoded(request, "1", outputs, signature))
     assert result.as_numpy("a") is None
     assert result.as_numpy("b").tolist() == [b"7:1:yes"]
 
@@ -101,7 +109,7 @@ def test_payloads_have_typed_contents_unless_a_datatype_has_none(datatype):
     )
     tensors = [from_array("a", "FP64", np.array([0.1])), from_array("b", datatype, array)]
     asked, answered = request_message(InferRequest("m", "", tensors)), response_message("m", "1", "", tensors)
-    assert decode_request(asked).inputs == tensors
+    assert decoded(asked).inputs == tensors
     assert [each.contents for each in answered.outputs] == [each.contents for each in asked.inputs]
     raw = [tensor.data for tensor in tensors] if datatype in ("FP16", "BF16") else []
     assert list(asked.raw_input_contents) == list(answered.raw_output_contents) == raw

@@ -15,9 +15,9 @@ from edge.core.inference import Headers
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http1.asgi import run_app
-from edge.front.http1.reader import MIN_BYTES_PER_S, HttpCall, Reader
+from edge.front.http1.reader import HttpCall, Reader
 from edge.front.routing import Area, RouteTable, Target
-from edge.front.server import Server
+from edge.front.server import MIN_BYTES_PER_S, Server
 from edge.host.logs import log
 
 _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
