@@ -87,6 +87,13 @@ class Session:
                 raise
             return failure
 
+    def shrink_arena(self, inputs: Arrays) -> None:
+        """Gives back the CPU memory that larger runs have left unused. ONNX Runtime does that only as a run ends."""
+        usual, self.options = self.options, self.run_options()
+        self.options.add_run_config_entry(_SHRINKAGE, "cpu:0")
+        self.attempt(inputs)
+        self.options = usual
+
     def _infer(self, inputs: Arrays) -> Arrays:
         if self._input_reshapes:
             inputs = {name: self._reshaped(name, array) for name, array in inputs.items()}
