@@ -15,7 +15,7 @@ cdef extern from "<unistd.h>":
 
 
 cdef extern from "<sys/prctl.h>":
-    int PR_SET_PDEATHSIG
+    int PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG
     int prctl(int option, unsigned long value)
 
 
@@ -44,6 +44,12 @@ cdef tuple DEVICE_KINDS = ("", "cpu", "cuda", "tensorrt")
 def die_with_parent():
     """Has the kernel kill this process when the thread that started it ends, however that happens."""
     if prctl(PR_SET_PDEATHSIG, SIGKILL):
+        PyErr_SetFromErrno(OSError)
+
+
+def adopt_orphans():
+    """Makes this process the parent of any descendant that loses its own, in place of init. It must reap them."""
+    if prctl(PR_SET_CHILD_SUBREAPER, 1):
         PyErr_SetFromErrno(OSError)
 
 

@@ -20,6 +20,7 @@ from bench.host import BenchError, describe_machine, say
 from bench.process import serving
 from bench.servers.base import Deployment
 from bench.servers.edge import Edge
+from edge.processes.fork_server import PROCESS_NAME
 
 CALLERS = 16
 RESPONSE_TIMEOUT_S = 2
@@ -62,7 +63,7 @@ class Chaos:
         with closing(await Connection.open(self._port)) as connection:
             for count in range(kills):
                 await asyncio.sleep(self._random.uniform(0.02, 0.3))
-                (worker,) = self._front.children()
+                (worker,) = (each for each in self._front.children() if each.name() != PROCESS_NAME)
                 if count % 5 == 2:
                     worker.suspend()
                     await asyncio.sleep(self._random.uniform(0, 0.2))

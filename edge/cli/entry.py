@@ -1,9 +1,13 @@
 """The program's entry point, which is also how its child processes start."""
 
+import importlib
 import sys
 
-from edge.host.program import CHILD_ARGUMENT
+from edge.host.program import CHILD_ARGUMENT, FORK_SERVER_ARGUMENT
 from edge.ipc.parent import join_parent
+
+#: The supervised roles. Each module has `run`, and `preload` too if its processes are forked.
+_ROLES = {"worker": "edge.runtime.main", "payloads": "edge.payloads.host"}
 
 
 def main() -> None:
@@ -22,12 +26,12 @@ def main() -> None:
         from edge.runtime.load import weight_files
 
         weight_files.run(sys.argv[3])
-    parent = join_parent(sys.argv[3:])
-    if role == "worker":
-        from edge.runtime import main as worker
+    if sys.argv[3] == FORK_SERVER_ARGUMENT:
+        from edge.processes import fork_server
 
-        worker.run(parent)
+        module = importlib.import_module(_ROLES[role])
+        parent = join_parent(*fork_server.serve(role, module.preload, *map(int, sys.argv[4:])))
     else:
-        from edge.payloads import host
-
-        host.run(parent)
+        parent = join_parent(*map(int, sys.argv[3:]))
+        module = importlib.import_module(_ROLES[role])
+    module.run(parent)

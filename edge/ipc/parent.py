@@ -74,9 +74,8 @@ class Parent:
         self._last_wait_s = monotonic() - began
 
 
-def join_parent(arguments: Sequence[str]) -> Parent:
-    """The arguments follow the role: parent-pid socket-fd table-fd row-index [more fds]."""
-    parent_pid, socket_fd, table_fd, row_index, *fds = map(int, arguments)
+def follow_parent(parent_pid: int) -> None:
+    """From now on this process dies with the front, and is deaf to the signals that ask the front to stop."""
     die_with_parent()
     if os.getppid() != parent_pid:
         raise SystemExit(1)
@@ -86,6 +85,11 @@ def join_parent(arguments: Sequence[str]) -> Parent:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
         os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
+
+
+def join_parent(parent_pid: int, socket_fd: int, table_fd: int, row_index: int, *fds: int) -> Parent:
+    """Takes the numbers that follow the role on a child's command line."""
+    follow_parent(parent_pid)
     faulthandler.enable()
     for fd in (socket_fd, table_fd, *fds):
         os.set_inheritable(fd, False)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import fcntl
 import os
 import re
 import signal
@@ -14,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from edge.host.program import CHILD_ARGUMENT, PROGRAM
 from edge.ipc.parent import FRAME_LENGTH
+from edge.processes.fork_server import Ends
 
 _READ_BYTES = 64 * 1024
 _MAX_LINE_BYTES = 4096
@@ -28,29 +28,31 @@ _SECRETS = ("EDGE_API_KEY", "EDGE_ADMIN_KEY")
 class Child:
     """A child process that runs this program in a role. No method waits for the child.
 
-    Make it on the loop's thread: the kernel kills the child when the thread that started it ends. If it raises
-    OSError, nothing is left behind.
+    It begins as descriptors alone, and can be sent messages or killed at once. Then `execute` or `adopt` gives it a
+    process, or `abandon` ends it without one. Use it on the loop's thread: the kernel kills the child when the thread
+    that started it ends.
     """
 
     def __init__(
         self,
-        role: str,
-        table_fd: int,
-        row_index: int,
-        fds: Sequence[int],
+        on_pid: Callable[["Child"], None],
         on_message: Callable[[bytes], None],
         on_output: Callable[[str], None],
-        on_exit: Callable[["Child", int], None],
+        on_exit: Callable[["Child", int | OSError], None],
     ) -> None:
+        """If it raises OSError, nothing is left behind. `on_exit` gets a return code, or why no process started."""
+        #: 0 until it has a process, and again once that is reaped. Meanwhile no other process can have this id.
+        self.pid = 0
+        self.is_killed = False
         self._loop = asyncio.get_running_loop()
-        self._on_message: Callable[[bytes], None] | None = on_message
+        self._on_pid = on_pid
+        self._on_message = on_message
         self._on_output = on_output
         self._on_exit = on_exit
+        self._process: subprocess.Popen[bytes] | None = None
         self._received = self._line = b""
         self._unsent = bytearray()
         self._finishing = False
-        self._reaped = threading.Event()
-        inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._socket, their_socket = socket.socketpair()
             ours.enter_context(self._socket)
@@ -61,30 +63,50 @@ class Child:
             lifeline = os.pipe()
             for fd in lifeline:
                 ours.callback(os.close, fd)
-            arguments = (os.getpid(), their_socket.fileno(), table_fd, row_index, *fds)
+            self.ends = Ends(their_socket.fileno(), their_output, *lifeline)
+            self._theirs, self._ours = theirs.pop_all(), ours.pop_all()
+        self._socket.setblocking(False)
+        os.set_blocking(self._output, False)
+
+    def execute(self, role: Sequence[str], arguments: Sequence[int], fds: Sequence[int]) -> None:
+        """Runs the program afresh. The role is followed by this process's id, the socket, and `arguments`."""
+        inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+        try:
             # Its own session keeps Ctrl-C from it, and lets one signal end whatever it has started.
             self._process = subprocess.Popen(
-                [*PROGRAM, CHILD_ARGUMENT, role, *map(str, arguments)],
+                [*PROGRAM, CHILD_ARGUMENT, *role, *map(str, (os.getpid(), self.ends.socket, *arguments))],
                 stdin=subprocess.DEVNULL,
-                stdout=their_output,
-                stderr=their_output,
-                pass_fds=(their_socket.fileno(), table_fd, *fds),
+                stdout=self.ends.output,
+                stderr=self.ends.output,
+                pass_fds=(self.ends.socket, *fds),
                 env=_ENVIRONMENT_DEFAULTS | inherited | _ENVIRONMENT,
                 start_new_session=True,
             )
-            self.pid = self._process.pid
-            ours.callback(self._process.wait)
-            ours.callback(self._kill_group)
-            _kill_on_close(lifeline, self.pid)
-            try:
-                threading.Thread(target=self._await_exit, name=f"wait-{self.pid}", daemon=True).start()
-            except RuntimeError:
-                raise OSError(errno.EAGAIN, "no more threads can be started") from None
-            self._held = ours.pop_all()
-        self._socket.setblocking(False)
-        os.set_blocking(self._output, False)
+        except OSError as error:
+            self.abandon(error)
+        else:
+            self.adopt(self._process.pid)
+
+    def adopt(self, pid: int) -> None:
+        """Takes on a child of this process that leads its own session and has been given `ends`."""
+        self.pid = pid
+        self._theirs.close()
+        self.ends.kill_on_close(pid)
+        try:
+            threading.Thread(target=self._await_exit, name=f"wait-{pid}", daemon=True).start()
+        except RuntimeError:
+            self._reap()
+            self.abandon(OSError(errno.EAGAIN, "no more threads can be started"))
+            return
         self._loop.add_reader(self._socket.fileno(), self._read_messages)
         self._loop.add_reader(self._output, self._read_output)
+        if self.is_killed:
+            self._kill_group()
+        else:
+            self._on_pid(self)
+
+    def abandon(self, outcome: int | OSError) -> None:
+        self._loop.call_soon(self._close, outcome)
 
     @property
     def unsent_bytes(self) -> int:
@@ -107,12 +129,11 @@ class Child:
 
     def kill(self) -> None:
         """No message is delivered after this. The exit still is."""
-        self._on_message = None
+        self.is_killed = True
         self._kill_group()
 
     def _kill_group(self) -> None:
-        # Until it is reaped, its id cannot belong to another process.
-        if self._process.returncode is None:
+        if self.pid:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
 
@@ -148,7 +169,7 @@ class Child:
             if len(data) < end:
                 break
             message, data = data[FRAME_LENGTH.size : end], data[end:]
-            if self._on_message:
+            if not self.is_killed:
                 self._on_message(message)
         self._received = data
         return True
@@ -173,36 +194,24 @@ class Child:
         os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._exited)
-        if os.getpid() == 1:
-            # What the child started is now this process's to reap, and no init will do it.
-            self._reaped.wait()
-            with contextlib.suppress(ChildProcessError):
-                while True:
-                    os.waitpid(-self.pid, 0)
+
+    def _reap(self) -> int:
+        self._kill_group()
+        pid, self.pid = self.pid, 0
+        return self._process.wait() if self._process else os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     def _exited(self) -> None:
-        self._kill_group()
-        return_code = self._process.wait()
-        self._reaped.set()
+        return_code = self._reap()
         while self._read_messages():
             pass
         self._read_output()
         self._read_output()  # The end of the pipe, which gives up a last unfinished line.
+        self._close(return_code)
+
+    def _close(self, outcome: int | OSError) -> None:
         self._loop.remove_reader(self._output)
         self._loop.remove_reader(self._socket.fileno())
         self._loop.remove_writer(self._socket.fileno())
-        self._held.close()
-        self._on_exit(self, return_code)
-
-
-def _kill_on_close(pipe: tuple[int, int], group: int) -> None:
-    """Has the kernel kill a process group when this process dies, even by SIGKILL.
-
-    The parent-death signal reaches the child but not what the child has started. Closing one end of a pipe signals
-    the owner of the other, and here the signal is SIGKILL. Both ends are armed, since either may close first.
-    """
-    with contextlib.suppress(OSError):  # A sandbox may lack it.
-        for fd in pipe:
-            fcntl.fcntl(fd, fcntl.F_SETOWN, -group)
-            fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+        self._theirs.close()
+        self._ours.close()
+        self._on_exit(self, outcome)

@@ -53,6 +53,13 @@ def restart_delay_s(failures_in_a_row: int) -> float:
     return min(MAX_RESTART_DELAY_S, 0.1 * 2.0 ** min(failures_in_a_row - 2, 10))
 
 
+def death_of(outcome: int | OSError) -> Death:
+    """From a process's return code, or from the error that kept it from starting."""
+    if isinstance(outcome, OSError):
+        return Death("load_failed", f"could not be started: {outcome.strerror}")
+    return Death("crash", describe_exit(outcome))
+
+
 def describe_exit(return_code: int) -> str:
     if return_code >= 0:
         return f"exited with code {return_code}"

@@ -12,7 +12,8 @@ from edge.core.errors import Unavailable
 from edge.host.logs import FloodGuard, log
 from edge.ipc.slot import create_memory
 from edge.processes.child import Child
-from edge.processes.policy import Death, Vitals, describe_exit, reason_to_kill, restart_delay_s
+from edge.processes.launcher import Launcher, Order
+from edge.processes.policy import Death, Vitals, death_of, reason_to_kill, restart_delay_s
 from edge.processes.start_log import FailedStarts, StartOutput
 from edge.processes.states import BUSY, DRAINING, FAILED, READY, STARTING, STOPPED, change_state
 
@@ -27,8 +28,9 @@ _EXIT_GRACE_S = 5.0
 class Supervisor:
     """Owns the state table, starts the processes that are due, and runs the watchdog over the others."""
 
-    def __init__(self, concurrent_starts: int, stable_s: float) -> None:
+    def __init__(self, concurrent_starts: int, stable_s: float, forked_role: str) -> None:
         self.table_fd = create_memory("edge-state", MAX_PROCESSES * ROW_BYTES)
+        self.launcher = Launcher(self.table_fd, forked_role)
         self.stable_s = stable_s
         self._concurrent_starts = concurrent_starts
         self._processes: dict[int, SupervisedProcess] = {}
@@ -68,6 +70,7 @@ class Supervisor:
         processes = list(self._processes.values())
         soonest = min((each.start_at for each in processes if each.start_at > now), default=math.inf)
         self._next = self._loop.call_later(min(_CHECK_EVERY_S, soonest - now + 0.001), self._reconcile)
+        self.launcher.check(now, {each.role for each in processes})
         starting = sum(each.row.state == STARTING and now - each.started < _START_TURN_S for each in processes)
         for process in processes:
             if process.wants_start(now):
@@ -115,7 +118,7 @@ class SupervisedProcess:
         return ()
 
     def on_start(self, child: Child) -> None:
-        """The process exists, and messages can be sent to it."""
+        """Messages can be sent to the process, though it may not have its id yet."""
 
     def on_message(self, message: bytes) -> None:
         """An exception here is taken for a broken process, which is replaced."""
@@ -182,13 +185,11 @@ class SupervisedProcess:
         output = self._start_output = StartOutput(self.on_output, is_retry=self.label in self._supervisor.failed_starts)
         try:
             fds = self.open_descriptors()
-            self.child = Child(
-                self.role, self._supervisor.table_fd, self.row.index, fds, self._deliver, output.add, self._exited
-            )
+            self.child = Child(self._note_pid, self._deliver, output.add, self._exited)
         except OSError as error:
-            self._stopped(Death("load_failed", f"could not be started: {error.strerror}"))
+            self._stopped(death_of(error))
             return
-        self.row.pid = self.child.pid
+        self._supervisor.launcher.launch(Order(self.child, self.role, self.row.index, fds, now))
         try:
             self.on_start(self.child)
         except Exception as error:
@@ -210,6 +211,9 @@ class SupervisedProcess:
             ):
                 row.recovering_since = self.failures_in_a_row = 0
 
+    def _note_pid(self, child: Child) -> None:
+        self.row.pid = child.pid
+
     def _deliver(self, message: bytes) -> None:
         try:
             self.on_message(message)
@@ -224,10 +228,10 @@ class SupervisedProcess:
             self.child.finish()
             self._exit_by = monotonic() + self._grace_s
 
-    def _exited(self, child: Child, return_code: int) -> None:
+    def _exited(self, child: Child, outcome: int | OSError) -> None:
         if child is self.child:
             was_dismissed, self._exit_by = self._exit_by != math.inf, math.inf
-            self._stopped(None if was_dismissed else Death("crash", describe_exit(return_code)))
+            self._stopped(None if was_dismissed else death_of(outcome))
             self._end_output()
             self._leave_if_gone()
         elif child is self._dying:

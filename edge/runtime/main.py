@@ -14,6 +14,13 @@ from edge.ipc.parent import Parent
 from edge.ipc.slot import Slot
 
 
+def preload() -> None:
+    """For the fork server."""
+    from edge.runtime import preloading
+
+    preloading.preload()
+
+
 def run(parent: Parent) -> NoReturn:
     # Both are read when their library is imported. numpy's thread pool would cost start-up time and do no work.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -37,7 +44,9 @@ def _work(parent: Parent) -> bool:
         from edge.runtime.batches import serve
         from edge.runtime.lanes import Lane
         from edge.runtime.load.loading import load
+        from edge.runtime.preloading import reseed
 
+        reseed()
         start, slots = decode_start(message), list(map(Slot, parent.fds))
         lanes = [Lane(*pair, start.max_output_bytes) for pair in zip(slots[::2], slots[1::2], strict=True)]
         ready = load(start, lanes)

@@ -43,7 +43,8 @@ def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> N
 
 def create_engine(settings: Settings) -> Engine:
     cores = usable_cores()
-    machine = Machine(Supervisor(max(4, cores), settings.recovery_stable_secs), cores, settings.state_dir)
+    supervisor = Supervisor(max(4, cores), settings.recovery_stable_secs, forked_role="worker")
+    machine = Machine(supervisor, cores, settings.state_dir)
     return Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
 
 
@@ -73,7 +74,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     context = Context(settings, engine, catalog, access, Metrics(settings, engine, capture), threads)
     http = HttpServer(context, create_app(context), tls)
     addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}
-    closers = [http.close, *([capture.close] if capture else [])]
+    closers = [http.close, engine.machine.supervisor.launcher.close, *([capture.close] if capture else [])]
     if settings.allow_grpc:
         from edge.api.grpc.server import GrpcServer
 

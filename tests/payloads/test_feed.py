@@ -278,7 +278,7 @@ def test_an_async_processor_is_refused_and_not_counted_as_delivered(home):
 
 def test_no_child_process_inherits_the_uris(watched):
     children = psutil.Process(watched.process.pid).children()
-    assert len(children) == 5
+    assert len(children) == 6
     assert not [child for child in children if "note://here" in str(child.environ())]
 
 

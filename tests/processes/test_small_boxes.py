@@ -100,7 +100,7 @@ def test_it_serves_heals_and_stops_as_pid_1_with_a_read_only_root_a_tiny_shm_and
         assert infer("copy", larger_than_shm) == larger_than_shm["data"]
         infer("parent", tensor("data", ["spawn"]))
         descendants = front.children(recursive=True)
-        assert len(descendants) == 3
+        assert len(descendants) == 4, "the fork server, two workers, and what one has started"
         for worker in front.children():
             worker.kill()
         assert infer("copy", larger_than_shm) == larger_than_shm["data"]

@@ -120,7 +120,7 @@ def test_kill_9_of_the_front_mid_inference_leaves_no_process_and_no_port(tmp_pat
         busy.occupy()
         os.kill(frozen.occupy().pid, signal.SIGSTOP)
         children = family(server)
-        assert len(children) == 3, "two workers, and what one has started"
+        assert len(children) == 4, "the fork server, two workers, and what one has started"
         shared = {each.path for pid in children for each in psutil.Process(pid).memory_maps()}
         assert not [path for path in shared if path.startswith(("/dev/shm", "/SYSV"))]
         server.stop(signal.SIGKILL)

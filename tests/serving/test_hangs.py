@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.support import graphs
+from tests.support.control import children
 from tests.support.puppets import Call, Puppet, add_model, worker_of
 from tests.support.server import Server, tensor, wait_until
 
@@ -83,5 +84,5 @@ def test_a_load_past_startup_timeout_is_killed_and_tried_again(tmp_path):
         puppet.server = server
         status, message, _ = puppet.ask("hello")
         assert status == 503 and "did not load within startupTimeout" in message
-        front, seen = psutil.Process(server.process.pid), set()
-        wait_until(lambda: seen.update(front.children()) or len(seen) >= 2, "another try")
+        seen = set()
+        wait_until(lambda: seen.update(children(server)) or len(seen) >= 2, "another try")

@@ -1,5 +1,6 @@
 """For tests that change models while they are served. Each model is y = scale * x, so an answer names its model."""
 
+import contextlib
 import json
 import threading
 import zipfile
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 
+from edge.host.program import FORK_SERVER_ARGUMENT
 from tests.support import graphs
 from tests.support.server import outputs_of
 
@@ -59,7 +61,14 @@ def pids(server, model):
 
 
 def children(server):
-    return psutil.Process(server.process.pid).children()
+    """The front's, without the fork server."""
+    kept = []
+    for process in psutil.Process(server.process.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            # The fork server's own name comes too late to go by: it has none while Python starts.
+            if process.name() == "edge-worker" or FORK_SERVER_ARGUMENT not in process.cmdline():
+                kept.append(process)
+    return kept
 
 
 class Traffic:
