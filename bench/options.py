@@ -13,10 +13,11 @@ from bench.host import BUILD, BenchError, allow_many_sockets, require_tool, say
 T = TypeVar("T")
 
 
-def new_parser(module: str, description: str | None, *, rounds: int, seconds: int) -> argparse.ArgumentParser:
+def new_parser(module: str, description: str | None, *, rounds: int, seconds: int = 0) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"python -m {module}", description=description)
     parser.add_argument("--rounds", type=_positive, default=rounds, help=f"runs of each (default: {rounds})")
-    parser.add_argument("--seconds", type=_positive, default=seconds, help=f"length of a run (default: {seconds})")
+    if seconds:
+        parser.add_argument("--seconds", type=_positive, default=seconds, help=f"length of a run (default: {seconds})")
     parser.add_argument("--output", type=Path, default=BUILD / "results", help="default: build/bench/results")
     return parser
 
