@@ -26,7 +26,7 @@ def preload() -> None:
 
 
 def reseed() -> None:
-    """Python seeds `random` again after a fork. These two are seeded only when they are imported."""
+    """Python seeds `random` again after a fork. These two, in older releases, are seeded only on import."""
     onnxruntime.set_seed(getrandbits(31))
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
