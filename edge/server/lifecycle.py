@@ -44,7 +44,8 @@ def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> N
 
 def create_engine(settings: Settings) -> Engine:
     cores = usable_cores()
-    machine = Machine(Supervisor(max(4, cores), settings.recovery_stable_secs), cores, settings.state_dir)
+    supervisor = Supervisor(max(4, cores), settings.recovery_stable_secs, forked_role="worker")
+    machine = Machine(supervisor, cores, settings.state_dir)
     return Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
 
 
@@ -90,7 +91,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
         else:
             checks_host = not access.needs_key and is_loopback(port.socket.getsockname()[0])
             await http.listen(port.socket, partial(Connection, http, routes, app, port.areas, checks_host))
-    closers = [each.close for each in (*servers, capture) if each]
+    closers = [each.close for each in (*servers, engine.machine.supervisor.launcher, capture) if each]
     log.info("listening", extra={"fields": addresses})
     tuning.once_started()
     banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))
