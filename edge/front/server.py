@@ -57,9 +57,11 @@ class Server:
 
     async def listen(self, bound: socket.socket, new_connection: Callable[[], Any]) -> None:
         """`new_connection` gives an asyncio protocol that calls `register`."""
-        handshake_s = self.context.settings.http_read_timeout_secs if self._tls else None
+        # What stays on the box needs no TLS.
+        tls = None if bound.family == socket.AF_UNIX else self._tls
+        handshake_s = self.context.settings.http_read_timeout_secs if tls else None
         listener = await self._loop.create_server(
-            new_connection, sock=bound, backlog=BACKLOG, ssl=self._tls, ssl_handshake_timeout=handshake_s
+            new_connection, sock=bound, backlog=BACKLOG, ssl=tls, ssl_handshake_timeout=handshake_s
         )
         self._listeners.append(listener)
 

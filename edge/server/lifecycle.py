@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ from edge.host.logs import log, start_logging
 from edge.processes.supervisor import Supervisor
 from edge.repository.sources.layout import ModelSource
 from edge.server import systemd
-from edge.server.ports import Port, authority, open_ports, tls_context
+from edge.server.ports import Port, open_ports, remove_if_stale, tls_context
 from edge.serving.engine import Engine
 from edge.serving.resources import Machine
 
@@ -62,39 +61,16 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     catalog.start()
     # The first workers load while the web stack is imported.
     await asyncio.sleep(0)
-    from edge.api.app import create_app
-    from edge.api.routes import route_table
-    from edge.front.access import Access, is_loopback
-    from edge.front.codec_threads import CodecThreads
-    from edge.front.context import BodyBudget, Context
-    from edge.front.http1.connection import Connection
-    from edge.front.routing import RouteTable
-    from edge.front.server import Server
+    from edge.server import listeners
     from edge.server.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
 
-    threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
-    access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
-    metrics, bodies = Metrics(settings, engine, capture), BodyBudget(settings.max_body_bytes)
-    context = Context(settings, engine, catalog, access, metrics, threads, bodies)
-    rows = route_table(context)
-    http, routes, app = Server(context, tls), RouteTable(rows), create_app(context, rows)
-    addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}
-    servers = [http]
-    for port in ports:
-        if port.name == "grpc":
-            from edge.api.grpc.server import create_server
-
-            # A TLS context of its own, since only this port offers HTTP/2.
-            servers.append(grpc := create_server(context, tls_context(settings)))
-            await grpc.serve(port.socket)
-        else:
-            checks_host = not access.needs_key and is_loopback(port.socket.getsockname()[0])
-            await http.listen(port.socket, partial(Connection, http, routes, app, port.areas, checks_host))
+    context = listeners.create_context(settings, engine, catalog, Metrics(settings, engine, capture))
+    servers, addresses = await listeners.listen(context, ports, tls), {port.name: port.address for port in ports}
     closers = [each.close for each in (*servers, engine.machine.supervisor.launcher, capture) if each]
     log.info("listening", extra={"fields": addresses})
     tuning.once_started()
-    banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))
+    banner = asyncio.create_task(show_when_loaded(settings, engine, f"{servers[0].scheme}://{addresses['http']}"))
     notifier = asyncio.create_task(systemd.keep_informed(banner))
 
     signalled = await signals.get()
@@ -121,6 +97,8 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     for task in done:
         task.result()
     notifier.cancel()
+    if settings.unix_socket:
+        remove_if_stale(settings.unix_socket)
     log.info("stopped")
     logging.shutdown()
     # A thread may be deep in a download or a large body. Children die with this process.

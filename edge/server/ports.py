@@ -1,7 +1,11 @@
 """Opens the ports, before anything else is started, so that a taken one costs nothing."""
 
+import contextlib
+import errno
+import os
 import socket
 import ssl
+import stat
 
 from msgspec import Struct
 
@@ -20,6 +24,7 @@ class Port(Struct, frozen=True):
     socket: socket.socket
     #: What it serves; None for everything.
     areas: frozenset[Area] | None
+    address: str
 
 
 class WantedPort(Struct, frozen=True):
@@ -67,11 +72,33 @@ def open_ports(settings: Settings) -> list[Port]:
     ports = []
     for wanted in wanted_ports(settings):
         try:
-            ports.append(Port(wanted.name, wanted.listen(), wanted.areas))
+            bound = wanted.listen()
         except OSError as error:
             cause = (error.strerror or str(error)).partition(" (while")[0]
             raise StartupError(f"cannot listen on {wanted.label}: {cause}") from None
+        ports.append(Port(wanted.name, bound, wanted.areas, authority(*bound.getsockname()[:2])))
+    if path := settings.unix_socket:
+        ports.append(Port("unix", _listen_locally(path), None, path))
     return ports
+
+
+def remove_if_stale(path: str) -> None:
+    """Removes a Unix socket that nobody listens on. Any other file stays."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)
+
+
+def _listen_locally(path: str) -> socket.socket:
+    remove_if_stale(path)
+    try:
+        return socket.create_server(path, family=socket.AF_UNIX)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        if error.errno == errno.EADDRINUSE:
+            cause = "another server listens there, or it is a file that is not a socket"
+        raise StartupError(f"cannot listen on {path} (--unix-socket): {cause}") from None
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:

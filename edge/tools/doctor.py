@@ -10,7 +10,9 @@ from pathlib import Path
 
 import msgspec
 
+from edge.core.errors import StartupError
 from edge.core.settings import MIB, Settings
+from edge.front.http2.library import load_nghttp2
 from edge.host.cores import usable_cores, usable_memory
 from edge.host.program import CHILD_ARGUMENT, PROGRAM
 from edge.processes.policy import describe_exit
@@ -77,6 +79,11 @@ def memory(root: Path = Path("/")) -> Finding:
 
 
 def _ports(settings: Settings) -> Iterator[Finding]:
+    try:
+        if settings.allow_grpc:
+            load_nghttp2()
+    except StartupError as error:
+        yield Finding("fault", "gRPC", *str(error).split("; ", 1))
     # All are held to the end, so that two flags with one port are found out too.
     with contextlib.ExitStack() as held:
         for port in wanted_ports(settings):

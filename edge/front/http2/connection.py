@@ -1,7 +1,6 @@
 """The gRPC port's connections: they move bytes between a socket and the HTTP/2 core, and find callers that are gone."""
 
 import asyncio
-import socket
 import ssl
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -31,8 +30,8 @@ class GrpcServer(Server):
         #: Every connection reads into this, and has used what it read before another does.
         self.buffer = bytearray(_READ_BYTES)
 
-    async def serve(self, bound: socket.socket) -> None:
-        await self.listen(bound, partial(Connection, self))
+    def new_connection(self) -> "Connection":
+        return Connection(self)
 
     async def close(self, deadline: float) -> None:
         """For after the engine has drained: sends the replies that are left, and ends every stream."""
@@ -77,6 +76,11 @@ class Connection(asyncio.BufferedProtocol):
         self._session.receive(self._buffer, nbytes)
         if self._session.has_greeted:
             self._heard_at = self._server.now
+
+    def data_received(self, data: bytes) -> None:
+        """For what was read before this had the connection."""
+        self._buffer[: len(data)] = data
+        self.buffer_updated(len(data))
 
     def pause_writing(self) -> None:
         # A caller that reads nothing must not be able to pile up answers, even refusals.

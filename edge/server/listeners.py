@@ -1,0 +1,48 @@
+"""Puts the front together, and serves each port with its transport. It imports the web stack, which is slow."""
+
+import ssl
+from collections.abc import Sequence
+from functools import partial
+
+from edge.api.app import create_app
+from edge.api.routes import route_table
+from edge.catalog.catalog import Catalog
+from edge.core.settings import Settings
+from edge.front.access import Access, is_loopback
+from edge.front.codec_threads import CodecThreads
+from edge.front.context import BodyBudget, Context
+from edge.front.either import EitherProtocol
+from edge.front.http1.connection import Connection
+from edge.front.routing import RouteTable
+from edge.front.server import Server
+from edge.server.ports import Port, tls_context
+from edge.serving.engine import Engine
+from edge.telemetry.metrics import Metrics
+
+
+def create_context(settings: Settings, engine: Engine, catalog: Catalog, metrics: Metrics) -> Context:
+    threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
+    access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
+    return Context(settings, engine, catalog, access, metrics, threads, BodyBudget(settings.max_body_bytes))
+
+
+async def listen(context: Context, ports: Sequence[Port], tls: ssl.SSLContext | None) -> list[Server]:
+    """The HTTP server, and gRPC's if that is allowed."""
+    rows, http, grpc = route_table(context), Server(context, tls), None
+    new_http = partial(Connection, http, RouteTable(rows), create_app(context, rows))
+    if context.settings.allow_grpc:
+        from edge.api.grpc.server import create_server
+
+        # A TLS context of its own, since only this port offers HTTP/2.
+        grpc = create_server(context, tls_context(context.settings))
+    for port in ports:
+        if port.name == "unix":
+            new_local = partial(new_http, None, False)
+            either = partial(EitherProtocol, http, new_local, grpc.new_connection) if grpc else new_local
+            await http.listen(port.socket, either)
+        elif port.name == "grpc" and grpc:
+            await grpc.listen(port.socket, grpc.new_connection)
+        else:
+            checks_host = not context.access.needs_key and is_loopback(port.socket.getsockname()[0])
+            await http.listen(port.socket, partial(new_http, port.areas, checks_host))
+    return [http, grpc] if grpc else [http]
