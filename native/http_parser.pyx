@@ -13,8 +13,10 @@ from libc.string cimport memchr, memcmp, memcpy, strchr
 # Without this, the build would not see that a change to the .pxd outdates this module.
 cimport edge._native.http_parser
 
+import edge.core.inference
 from edge.core.errors import BadRequest, HeadersTooLarge
-from edge.core.inference import MADE_UP_ID
+
+cdef bytes MADE_UP_ID = edge.core.inference.MADE_UP_ID
 
 cdef enum:
     REQUEST_LINE, HEADERS, BODY, CHUNK_SIZE, CHUNK, CHUNK_END, TRAILERS
@@ -22,6 +24,7 @@ cdef enum:
 
 #: By byte: its lower case if it may be in a method or a header's name, and otherwise 0.
 cdef char TOKEN[256]
+cdef int code
 for code in range(1, 256):
     if bytes([code]).isalnum() or strchr("!#$%&'*+-.^_`|~", code):
         TOKEN[code] = ord(chr(code).lower())

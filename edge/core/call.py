@@ -83,6 +83,6 @@ class Endpoint:
         """Whether the body can be read only with the model's signature, which may mean waiting for a load."""
         return False
 
-    def is_quick_to_decode(self, call: Call) -> bool:
+    def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
         """For a large body: whether it is mostly tensors that are used where they lie, and so needs no thread."""
         return False

@@ -14,8 +14,10 @@ from edge.front.context import Context
 
 _SWEEP_EVERY_S = 0.5
 #: Connections over `--max-connections` get one answer, so that health checks still do. Past this many, none.
-_MAX_SURPLUS = 1024
+MAX_SURPLUS = 1024
 BACKLOG = 4096
+#: A body or a reply may take its timeout, and a second more for each this many bytes that have moved.
+MIN_BYTES_PER_S = 1024
 
 
 class Swept(Protocol):
@@ -55,9 +57,11 @@ class Server:
 
     async def listen(self, bound: socket.socket, new_connection: Callable[[], Any]) -> None:
         """`new_connection` gives an asyncio protocol that calls `register`."""
-        handshake_s = self.context.settings.http_read_timeout_secs if self._tls else None
+        # What stays on the box needs no TLS.
+        tls = None if bound.family == socket.AF_UNIX else self._tls
+        handshake_s = self.context.settings.http_read_timeout_secs if tls else None
         listener = await self._loop.create_server(
-            new_connection, sock=bound, backlog=BACKLOG, ssl=self._tls, ssl_handshake_timeout=handshake_s
+            new_connection, sock=bound, backlog=BACKLOG, ssl=tls, ssl_handshake_timeout=handshake_s
         )
         self._listeners.append(listener)
 
@@ -74,7 +78,7 @@ class Server:
         """Returns whether it is one too many."""
         self.connections.add(connection)
         surplus = len(self.connections) - self.context.settings.max_connections
-        if surplus > _MAX_SURPLUS:
+        if surplus > MAX_SURPLUS:
             connection.abort()
         return surplus > 0
 

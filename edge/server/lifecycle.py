@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ from edge.host.logs import log, start_logging
 from edge.processes.supervisor import Supervisor
 from edge.repository.sources.layout import ModelSource
 from edge.server import systemd
-from edge.server.ports import Port, authority, open_ports, tls_context
+from edge.server.ports import Port, open_ports, remove_if_stale, tls_context
 from edge.serving.engine import Engine
 from edge.serving.resources import Machine
 
@@ -44,7 +43,8 @@ def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> N
 
 def create_engine(settings: Settings) -> Engine:
     cores = usable_cores()
-    machine = Machine(Supervisor(max(4, cores), settings.recovery_stable_secs), cores, settings.state_dir)
+    supervisor = Supervisor(max(4, cores), settings.recovery_stable_secs, forked_role="worker")
+    machine = Machine(supervisor, cores, settings.state_dir)
     return Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
 
 
@@ -61,39 +61,16 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     catalog.start()
     # The first workers load while the web stack is imported.
     await asyncio.sleep(0)
-    from edge.api.app import create_app
-    from edge.api.routes import route_table
-    from edge.front.access import Access, is_loopback
-    from edge.front.codec_threads import CodecThreads
-    from edge.front.context import BodyBudget, Context
-    from edge.front.http1.connection import Connection
-    from edge.front.routing import RouteTable
-    from edge.front.server import Server
+    from edge.server import listeners
     from edge.server.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
 
-    threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
-    access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
-    metrics, bodies = Metrics(settings, engine, capture), BodyBudget(settings.max_body_bytes)
-    context = Context(settings, engine, catalog, access, metrics, threads, bodies)
-    rows = route_table(context)
-    http, routes, app = Server(context, tls), RouteTable(rows), create_app(context, rows)
-    addresses = {port.name: authority(*port.socket.getsockname()[:2]) for port in ports}
-    closers = [http.close, *([capture.close] if capture else [])]
-    if settings.allow_grpc:
-        from edge.api.grpc.server import GrpcServer
-
-        grpc = GrpcServer(context)
-        addresses["grpc"] = authority(
-            settings.grpc_address, await grpc.listen(settings.grpc_address, settings.grpc_port)
-        )
-        closers.append(grpc.close)
-    for port in ports:
-        checks_host = not access.needs_key and is_loopback(port.socket.getsockname()[0])
-        await http.listen(port.socket, partial(Connection, http, routes, app, port.areas, checks_host))
+    context = listeners.create_context(settings, engine, catalog, Metrics(settings, engine, capture))
+    servers, addresses = await listeners.listen(context, ports, tls), {port.name: port.address for port in ports}
+    closers = [each.close for each in (*servers, engine.machine.supervisor.launcher, capture) if each]
     log.info("listening", extra={"fields": addresses})
     tuning.once_started()
-    banner = asyncio.create_task(show_when_loaded(settings, engine, f"{http.scheme}://{addresses['http']}"))
+    banner = asyncio.create_task(show_when_loaded(settings, engine, f"{servers[0].scheme}://{addresses['http']}"))
     notifier = asyncio.create_task(systemd.keep_informed(banner))
 
     signalled = await signals.get()
@@ -103,7 +80,9 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
 
     async def shut_down() -> None:
         deadline = monotonic() + settings.exit_timeout_secs * (1 - _CLOSING_SHARE / 2)
-        engine.stopping, http.keeps_connections = True, False
+        engine.stopping = True
+        for server in servers:
+            server.keeps_connections = False
         catalog.close()
         await asyncio.sleep(settings.shutdown_delay_secs)
         await engine.close(deadline - settings.exit_timeout_secs * _CLOSING_SHARE)
@@ -118,6 +97,8 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     for task in done:
         task.result()
     notifier.cancel()
+    if settings.unix_socket:
+        remove_if_stale(settings.unix_socket)
     log.info("stopped")
     logging.shutdown()
     # A thread may be deep in a download or a large body. Children die with this process.

@@ -31,7 +31,7 @@ _BINARY_TYPE = b"content-type: application/octet-stream\r\n" + _LENGTH_HEADER + 
 _JSON_TYPE = b"content-type: application/json\r\n"
 _ERROR_LINES = {401: b"www-authenticate: Bearer\r\n", 503: b"retry-after: 1\r\n"}
 # Binary tensors are not copied, so up to this size only the JSON before them takes any time.
-_QUICK_BINARY_BYTES = 4 << 20
+QUICK_BINARY_BYTES = 4 << 20
 
 
 class InferEndpoint(Endpoint):
@@ -57,8 +57,8 @@ class InferEndpoint(Endpoint):
     def needs_model(self, call: Call) -> bool:
         return call.headers.get(_LENGTH_HEADER) == b"0"
 
-    def is_quick_to_decode(self, call: Call) -> bool:
-        return 0 < len(call.headers.get(_LENGTH_HEADER, b"")) < 5 and call.size_bytes <= _QUICK_BINARY_BYTES
+    def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
+        return 0 < len(call.headers.get(_LENGTH_HEADER, b"")) < 5 and call.size_bytes <= QUICK_BINARY_BYTES
 
 
 def encode_error(error: EdgeError) -> Reply:

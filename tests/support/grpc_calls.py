@@ -8,6 +8,8 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from tests.support import http2_frames as h2
+
 SERVICE = "/inference.GRPCInferenceService"
 OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -60,27 +62,27 @@ def open_stream(stub, **options):
 class Upload:
     """A call on a connection of its own whose message never ends, as from a caller whose link has stalled."""
 
-    def __init__(self, server, method, announced_bytes):
+    def __init__(self, server, method, announced_bytes, headers=None):
         self._socket = socket.create_connection(("127.0.0.1", server.ports["grpc"]), timeout=60)
         self._reader = self._socket.makefile("rb")
         #: What flow control lets us send, on the connection and on the call.
         self._windows = [65535, 65535]
         self._initial_window = 65535
-        #: The call's trailers, still compressed.
+        self._headers = h2.HeaderReader()
+        #: The message of the call's status.
         self.ending = None
-        headers = {":method": "POST", ":scheme": "http", ":path": f"{SERVICE}/{method}", ":authority": "localhost"}
-        headers |= {"content-type": "application/grpc", "te": "trailers"}
-        block = b"".join(b"\0%c%b%c%b" % (len(k), k.encode(), len(v), v.encode()) for k, v in headers.items())
-        self._socket.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        #: The kinds of the frames that have come.
+        self.kinds = []
+        self._socket.sendall(h2.PREFACE)
         self._send_frame(4, 0, 0, b"")
-        self._send_frame(1, 4, 1, block)
-        self._send_data(b"\0" + announced_bytes.to_bytes(4))
+        self._send_frame(1, 4, 1, h2.header_block(f"{SERVICE}/{method}", headers))
+        self.send_data(b"\0" + announced_bytes.to_bytes(4))
 
     def send(self, size_bytes):
         """Stops early if the server ends the call."""
         while size_bytes and self.ending is None:
             if part := max(0, min(size_bytes, 16384, *self._windows)):
-                self._send_data(bytes(part))
+                self.send_data(bytes(part))
                 size_bytes -= part
             else:
                 self._receive_frame()
@@ -90,21 +92,26 @@ class Upload:
             self._receive_frame()
         return self.ending
 
+    def wait_for(self, kind):
+        while kind not in self.kinds:
+            self._receive_frame()
+
     def close(self):
         self._reader.close()
         self._socket.close()
 
-    def _send_data(self, data):
+    def send_data(self, data):
         self._windows = [window - len(data) for window in self._windows]
         self._send_frame(0, 0, 1, data)
 
     def _send_frame(self, kind, flags, stream, payload):
-        self._socket.sendall(len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload)
+        self._socket.sendall(h2.frame(kind, flags, stream, payload))
 
     def _receive_frame(self):
         head = self._reader.read(9)
         kind, flags, stream = head[3], head[4], int.from_bytes(head[5:])
         payload = self._reader.read(int.from_bytes(head[:3]))
+        self.kinds.append(kind)
         if kind == 8:
             self._windows[stream] += int.from_bytes(payload)
         elif kind == 4 and not flags:
@@ -116,5 +123,5 @@ class Upload:
             self._send_frame(4, 1, 0, b"")
         elif kind == 6 and not flags:
             self._send_frame(6, 1, 0, payload)
-        elif kind == 3 or (kind == 1 and flags & 1):
-            self.ending = payload
+        elif kind == 1:
+            self.ending = self._headers.read(payload).get(b"grpc-message")

@@ -1,12 +1,11 @@
 """The methods of Triton's gRPC service other than inference."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 
-from edge.api.grpc.limits import Limits
-from edge.api.grpc.rpc import check_version
-from edge.api.grpc.unary import Answer, Check, Handler, unary_handler
+from edge.api.grpc.inference import check_version
 from edge.api.oip import UNSUPPORTED, Metadata, model_metadata
 from edge.core.errors import BadRequest, Unsupported, quoted
 from edge.core.inference import ModelFacts
@@ -17,6 +16,8 @@ from edge.telemetry.statistics import statistics
 from edge.wire.triton_messages import service_pb2
 
 SERVICE = "inference.GRPCInferenceService"
+#: From a parsed message to its reply.
+Answer = Callable[[Any], Awaitable[Any]]
 
 _REGION_ACTS = ("Status", "Register", "Unregister")
 _EXTENSION_OF = {
@@ -27,24 +28,21 @@ _EXTENSION_OF = {
 }
 
 
-def control_methods(context: Context, limits: Limits) -> dict[str, Handler]:
-    control, use, change = _Control(context), context.access.check_use, context.access.check_change
-    methods: dict[str, tuple[Answer, Check | None]] = {
-        "ServerLive": (control.server_live, None),
-        "ServerReady": (control.server_ready, None),
-        "ModelReady": (control.model_ready, None),
-        "ServerMetadata": (control.server_metadata, use),
-        "ModelMetadata": (control.model_metadata, use),
-        "ModelConfig": (control.model_config, use),
-        "ModelStatistics": (control.model_statistics, use),
-        "RepositoryIndex": (control.repository_index, use),
-        "RepositoryModelLoad": (control.load, change),
-        "RepositoryModelUnload": (control.unload, change),
-        **{name: (_refusal(extension), use) for name, extension in _EXTENSION_OF.items()},
-    }
+def control_methods(context: Context) -> dict[str, tuple[Answer, str]]:
+    """By name, each method and the key that it needs."""
+    control = _Control(context)
     return {
-        name: unary_handler(context, limits, f"{SERVICE}/{name}", getattr(service_pb2, f"{name}Request"), *method)
-        for name, method in methods.items()
+        "ServerLive": (control.server_live, "none"),
+        "ServerReady": (control.server_ready, "none"),
+        "ModelReady": (control.model_ready, "none"),
+        "ServerMetadata": (control.server_metadata, "use"),
+        "ModelMetadata": (control.model_metadata, "use"),
+        "ModelConfig": (control.model_config, "use"),
+        "ModelStatistics": (control.model_statistics, "use"),
+        "RepositoryIndex": (control.repository_index, "use"),
+        "RepositoryModelLoad": (control.load, "change"),
+        "RepositoryModelUnload": (control.unload, "change"),
+        **{name: (_refusal(extension), "use") for name, extension in _EXTENSION_OF.items()},
     }
 
 

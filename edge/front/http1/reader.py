@@ -10,10 +10,8 @@ from edge.core.errors import BadRequest, EdgeError, RequestTimeout, TooLarge, Un
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.http1.direct_body import DirectBody
 from edge.front.routing import UNREADABLE, RouteTable, Target
-from edge.front.server import Server
+from edge.front.server import MIN_BYTES_PER_S, Server
 
-#: A body or a reply may take `--http-read-timeout-secs`, and a second more for each this many bytes that have moved.
-MIN_BYTES_PER_S = 1024
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 
 

@@ -1,0 +1,240 @@
+"""The gRPC calls that can have many messages: the inference stream, and every method that a coroutine answers."""
+
+import asyncio
+from collections import deque
+from time import monotonic
+from typing import Any
+
+from edge._native.http2 import Stream
+from edge._native.infer_message import read_names
+from edge.core.call import Call, Reply
+from edge.core.errors import Cancelled, EdgeError, InternalError, Unavailable
+from edge.front.codec_threads import LARGE_BYTES
+from edge.front.exchange import Exchange
+from edge.front.http2.rpc import Calls, Method, Rpc
+from edge.host.logs import log
+from edge.wire.compression import inflate
+
+# A stream is read no further while this many of its requests are unanswered, or it holds this many bytes.
+_WINDOW_REQUESTS = 256
+_WINDOW_BYTES = 32 * 1024 * 1024
+# Or fewer, while all streams together have this many, so that a handful of them cannot overflow a model's queue.
+_BUSY_WINDOW_REQUESTS, _BUSY_FROM_REQUESTS = 32, 512
+# An answer is encoded only while less than this waits for the caller to read it.
+_AHEAD_BYTES = 1 << 20
+# These messages are parsed on the event loop.
+_MAX_CONTROL_BYTES = 1 << 20
+
+
+class _Request(Call):
+    """One message of an inference stream, until its reply is sent."""
+
+    exchange: Exchange
+    reply: Reply | None = None
+    #: The size of its answer, while that waits for its turn.
+    parked_bytes = 0
+
+
+class StreamInfer(Rpc):
+    """Each message goes into an exchange as it comes, so that they can share batches. Replies keep their order."""
+
+    def __init__(self, calls: Calls, stream: Stream, method: Method, client: str) -> None:
+        super().__init__(calls, stream, method, client)
+        self._window_bytes = min(_WINDOW_BYTES, calls.context.settings.max_body_bytes // 4 + 1)
+        self._errors_end_it = stream.headers.get(b"triton_grpc_error") == b"true"
+        self._unanswered: deque[_Request] = deque()
+        self._has_input_ended = self._is_sending = False
+        #: The status to end with, once the input has ended and been answered.
+        self._ending: EdgeError | None = None
+
+    def start(self, is_surplus: bool) -> None:
+        super().start(is_surplus)
+        self.stream.send_head()
+
+    def take(self, message: bytes, encoding: bytes) -> None:
+        request = _Request(self.call.headers, "", "")
+        request.chunks, request.size_bytes, request.content_encoding = [message], len(message), encoding
+        self._begin(request)
+
+    def refuse(self, error: EdgeError) -> None:
+        if self._has_input_ended or self.stream.is_finished:
+            return
+        self._has_input_ended, self._ending = True, error
+        self.stream.stop_reading()
+        if self.calls.is_closing:
+            self._advance()
+        else:
+            # It counts as one failed inference.
+            self._begin_refused(error, b"")
+
+    def refuse_message(self, error: EdgeError, message: bytes) -> None:
+        # The stream can carry on only if the caller can be told which request failed.
+        if read_names(message)[0]:
+            self._begin_refused(error, message)
+        else:
+            self.refuse(error)
+
+    def cancel(self, error: EdgeError) -> None:
+        self.parked_bytes = self.taken_bytes = 0
+        while self._unanswered:
+            request = self._unanswered.popleft()
+            request.exchange.cancel()
+            self._forget(request, error)
+
+    def abort(self, error: EdgeError) -> None:
+        if not self._unanswered and not isinstance(error, Cancelled):
+            # No request is left whose line would show this.
+            self.log(self.call, error)
+        super().abort(error)
+
+    def on_end(self, is_cut_off: bool) -> None:
+        if is_cut_off:
+            super().on_end(is_cut_off)
+        else:
+            self._has_input_ended = True
+            self._advance()
+
+    def on_sent(self) -> None:
+        self._advance()
+
+    def _begin_refused(self, error: EdgeError, message: bytes) -> None:
+        request = _Request(self.call.headers, "", "")
+        request.error, (request.model, request.version, request.id) = error, read_names(message)
+        self._begin(request)
+
+    def _begin(self, request: _Request) -> None:
+        if self.calls.logs_access:
+            request.started = monotonic()
+        request.exchange = Exchange(self.calls.context, self.method.action, request, self._respond)
+        self._unanswered.append(request)
+        self.calls.streamed_count += 1
+        request.exchange.start(self._on_answer)
+        if self._is_full():
+            self.stream.pause()
+
+    def _on_answer(self, request: Any, size_bytes: int) -> None:
+        try:
+            self.calls.check_room(size_bytes)
+        except Unavailable as error:
+            request.exchange.resume(error)
+        else:
+            request.parked_bytes = size_bytes
+            self.parked_bytes += size_bytes
+            self._advance()
+
+    def _respond(self, request: Any, reply: Reply) -> None:
+        request.reply = reply
+        self._advance()
+
+    def _advance(self) -> None:
+        """Sends the replies whose turn has come. Then ends the call, or opens or shuts its window."""
+        if self._is_sending:
+            return
+        stream, unanswered = self.stream, self._unanswered
+        self._is_sending = True
+        while unanswered and stream.unsent_bytes < _AHEAD_BYTES:
+            unanswered[0].exchange.resume()
+            if not unanswered or unanswered[0].reply is None:
+                break
+            self._send(unanswered.popleft())
+        self._is_sending = False
+        self.count_unsent()
+        if self._has_input_ended and not unanswered:
+            self.finish(self._ending)
+        elif self._is_full():
+            stream.pause()
+        else:
+            stream.resume()
+
+    def _is_full(self) -> bool:
+        window = _BUSY_WINDOW_REQUESTS if self.calls.streamed_count >= _BUSY_FROM_REQUESTS else _WINDOW_REQUESTS
+        held_bytes = self.taken_bytes + self.parked_bytes + self.stream.unsent_bytes
+        return len(self._unanswered) >= window or held_bytes >= self._window_bytes
+
+    def _send(self, request: _Request) -> None:
+        reply = request.reply
+        assert reply is not None
+        self.parked_bytes -= request.parked_bytes
+        if request.size_bytes > LARGE_BYTES:
+            self.taken_bytes -= request.size_bytes
+            self.hold(self.partial_bytes)
+        self._forget(request, reply.error)
+        if reply.error and (self._errors_end_it or reply.error is self._ending):
+            self.cancel(Cancelled("an earlier request ended the stream"))
+            self.finish(reply.error)
+        else:
+            self.stream.send(reply.chunks)
+
+    def _forget(self, request: _Request, error: EdgeError | None) -> None:
+        self.log(request, error)
+        self.calls.streamed_count -= 1
+        # The two refer to each other, and tensors must not wait for the garbage collector.
+        del request.exchange
+
+
+class ControlRpc(Rpc):
+    """Runs the method's action, an async generator from a message to its replies. The next message waits for that."""
+
+    def __init__(self, calls: Calls, stream: Stream, method: Method, client: str) -> None:
+        super().__init__(calls, stream, method, client)
+        # A call that needs no key gets one small message, so that it takes nothing from the budget for bodies.
+        is_open = method.key == "none"
+        self.max_message_bytes = min(self.max_message_bytes, LARGE_BYTES if is_open else _MAX_CONTROL_BYTES)
+        self._takes_many = method.is_streamed and not is_open
+        self.awaits_message = not self._takes_many
+        self._task: asyncio.Task[None] | None = None
+
+    def take(self, message: bytes, encoding: bytes) -> None:
+        if self._takes_many:
+            self.stream.pause()
+        else:
+            self.stream.stop_reading()
+        self._task = self.calls.start_task(self._answer(message, encoding))
+
+    def refuse(self, error: EdgeError) -> None:
+        if self._task is None or self._takes_many:
+            self.finish(error)
+
+    def cancel(self, error: EdgeError) -> None:
+        task, self._task = self._task, None
+        # A change to a model is finished even if nobody waits for the answer.
+        if task and self.method.key != "change":
+            task.cancel()
+
+    def finish(self, error: EdgeError | None) -> None:
+        if not self.stream.is_finished:
+            self.log(self.call, error)
+        super().finish(error)
+
+    def abort(self, error: EdgeError) -> None:
+        if not self.stream.is_finished:
+            self.log(self.call, error)
+        super().abort(error)
+
+    def on_end(self, is_cut_off: bool) -> None:
+        if self._takes_many and not is_cut_off:
+            self.finish(None)
+        else:
+            super().on_end(is_cut_off)
+
+    def on_sent(self) -> None:
+        self.count_unsent()
+        if self._task is None and not self.stream.unsent_bytes:
+            self.stream.resume()
+
+    async def _answer(self, message: bytes, encoding: bytes) -> None:
+        try:
+            async for reply in self.method.action(inflate(message, encoding, self.max_message_bytes)):
+                self.stream.send([reply])
+        except EdgeError as error:
+            self.finish(error)
+        except Exception:
+            log.exception("a gRPC call failed")
+            self.finish(InternalError())
+        else:
+            if not self._takes_many:
+                self.finish(None)
+        self._task, self.taken_bytes = None, 0
+        if self.stream.is_paused:
+            self.hold(self.partial_bytes)
+        self.on_sent()
