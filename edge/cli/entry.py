@@ -19,9 +19,9 @@ def main() -> None:
 
         diagnosis.run()
     if role == "weight-files":
-        from edge.runtime.load import weight_files
+        from edge.runtime.load.graph import print_weight_files
 
-        weight_files.run(sys.argv[3])
+        print_weight_files(sys.argv[3])
     parent = join_parent(sys.argv[3:])
     if role == "worker":
         from edge.runtime import main as worker

@@ -15,6 +15,10 @@ from edge.core.errors import LoadError
 from edge.repository.folders import is_ort
 from edge.runtime.ort_format import read_ort
 
+#: Numbers of `TensorProto.DataType`.
+UNKNOWN, FP32, UINT8, INT32, INT64, BOOL, FP16, FP64, UINT32, BF16 = 0, 1, 2, 6, 7, 9, 10, 11, 12, 16
+INDEX_TYPES = (INT32, INT64)
+
 
 def read_model_file(path: Path) -> Any:
     """External weights are not read. Raises LoadError."""
@@ -45,7 +49,7 @@ def names_read(node: Any) -> Iterator[str]:
 
 def _sort_nodes(graph: Any) -> None:
     """Puts each node after those that it reads. ONNX demands that, but ONNX Runtime's own files do not keep to it."""
-    for body in (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+    for body in subgraphs(graph.node):
         _sort_nodes(body)
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
     needs = [{makers[name] for name in names_read(node) if name in makers} for node in graph.node]
@@ -70,25 +74,25 @@ def onnx_schema() -> Any:
     return module
 
 
-def all_nodes(model: Any) -> Iterator[Any]:
-    """Those of the graph, of its subgraphs and of the model's functions."""
-    for owner in (model.graph, *model.functions):
-        yield from _with_inner_nodes(owner.node)
+def subgraphs(nodes: Iterable[Any]) -> Iterator[Any]:
+    return (attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g"))
 
 
-def _with_inner_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _with_inner_nodes(attribute.g.node)
+def all_nodes(*owners: Any) -> Iterator[Any]:
+    """Those of these graphs or functions, and of their subgraphs."""
+    for owner in owners:
+        for node in owner.node:
+            yield node
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    yield from all_nodes(attribute.g)
 
 
 def weight_locations(model: Any) -> list[Any]:
     """For each tensor that is kept in another file, the entry whose `value` names that file."""
-    attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
-    tensors = [attribute.t for attribute in attributes if attribute.HasField("t")]
-    for each in (model.graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))):
+    nodes = list(all_nodes(model.graph, *model.functions))
+    tensors = [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
+    for each in (model.graph, *subgraphs(nodes)):
         tensors += each.initializer
         tensors += [part for sparse in each.sparse_initializer for part in (sparse.values, sparse.indices)]
     return [

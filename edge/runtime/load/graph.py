@@ -1,7 +1,9 @@
 """Reads from a model file what a session cannot tell: exact shapes, weight files, and whether rows are independent."""
 
+import json
+import sys
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -39,8 +41,8 @@ def read_graph(path: Path) -> Graph:
     from edge.runtime.load.row_analysis import analyse_rows, rowless_outputs
 
     model = read_model_file(path)
-    graph, changes = model.graph, rewrite(model)
-    features, classes = changes.features, changes.classes
+    graph = model.graph
+    features, classes, is_changed = rewrite(model)
 
     weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     inputs, first_axes = [], set()
@@ -50,7 +52,7 @@ def read_graph(path: Path) -> Graph:
         optional = value.name in weights or value.type.HasField("optional_type")
         value_type = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
         if not (problem := _unservable(value_type)):
-            inputs.append(_tensor_spec(value.name, value_type, optional=optional, classes=features.get(value.name)))
+            inputs.append(_tensor_spec(value.name, value_type, features.get(value.name), optional=optional))
         elif not optional:
             raise LoadError(f"input {quoted(value.name)} {problem}")
         if not optional:
@@ -58,12 +60,9 @@ def read_graph(path: Path) -> Graph:
             first_axes.add((axes[0].dim_param or (value.name,)) if axes and axes[0].dim_value <= 0 else None)
 
     problems = {value.name: _unservable(value.type) for value in graph.output}
-    outputs = {
-        value.name: _tensor_spec(value.name, value.type, classes=classes.get(value.name))
-        for value in graph.output
-        if not problems[value.name]
-    }
-    declared = Signature(tuple(inputs), tuple(outputs.values()), len(first_axes) == 1 and None not in first_axes)
+    servable = {value.name: value.type for value in graph.output if not problems[value.name]}
+    outputs = tuple(_tensor_spec(name, value_type, classes.get(name)) for name, value_type in servable.items())
+    declared = Signature(tuple(inputs), outputs, len(first_axes) == 1 and None not in first_axes)
     findings = analyse_rows(model, declared)
     traits = read_traits(model)
     rowless = (
@@ -75,9 +74,19 @@ def read_graph(path: Path) -> Graph:
         unservable={name: problem for name, problem in problems.items() if problem},
         weight_files=_weight_files(model),
         row_mixing=findings.row_mixing,
-        rewritten=model.SerializeToString() if changes.is_changed or is_repaired else None,
+        rewritten=model.SerializeToString() if is_changed or is_repaired else None,
         traits=traits,
     )
+
+
+def print_weight_files(graph: str) -> NoReturn:
+    """A child process of the front, which parses no graph itself. Prints `weight_files` as a JSON list."""
+    try:
+        names = read_graph(Path(graph)).weight_files
+    except LoadError:
+        names = ()  # Its worker will report the same fault.
+    print(json.dumps(names))
+    sys.exit(0)
 
 
 def _unservable(value_type: Any) -> str:
@@ -92,13 +101,12 @@ def _unservable(value_type: Any) -> str:
 
 
 def _tensor_spec(
-    name: str, value_type: Any, *, optional: bool = False, classes: tuple[str | int, ...] | None = None
+    name: str, value_type: Any, classes: tuple[str | int, ...] | None, *, optional: bool = False
 ) -> TensorSpec:
     tensor = value_type.tensor_type
     shape = tuple(max(axis.dim_value, -1) if axis.HasField("dim_value") else -1 for axis in tensor.shape.dim)
-    return TensorSpec(
-        name, _DATATYPES[tensor.elem_type], shape if tensor.HasField("shape") else None, optional, classes
-    )
+    datatype = _DATATYPES[tensor.elem_type]
+    return TensorSpec(name, datatype, shape if tensor.HasField("shape") else None, optional, classes)
 
 
 def _weight_files(model: Any) -> tuple[str, ...]:

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
-from edge.runtime.load.row_analysis.datatypes import FP16, FP32, FP64, INT64
 from edge.runtime.load.row_analysis.kernels import Repair
 from edge.runtime.load.row_analysis.nodes import read_tensor
-from edge.runtime.model_file import all_nodes, onnx_schema
+from edge.runtime.model_file import FP16, FP32, FP64, INT64, all_nodes, onnx_schema, subgraphs
 
 _ITEM_BYTES = {FP16: 2, FP32: 4, FP64: 8}
 
@@ -20,8 +19,8 @@ def apply_repairs(model: Any, repairs: Sequence[Repair]) -> bool:
     """Changes a `ModelProto` in place. False if it needed no change after all."""
     if not repairs:
         return False
-    nodes = list(all_nodes(model))
-    graphs = [model.graph, *(each.g for node in nodes for each in node.attribute if each.HasField("g"))]
+    nodes = list(all_nodes(model.graph, *model.functions))
+    graphs = [model.graph, *subgraphs(nodes)]
     uses = _Uses(nodes, graphs)
     wanted = {id(each.proto): each for each in repairs if not uses.starts_softmax(each.proto)}
     for graph in reversed(graphs) if wanted else ():
@@ -139,9 +138,8 @@ class _Uses:
             return False
         quotient, total = readers
         axes = self._kept_axes(node)
-        return quotient.input == [powers[0].output[0], total.output[0]] and (
-            bool(axes) and axes == self._kept_axes(total)
-        )
+        is_normalised = quotient.input == [powers[0].output[0], total.output[0]]
+        return is_normalised and bool(axes) and axes == self._kept_axes(total)
 
     def _only_readers(self, node: Any, *operators: str) -> list[Any]:
         """Empty unless just these, in alphabetical order, use the node's output."""

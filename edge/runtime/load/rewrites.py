@@ -12,35 +12,26 @@ from copy import copy
 from pathlib import PurePosixPath
 from typing import Any
 
-from msgspec import Struct
+from edge.runtime.model_file import FP32, INT64, all_nodes, onnx_schema, weight_locations
 
-from edge.runtime.model_file import all_nodes, onnx_schema, weight_locations
-
-_INT64 = 7
 _REWRITE_OPSET = 13
 #: ONNX Runtime's default, which slim images lack, and the one that they have.
 _DEFAULT_LOCALE, _NEUTRAL_LOCALE = b"en_US.UTF-8", b"C.UTF-8"
 #: Languages that pair I with a dotless i. All others change case as the neutral locale does.
 _OWN_CASE_RULES = re.compile(rb"(tr|az|crh|ku|tt)(?![a-z])", re.IGNORECASE)
+#: For each tensor that was a map, the map's keys in the order of the tensor's columns.
+Columns = dict[str, tuple[str | int, ...]]
 
 
-class Changes(Struct, frozen=True):
-    #: By input: the keys of the map that it was, in the order of its columns.
-    features: dict[str, tuple[str | int, ...]]
-    #: The same, by output.
-    classes: dict[str, tuple[str | int, ...]]
-    is_changed: bool
-
-
-def rewrite(model: Any) -> Changes:
-    """Changes a `ModelProto` in place."""
+def rewrite(model: Any) -> tuple[Columns, Columns, bool]:
+    """Changes a `ModelProto` in place. Gives the inputs' columns, the outputs', and whether anything changed."""
     graph = model.graph
     features, classes, unpacked = _undo_dict_vectorizers(graph), _undo_zipmaps(graph), _unpack_sequences(graph)
     has_new_nodes = bool(features or classes or unpacked)
     # A converter leaves out the default domain where it used none of its operators, but the rewrites do use them.
     if has_new_nodes and not any(each.domain in ("", "ai.onnx") for each in model.opset_import):
         model.opset_import.add(domain="", version=_REWRITE_OPSET)
-    return Changes(features, classes, _replace_missing_locales(model) or has_new_nodes)
+    return features, classes, _replace_missing_locales(model) or has_new_nodes
 
 
 def move_weights(content: bytes, places: Mapping[str, str]) -> bytes:
@@ -53,7 +44,7 @@ def move_weights(content: bytes, places: Mapping[str, str]) -> bytes:
 
 def _replace_missing_locales(model: Any) -> bool:
     is_changed = False
-    for node in all_nodes(model):
+    for node in all_nodes(model.graph, *model.functions):
         if node.op_type != "StringNormalizer":
             continue
         given = next((each for each in node.attribute if each.name == "locale"), None)
@@ -74,9 +65,9 @@ def _has_locale(name: bytes) -> bool:
     return True
 
 
-def _undo_zipmaps(graph: Any) -> dict[str, tuple[str | int, ...]]:
+def _undo_zipmaps(graph: Any) -> Columns:
     """Makes each list of {class: probability} maps the tensor that it was built from, and gives the classes."""
-    classes: dict[str, tuple[str | int, ...]] = {}
+    classes: Columns = {}
     for output in graph.output:
         if not output.type.sequence_type.elem_type.HasField("map_type"):
             continue
@@ -84,21 +75,19 @@ def _undo_zipmaps(graph: Any) -> dict[str, tuple[str | int, ...]]:
         if node is None or node.op_type != "ZipMap":
             continue
         classes[output.name] = labels = _labels(node)
-        element = output.type.sequence_type.elem_type.map_type.value_type.tensor_type.elem_type or 1
+        element = output.type.sequence_type.elem_type.map_type.value_type.tensor_type.elem_type or FP32
         node.op_type, node.domain = "Cast", ""
         del node.attribute[:]
         node.attribute.add(name="to", i=element, type="INT")
         for value in [value for value in graph.value_info if value.name in chain]:
             graph.value_info.remove(value)
-        output.type.tensor_type.elem_type = element
-        output.type.tensor_type.shape.dim.add()
-        output.type.tensor_type.shape.dim.add(dim_value=len(labels))
+        _make_table(output, element, len(labels))
     return classes
 
 
-def _undo_dict_vectorizers(graph: Any) -> dict[str, tuple[str | int, ...]]:
+def _undo_dict_vectorizers(graph: Any) -> Columns:
     """Makes each {feature: value} input a tensor with a column for each feature, and gives the features."""
-    features: dict[str, tuple[str | int, ...]] = {}
+    features: Columns = {}
     for value in graph.input:
         readers = [node for node in graph.node if value.name in node.input] if value.type.HasField("map_type") else []
         if not readers or any(node.op_type != "DictVectorizer" for node in readers):
@@ -111,17 +100,20 @@ def _undo_dict_vectorizers(graph: Any) -> dict[str, tuple[str | int, ...]]:
             del node.attribute[:]
             if wanted != list(range(len(columns))):
                 name = _unused_name(graph, f"{node.output[0]}_columns")
-                graph.initializer.add(name=name, data_type=_INT64, dims=[len(wanted)], int64_data=wanted)
+                graph.initializer.add(name=name, data_type=INT64, dims=[len(wanted)], int64_data=wanted)
                 node.op_type = "Gather"
                 node.input.append(name)
                 node.attribute.add(name="axis", i=1, type="INT")
-        element = value.type.map_type.value_type.tensor_type.elem_type
-        value.type.tensor_type.elem_type = element
-        value.type.tensor_type.shape.dim.add()
-        value.type.tensor_type.shape.dim.add(dim_value=len(columns))
+        _make_table(value, value.type.map_type.value_type.tensor_type.elem_type, len(columns))
         # These describe the one row that a map made.
         del graph.value_info[:]
     return features
+
+
+def _make_table(value: Any, datatype: int, columns: int) -> None:
+    value.type.tensor_type.elem_type = datatype
+    value.type.tensor_type.shape.dim.add()
+    value.type.tensor_type.shape.dim.add(dim_value=columns)
 
 
 def _unpack_sequences(graph: Any) -> bool:

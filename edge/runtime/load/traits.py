@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from edge.core.inference import GraphTraits
-from edge.runtime.model_file import names_read
+from edge.runtime.model_file import BF16, FP16, INDEX_TYPES, names_read, subgraphs
 
 #: By `TensorProto.DataType`.
-_INTEGER_TYPES, _INDEX_TYPES, _HALF_TYPES = (2, 3, 4, 5, 6, 7, 12, 13), (6, 7), {16: "bf16", 10: "fp16"}
+_INTEGER_TYPES, _HALF_TYPES = (2, 3, 4, 5, 6, 7, 12, 13), {BF16: "bf16", FP16: "fp16"}
 #: Before this IR version every weight is listed as an input, and none can be overridden.
 OVERRIDABLE_IR_VERSION = 4
 
@@ -55,7 +55,6 @@ def _shaping_nodes(nodes: Iterable[Any], varying: set[str], functions: dict[tupl
     """`varying` names the tensors whose values can differ between two requests of one shape. It grows on the way."""
     for node in nodes:
         varies = [name in varying for name in node.input]
-        bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
         if function := functions.get((node.domain, node.op_type)):
             inner = {name for name, is_varying in zip(function.input, varies, strict=False) if is_varying}
             others = {key: each for key, each in functions.items() if each is not function}
@@ -66,7 +65,7 @@ def _shaping_nodes(nodes: Iterable[Any], varying: set[str], functions: dict[tupl
             yield node.op_type
         if any(varies[index] for index in _SHAPING_INPUTS.get(node.op_type, ()) if index < len(varies)):
             yield node.op_type
-        for body in bodies:
+        for body in subgraphs([node]):
             varying.update(value.name for value in body.input)
             yield from _shaping_nodes(body.node, varying, functions)
             varies += [value.name in varying for value in body.output]
@@ -76,9 +75,8 @@ def _shaping_nodes(nodes: Iterable[Any], varying: set[str], functions: dict[tupl
 
 def _index_ranges(graph: Any, inputs: list[Any]) -> dict[str, tuple[int, int]]:
     """Only the main graph's nodes count, since a branch may be there to keep a bad index from its table."""
-    tables = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    for value in inputs:
-        tables.pop(value.name, None)
+    overridable = {value.name for value in inputs}
+    tables = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer if tensor.name not in overridable}
     #: For each tensor, the inputs whose every value it holds.
     carried: defaultdict[str, set[str]] = defaultdict(set)
     carried |= {value.name: {value.name} for value in inputs if value.type.tensor_type.elem_type in _INTEGER_TYPES}
@@ -91,7 +89,7 @@ def _index_ranges(graph: Any, inputs: list[Any]) -> dict[str, tuple[int, int]]:
             tables[node.output[0]] = tuple(attributes["value"].t.dims)
         elif kind in _SAME_SHAPE and node.input[0] in tables:
             tables[node.output[0]] = tables[node.input[0]]
-        elif kind in _REARRANGING or (kind == "Cast" and attributes["to"].i in _INDEX_TYPES):
+        elif kind in _REARRANGING or (kind == "Cast" and attributes["to"].i in INDEX_TYPES):
             carried[node.output[0]] = carried[node.input[0]]
         elif kind == "Concat":
             carried[node.output[0]] = set().union(*(carried[name] for name in node.input))

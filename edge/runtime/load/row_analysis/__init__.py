@@ -6,7 +6,7 @@ counts as one that mixes rows. The proof covers runs that succeed: the requests 
 """
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from edge.core.errors import quoted
 from edge.core.tensors import Signature, TensorSpec
 from edge.runtime.load.row_analysis.kernels import Repair
-from edge.runtime.load.row_analysis.operators import complaint
 from edge.runtime.load.row_analysis.sizes import unknown
 from edge.runtime.load.row_analysis.values import ROWS, Axis, Items, Rows, Value, tensor
 from edge.runtime.load.row_analysis.walk import Blamed, Walk
@@ -30,7 +29,7 @@ class Findings(Struct, frozen=True):
     #: The signature's, with the shapes that they really have. Converters declare wrong ones, and runtimes let them.
     outputs: tuple[TensorSpec, ...]
     #: What must be changed in the graph for the proof to hold. Empty when there is no proof.
-    repairs: tuple[Repair, ...] = ()
+    repairs: Sequence[Repair] = ()
 
 
 def analyse_rows(model: Any, signature: Signature) -> Findings:
@@ -47,12 +46,15 @@ def analyse_rows(model: Any, signature: Signature) -> Findings:
             (defaulted if spec.optional else required)[spec.name] = _rows(value_type.tensor_type.shape.dim)
         elif spec and not spec.optional:
             return Findings(f"input {quoted(spec.name)} has no dynamic first axis in the graph", signature.outputs)
-    reason, found, repairs = _follow(model, signature, required)
+    walk = Walk(model)
+    found = walk.outputs(required)
+    reason, repairs = _first_reason(signature, walk, found), walk.repairs
     # A config can require an optional input, which is then batched like the others.
     if defaulted and not reason:
-        reason, _, more = _follow(model, signature, required | defaulted)
-        repairs += more
-    repairs = () if reason else repairs
+        walk = Walk(model)
+        reason = _first_reason(signature, walk, walk.outputs(required | defaulted))
+        repairs += walk.repairs
+    repairs = [] if reason else repairs
     # An optional input may change the shapes.
     if any(spec.optional for spec in signature.inputs):
         return Findings(reason, signature.outputs, repairs)
@@ -123,21 +125,15 @@ def _rows(declared: Iterable[Any]) -> Value:
     return tensor(shape)
 
 
-def _follow(
-    model: Any, signature: Signature, inputs: dict[str, Value]
-) -> tuple[str, dict[str, Value | Blamed], tuple[Repair, ...]]:
-    walk = Walk(model)
-    found = walk.outputs(inputs)
-    return str(walk.first_failure or _first_reason(signature, found)), found, tuple(walk.repairs)
-
-
-def _first_reason(signature: Signature, found: dict[str, Value | Blamed]) -> str:
+def _first_reason(signature: Signature, walk: Walk, found: dict[str, Value | Blamed]) -> str:
+    if walk.first_failure:
+        return str(walk.first_failure)
     for spec in signature.outputs:
         value = found[spec.name]
         if isinstance(value, Blamed):
             return str(value)
         if value.mark is not None:
-            return f"output {quoted(spec.name)} {complaint(value)}"
+            return f"output {quoted(spec.name)} {value.complaint}"
         if value.shape is None or value.shape[:1] != (ROWS,):
             return f"output {quoted(spec.name)} does not have one row for each input row"
     return ""

@@ -1,8 +1,9 @@
 """Rules for operators that work element by element, along axes, or as matrix products."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from edge.runtime.load.row_analysis.nodes import INDEX_TYPES, Node, Rule, bound_of, for_each, place
+from edge.runtime.load.row_analysis.nodes import Node, Rule, bound_of, for_each, place
 from edge.runtime.load.row_analysis.sizes import is_natural, multiply, unknown
 from edge.runtime.load.row_analysis.values import (
     ACROSS_ROWS,
@@ -18,6 +19,7 @@ from edge.runtime.load.row_analysis.values import (
     tensor,
     within_rows,
 )
+from edge.runtime.model_file import INDEX_TYPES
 
 _ELEMENTWISE = """
     Abs Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Celu Cos Cosh
@@ -99,11 +101,9 @@ def _dynamic_quantize(node: Node) -> list[Value]:
 
 def _quantized_elementwise(node: Node) -> Value:
     """Operands come in threes: a tensor, its scale and its zero point. The last two are those of the result."""
-    node.require_shared(*(index for index in range(len(node.operands)) if index not in (0, 3)))
-    binary = node.operator.endswith(("Add", "Mul"))
-    if not binary:
-        node.require_shared(3)
-    return tensor(broadcast([node[0].axes, node[3].axes if binary else ()]))
+    tensors = (0, 3) if node.operator.endswith(("Add", "Mul")) else (0,)
+    node.require_shared(*(index for index in range(len(node.operands)) if index not in tensors))
+    return tensor(broadcast(node[index].axes for index in tensors))
 
 
 def _reduced(node: Node, indices: Sequence[int]) -> list[Axis]:
@@ -158,25 +158,19 @@ def _oriented(node: Node, position: int, flag: str) -> tuple[Axis, ...]:
     return (*axes[:-2], *axes[-2:][::-1]) if node.attribute(flag, 0) else axes
 
 
-def _mat_mul(right: int, bias: int | None = None) -> Rule:
+def _mat_mul(node: Node, right: int = 1, bias: int | None = None) -> Value:
     """The left factor is the first operand. Those with no position here are scales and zero points."""
-
-    def rule(node: Node) -> Value:
-        if node.attribute("transBatchA", 0) or node.attribute("transBatchB", 0):
-            raise Unproved(UNKNOWN_FORM)
-        shapes = [_matrix_product(_oriented(node, 0, "transA"), _oriented(node, right, "transB"))]
-        for position, value in enumerate(node.operands):
-            if value is not None and position not in (0, right):
-                if position == bias:
-                    shapes.append(list(value.axes))
-                    continue
-                # There may be a scale for each column of a weight, but none for each row of a batch.
-                per_column = node[right].is_shared and position in _COLUMN_SCALES.get(node.operator, ())
-                if not value.is_shared or not (per_column or all(axis == 1 for axis in value.axes)):
-                    raise Unproved(ACROSS_ROWS)
-        return tensor(broadcast(shapes))
-
-    return rule
+    node.require_unset("transBatchA", "transBatchB")
+    shapes = [_matrix_product(_oriented(node, 0, "transA"), _oriented(node, right, "transB"))]
+    for position, value in enumerate(node.operands):
+        if value is not None and position == bias:
+            shapes.append(list(value.axes))
+        elif value is not None and position not in (0, right):
+            # There may be a scale for each column of a weight, but none for each row of a batch.
+            per_column = node[right].is_shared and position in _COLUMN_SCALES.get(node.operator, ())
+            if not value.is_shared or not (per_column or all(axis == 1 for axis in value.axes)):
+                raise Unproved(ACROSS_ROWS)
+    return tensor(broadcast(shapes))
 
 
 def _packed_mat_mul(node: Node) -> Value:
@@ -225,8 +219,8 @@ RULES: dict[str, Rule] = {
     **for_each("ArgMax ArgMin", _arg_extreme),
     **for_each("Hardmax LogSoftmax Softmax com.microsoft.QLinearSoftmax", _softmax),
     **for_each("CumProd CumSum", lambda node: _along(node[0], [node.integers(1)[0]])),
-    **for_each("MatMul MatMulInteger com.microsoft.FusedMatMul", _mat_mul(1)),
-    **for_each("Gemm com.microsoft.FusedGemm com.microsoft.GemmFastGelu", _mat_mul(1, bias=2)),
+    **for_each("MatMul MatMulInteger com.microsoft.FusedMatMul", _mat_mul),
+    **for_each("Gemm com.microsoft.FusedGemm com.microsoft.GemmFastGelu", partial(_mat_mul, bias=2)),
     **for_each("MatMulBnb4 MatMulNBits", _packed_mat_mul, "com.microsoft"),
     **for_each("Trilu com.microsoft.Trilu", _triangle),
     "Cast": _cast,
@@ -239,9 +233,9 @@ RULES: dict[str, Rule] = {
     "LpNormalization": lambda node: _along(node[0], [node.attribute("axis", -1)]),
     "Max": _maximum,
     "MeanVarianceNormalization": lambda node: _along(node[0], node.attribute("axes", (0, 2, 3)) or [0]),
-    "QLinearMatMul": _mat_mul(3),
+    "QLinearMatMul": partial(_mat_mul, right=3),
     "TopK": _top_k,
     "com.microsoft.CDist": lambda node: tensor(_matrix_product(node[0].axes, node[1].axes[::-1])),
-    "com.microsoft.MatMulIntegerToFloat": _mat_mul(1, bias=6),
-    "com.microsoft.QGemm": _mat_mul(3, bias=6),
+    "com.microsoft.MatMulIntegerToFloat": partial(_mat_mul, bias=6),
+    "com.microsoft.QGemm": partial(_mat_mul, right=3, bias=6),
 }

@@ -1,5 +1,7 @@
 """Rules for the operators of scikit-learn's and the tree libraries' converters: `ai.onnx.ml`, and those for text."""
 
+from functools import reduce
+
 from edge.runtime.load.row_analysis.arithmetic import elementwise
 from edge.runtime.load.row_analysis.layout import reshaped
 from edge.runtime.load.row_analysis.nodes import Node, Rule, for_each
@@ -64,9 +66,7 @@ def _array_feature_extractor(node: Node) -> Value:
 
 
 def _feature_vectorizer(node: Node) -> Value:
-    samples = _samples(node[0])
-    for value in node.given(1):
-        samples = same_axis(samples, _samples(value))
+    samples = reduce(same_axis, map(_samples, (node[0], *node.given(1))))
     return tensor([samples, total(node.attribute("inputdimensions"))])
 
 

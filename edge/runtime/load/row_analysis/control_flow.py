@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from edge.runtime.load.row_analysis.nodes import Node, place
-from edge.runtime.load.row_analysis.operators import complaint
 from edge.runtime.load.row_analysis.sizes import counts_rows, unknown
 from edge.runtime.load.row_analysis.values import (
     UNKNOWN_FORM,
@@ -34,9 +33,8 @@ def _if(node: Node, run: Run) -> list[Value]:
 
 
 def _loop(node: Node, run: Run) -> list[Value]:
-    for control in map(node.optional, (0, 1)):
-        if control is not None:
-            _require_shared(control)
+    for control in node.given_at(0, 1):
+        _require_shared(control)
     body, initial = node.attribute("body"), node.given(2)
 
     def step(carried: list[Value]) -> list[Value]:
@@ -62,7 +60,7 @@ def _scan(node: Node, run: Run) -> list[Value]:
     slices, steps = [], []
     for value, axis in zip(operands[-count:], node.attribute("scan_input_axes") or [0] * count, strict=True):
         if value.mark is not None:
-            raise Unproved(complaint(value))
+            raise Unproved(value.complaint)
         index = place(axis, len(value.axes))
         steps += within_rows([value.axes[index]])
         slices.append(tensor(value.axes[:index] + value.axes[index + 1 :]))
@@ -97,7 +95,7 @@ def _common(one: Value, other: Value, origin: object) -> Value:
             return Value(None)
         raise Unproved(UNKNOWN_FORM)
     if one.mark != other.mark or one.mark not in (None, BatchSize()):
-        raise Unproved(complaint(one if one.mark else other))
+        raise Unproved((one if one.mark else other).complaint)
     shape: list[Axis] = []
     for index, (axis, rival) in enumerate(zip(one.shape, other.shape, strict=True)):
         if axis != rival and (isinstance(axis, Rows) or isinstance(rival, Rows)):
@@ -108,14 +106,14 @@ def _common(one: Value, other: Value, origin: object) -> Value:
     elements: list[Element] = []
     for index, (element, second) in enumerate(zip(one.elements or (), other.elements or (), strict=True)):
         if one.shape != other.shape or (element != second and (counts_rows(element) or counts_rows(second))):
-            raise Unproved(complaint(one))
+            raise Unproved(one.complaint)
         elements.append(element if element == second else unknown(origin, "element", index, signed=True))
     return Value(one.shape, None, tuple(elements), one.mark)
 
 
 def _stacked(value: Value, axis: int, steps: Axis) -> Value:
     if value.mark is not None:
-        raise Unproved(complaint(value))
+        raise Unproved(value.complaint)
     if value.shape is None:
         return value
     index = place(axis, len(value.shape) + 1)
@@ -124,7 +122,7 @@ def _stacked(value: Value, axis: int, steps: Axis) -> Value:
 
 def _require_shared(control: Value) -> None:
     if control.mark is not None:
-        raise Unproved(complaint(control))
+        raise Unproved(control.complaint)
     if control.batch_axis is not None:
         raise Unproved("takes one course for all the rows of a batch")
 

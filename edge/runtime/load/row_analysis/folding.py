@@ -14,12 +14,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edge.runtime.load.row_analysis import indexing, layout
-from edge.runtime.load.row_analysis.nodes import INDEX_TYPES, Node, Rule, elements_of
+from edge.runtime.load.row_analysis.nodes import Node, elements_of
 from edge.runtime.load.row_analysis.sizes import Product, Size, add, counts_rows, divide, is_natural, multiply, unknown
 from edge.runtime.load.row_analysis.values import MOST_ELEMENTS, USES_BATCH_SIZE, Element, Unproved, Value, literal
+from edge.runtime.model_file import BOOL, FP32, INDEX_TYPES, INT64
 
-_FLOAT, _INT64, _BOOL = 1, 7, 9
 _EXACT_IN_FLOAT = 1 << 24
+#: Their operands after the first say what to do, and so must be plain numbers.
+_WITH_SETTINGS = ("Flatten", "Gather", "ReduceProd", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
 def fold(node: Node) -> Value | None:
@@ -29,7 +31,7 @@ def fold(node: Node) -> Value | None:
     missing = [value for value in node.given() if value.elements is None]
     if len(missing) == len(node.given()) or any(elements_of(value) is None for value in missing):
         return None
-    return function(node)
+    return None if node.operator in _WITH_SETTINGS and not _are_known(node, 1) else function(node)
 
 
 def _array(value: Value) -> NDArray[Any]:
@@ -45,25 +47,19 @@ def _are_known(node: Node, start: int) -> bool:
     return all(each.elements is not None and Product not in map(type, each.elements) for each in node.given(start))
 
 
-def _reshaped(rule: Rule, node: Node) -> Value | None:
-    if not _are_known(node, 1):
-        return None
-    result = rule(node)
+def _reshaped(node: Node) -> Value:
+    result = layout.RULES[node.operator](node)
     assert isinstance(result, Value)
     return literal([axis for axis in result.axes if isinstance(axis, int)], elements_of(node[0]) or ())
 
 
 def _gather(node: Node) -> Value | None:
-    if not _are_known(node, 1):
-        return None
     if len(node[0].axes) == 1 and not node[1].axes:
         return literal((), [(elements_of(node[0]) or ())[node.integers(1)[0]]])
     return _value(np.take(_array(node[0]), _array(node[1]).astype(np.int64), node.attribute("axis", 0)))
 
 
 def _slice(node: Node) -> Value | None:
-    if not _are_known(node, 1):
-        return None
     array = _array(node[0])
     for axis, start, end, step in indexing.slice_bounds(node):
         assert isinstance(start, int) and isinstance(end, int) and isinstance(step, int)
@@ -98,13 +94,13 @@ def _cast(node: Node) -> Value | None:
 
 def _converted(datatype: int, element: Element) -> Element:
     if isinstance(element, Product):
-        if (is_natural(element) or element.is_float) and datatype in (_FLOAT, *INDEX_TYPES):
-            return replace(element, is_float=datatype == _FLOAT)
-    elif abs(element) < _EXACT_IN_FLOAT or (datatype == _INT64 and isinstance(element, int)):
+        if (is_natural(element) or element.is_float) and datatype in (FP32, *INDEX_TYPES):
+            return replace(element, is_float=datatype == FP32)
+    elif abs(element) < _EXACT_IN_FLOAT or (datatype == INT64 and isinstance(element, int)):
         if datatype in INDEX_TYPES:
             return int(element)
-        if datatype in (_FLOAT, _BOOL):
-            return float(element) if datatype == _FLOAT else element != 0
+        if datatype in (FP32, BOOL):
+            return float(element) if datatype == FP32 else element != 0
     return _anything(element)
 
 
@@ -116,7 +112,7 @@ def _each(function: Callable[..., Element], node: Node) -> Value | None:
 
 
 def _product(node: Node) -> Value | None:
-    if len(node[0].axes) != 1 or not _are_known(node, 1) or node.attribute("noop_with_empty_axes", 0):
+    if len(node[0].axes) != 1 or node.attribute("noop_with_empty_axes", 0):
         return None
     result: Element = 1
     for element in elements_of(node[0]) or ():
@@ -187,7 +183,7 @@ _OF_INTEGERS: dict[str, Callable[..., int]] = {
     "Min": lambda *each: min(each), "Max": lambda *each: max(each),
 }  # fmt: skip
 _FOLDS: dict[str, Callable[[Node], Value | None]] = {
-    **{name: partial(_reshaped, layout.RULES[name]) for name in ("Reshape", "Flatten", "Squeeze", "Unsqueeze")},
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshaped),
     **{name: partial(_each, partial(_arithmetic, function)) for name, function in _ARITHMETIC.items()},
     **{name: partial(_each, partial(_of_integers, function)) for name, function in _OF_INTEGERS.items()},
     "Abs": partial(_each, _absolute),

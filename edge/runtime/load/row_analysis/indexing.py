@@ -139,8 +139,7 @@ def _reverse_sequence(node: Node) -> Value:
 
 def _quantized_gather(node: Node) -> Value:
     node.require_shared(0, 2, 3)
-    if node.attribute("gather_axis", 0):
-        raise Unproved(UNKNOWN_FORM)
+    node.require_unset("gather_axis")
     # Elements may be packed several to a byte.
     return tensor([*node[1].axes, *(unknown() for _ in node[0].axes[1:])])
 

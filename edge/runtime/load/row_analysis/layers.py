@@ -31,8 +31,7 @@ def _samples(value: Value) -> tuple[Axis, list[Size]]:
 
 
 def _common_samples(node: Node, *positions: int) -> Axis:
-    operands = [value for value in map(node.optional, positions) if value is not None]
-    return reduce(same_axis, (_samples(value)[0] for value in operands))
+    return reduce(same_axis, (_samples(value)[0] for value in node.given_at(*positions)))
 
 
 def _windows(node: Node, sides: Sequence[Size], kernel: Sequence[Axis]) -> list[Size]:
@@ -58,12 +57,11 @@ def _windows(node: Node, sides: Sequence[Size], kernel: Sequence[Axis]) -> list[
     return counts
 
 
-def _convolution(weight: int, node: Node) -> Value:
+def _convolution(node: Node, weight: int = 1) -> Value:
     batch, (_, *sides) = _samples(node[0])
     summand = node.optional(3) if node.operator == "com.microsoft.FusedConv" else None
     node.require_shared(*range(1, len(node.operands) if summand is None else 3))
-    if node.attribute("channels_last", 0):
-        raise Unproved(UNKNOWN_FORM)
+    node.require_unset("channels_last")
     filters, _, *kernel = node[weight].axes
     shape = [batch, filters, *_windows(node, sides, kernel)]
     return tensor(shape if summand is None else map(same_axis, shape, summand.axes))
@@ -142,20 +140,14 @@ def _embed_layer_normalization(node: Node) -> list[Value]:
 
 def _require_broadcast(node: Node, batch: Axis, *positions: int) -> None:
     """For masks and positions, which are given for each sample or once for all."""
-    for value in map(node.optional, positions):
-        if value is not None and isinstance(broadcast_axis(batch, _samples(value)[0]), Rows) != isinstance(batch, Rows):
+    for value in node.given_at(*positions):
+        if isinstance(broadcast_axis(batch, _samples(value)[0]), Rows) != isinstance(batch, Rows):
             raise Unproved(ACROSS_ROWS)
-
-
-def _require_none_from(node: Node, start: int) -> None:
-    if node.given(start):
-        raise Unproved(UNKNOWN_FORM)
 
 
 def _fused_attention(node: Node) -> Value:
     node.require_shared(1, 2)
-    _require_none_from(node, 6)
-    if node.optional(4) is not None:
+    if node.given_at(4) or node.given(6):
         raise Unproved(UNKNOWN_FORM)
     batch = _common_samples(node, 0)
     _require_mask(node, batch, 3)
@@ -174,7 +166,8 @@ def _require_mask(node: Node, batch: Axis, position: int) -> None:
 
 def _multi_head_attention(node: Node) -> Value:
     node.require_shared(3)
-    _require_none_from(node, 8)
+    if node.given(8):
+        raise Unproved(UNKNOWN_FORM)
     batch = _common_samples(node, 0, 1, 2, 6, 7)
     _require_mask(node, batch, 4)
     _require_broadcast(node, batch, 5)
@@ -184,11 +177,10 @@ def _multi_head_attention(node: Node) -> Value:
 
 def _attention(node: Node) -> Value:
     batch = _common_samples(node, 0, 1, 2, 4, 5, 6)
-    if (mask := node.optional(3)) is not None:
-        if len(mask.axes) == 4:
-            _require_broadcast(node, batch, 3)
-        else:
-            node.require_shared(3)
+    if (mask := node.optional(3)) is not None and len(mask.axes) == 4:
+        _require_broadcast(node, batch, 3)
+    else:
+        node.require_shared(3)
     query, values = node[0].axes, node[2].axes
     if len(query) == 4:
         return tensor([batch, *query[1:3], values[3]])
@@ -197,27 +189,23 @@ def _attention(node: Node) -> Value:
 
 
 def _rotary_embedding(node: Node) -> Value:
-    if node.attribute("is_packed_batching", 0):
-        raise Unproved(UNKNOWN_FORM)
-    if node.operator != "RotaryEmbedding":
-        tables, per_sample = (2, 3), (1,)
-    elif node.optional(3) is not None:
-        tables, per_sample = (1, 2), (3,)
-    else:
-        _require_broadcast(node, _common_samples(node, 0), 1, 2)
+    node.require_unset("is_packed_batching")
+    is_standard = node.operator == "RotaryEmbedding"
+    tables, positions = ((1, 2), 3) if is_standard else ((2, 3), 1)
+    if is_standard and node.optional(positions) is None:
+        _require_broadcast(node, _common_samples(node, 0), *tables)
         return tensor(node[0].axes)
     node.require_shared(*tables)
     # Positions of one axis are an offset for the whole batch.
-    if len(node[per_sample[0]].axes) < 2:
-        node.require_shared(*per_sample)
-    _require_broadcast(node, _common_samples(node, 0), *per_sample)
+    if len(node[positions].axes) < 2:
+        node.require_shared(positions)
+    _require_broadcast(node, _common_samples(node, 0), positions)
     return tensor(node[0].axes)
 
 
 def _recurrent(node: Node) -> list[Value]:
     node.require_shared(1, 2, 3, 7)
-    if node.attribute("layout", 0):
-        raise Unproved(UNKNOWN_FORM)
+    node.require_unset("layout")
     steps, batch, features = node[0].axes
     within_rows([steps, features])
     for position, index in ((4, 0), (5, 1), (6, 1)):
@@ -267,8 +255,8 @@ def _dropout(node: Node) -> list[Value]:
 
 
 RULES: dict[str, Rule] = {
-    **for_each("Conv ConvInteger com.microsoft.FusedConv", partial(_convolution, 1)),
-    **for_each("QLinearConv com.microsoft.QLinearConv", partial(_convolution, 3)),
+    **for_each("Conv ConvInteger com.microsoft.FusedConv", _convolution),
+    **for_each("QLinearConv com.microsoft.QLinearConv", partial(_convolution, weight=3)),
     **for_each("AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool", _pool),
     **for_each("QLinearAveragePool QLinearGlobalAveragePool", _pool, "com.microsoft"),
     **for_each("GroupNormalization InstanceNormalization LRN com.microsoft.GroupNorm", _per_sample),

@@ -3,23 +3,22 @@
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from edge.runtime.load.row_analysis.sizes import Size, is_natural, total, unknown
 from edge.runtime.load.row_analysis.values import ACROSS_ROWS, MOST_ELEMENTS, UNKNOWN_FORM, Element, Unproved, Value
+from edge.runtime.model_file import FP32
 
 #: By `TensorProto.DataType`: the `struct` code of raw data, and the field that is used otherwise.
 _STORAGE = {1: ("f", "float_data"), 6: ("i", "int32_data"), 7: ("q", "int64_data"), 9: ("?", "int32_data")}
-_FLOAT = 1
 #: Only the scales of a Resize matter among floats.
 _MOST_FLOATS = 8
 #: Positions in a sequence of fixed length, which exporters store as a constant.
 _MOST_INDICES = 4096
 #: By `AttributeProto.AttributeType`.
 _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings", 11: "sparse_tensor"}
-INDEX_TYPES = (6, 7)
 
 
 class Node(Struct):
@@ -45,6 +44,9 @@ class Node(Struct):
     def given(self, start: int = 0) -> list[Value]:
         return [value for value in self.operands[start:] if value is not None]
 
+    def given_at(self, *positions: int) -> list[Value]:
+        return [value for value in map(self.optional, positions) if value is not None]
+
     def attributes(self) -> dict[str, Any]:
         found = {
             each.name: self.arguments.get(each.ref_attr_name) if each.ref_attr_name else each
@@ -61,11 +63,16 @@ class Node(Struct):
 
     def require_shared(self, *positions: int) -> None:
         """For weights and settings, which the operator applies to every row."""
-        if any(value is not None and value.batch_axis is not None for value in map(self.optional, positions)):
+        if any(value.batch_axis is not None for value in self.given_at(*positions)):
             raise Unproved(ACROSS_ROWS)
 
     def require_shared_from(self, start: int) -> None:
         self.require_shared(*range(start, len(self.operands)))
+
+    def require_unset(self, *attributes: str) -> None:
+        """For switches that select a form of the operator which its rule does not cover."""
+        if any(map(self.attribute, attributes)):
+            raise Unproved(UNKNOWN_FORM)
 
     def setting(self, position: int, name: str = "") -> Sequence[Element] | None:
         """A list that is an operand, or an attribute in older opsets. None if it is neither."""
@@ -92,10 +99,11 @@ class Node(Struct):
 
 #: Gives a node's outputs, or as many of the first as can be proved. Raises Unproved.
 Rule = Callable[[Node], Value | list[Value]]
+_Entry = TypeVar("_Entry")
 
 
-def for_each(names: str, rule: Rule, domain: str = "") -> dict[str, Rule]:
-    return {f"{domain}.{name}" if domain else name: rule for name in names.split()}
+def for_each(names: str, entry: _Entry, domain: str = "") -> dict[str, _Entry]:
+    return {f"{domain}.{name}" if domain else name: entry for name in names.split()}
 
 
 def place(axis: int, rank: int) -> int:
@@ -129,7 +137,7 @@ def bound_of(value: Value) -> Size | None:
 def read_tensor(proto: Any) -> Value:
     shape = tuple(proto.dims)
     count, datatype = prod(shape), proto.data_type
-    if count > (_MOST_FLOATS if datatype == _FLOAT else _MOST_INDICES) or datatype not in _STORAGE:
+    if count > (_MOST_FLOATS if datatype == FP32 else _MOST_INDICES) or datatype not in _STORAGE:
         return Value(shape)
     code, field = _STORAGE[datatype]
     raw = proto.raw_data

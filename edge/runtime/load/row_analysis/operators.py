@@ -8,9 +8,6 @@ from edge.runtime.load.row_analysis.nodes import Node, Rule, for_each
 from edge.runtime.load.row_analysis.sizes import unknown
 from edge.runtime.load.row_analysis.values import (
     ACROSS_ROWS,
-    UNKNOWN_FORM,
-    USES_BATCH_SIZE,
-    USES_POSITION,
     BatchSize,
     Items,
     Positional,
@@ -50,13 +47,6 @@ _TAKERS: dict[type, dict[str, Container[int]]] = {
     Ragged: {"Flatten": (0,), "TfIdfVectorizer": (0,)},
     Items: {"ConcatFromSequence": (0,), "OptionalHasElement": (0,), "SequenceAt": (0,)},
 }  # fmt: skip
-_COMPLAINTS = {
-    BatchSize: USES_BATCH_SIZE,
-    RowNumber: USES_POSITION,
-    Positional: USES_POSITION,
-    Ragged: "takes tokens that are filled up to the longest text of a batch",
-    Items: UNKNOWN_FORM,
-}
 #: These may give a result without a batch axis for an operand that has one.
 _KEEP_NO_ROWS = {"CastLike", "OptionalHasElement", "SequenceConstruct", "Shape", "Size", "SplitToSequence"}
 
@@ -77,8 +67,9 @@ def apply(node: Node) -> list[Value]:
     try:
         if not has_rows and (folded := fold(node)) is not None:
             return [folded]
-        if marked:
-            _check_marks(node)
+        for position, value in enumerate(node.operands if marked else ()):
+            if value and value.mark and position not in _TAKERS[type(value.mark)].get(name, ()):
+                raise Unproved(value.complaint)
         result = RULES[name](node)
     except (Unproved, *MALFORMED):
         if has_rows or marked:
@@ -89,17 +80,6 @@ def apply(node: Node) -> list[Value]:
     if has_rows and name not in _KEEP_NO_ROWS and any(value.batch_axis is None for value in outputs):
         raise Unproved(ACROSS_ROWS)
     return outputs
-
-
-def complaint(value: Value) -> str:
-    """Why a value that is not shared cannot stand where a shared one is needed."""
-    return ACROSS_ROWS if value.mark is None else _COMPLAINTS[type(value.mark)]
-
-
-def _check_marks(node: Node) -> None:
-    for position, value in enumerate(node.operands):
-        if value and value.mark and position not in _TAKERS[type(value.mark)].get(node.operator, ()):
-            raise Unproved(complaint(value))
 
 
 def _across_rows(node: Node) -> Value:

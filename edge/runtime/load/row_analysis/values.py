@@ -66,6 +66,13 @@ class Items(Struct, frozen=True):
 
 
 Mark = BatchSize | RowNumber | Positional | Ragged | Items
+_COMPLAINTS = {
+    BatchSize: USES_BATCH_SIZE,
+    RowNumber: USES_POSITION,
+    Positional: USES_POSITION,
+    Ragged: "takes tokens that are filled up to the longest text of a batch",
+    Items: UNKNOWN_FORM,
+}
 
 
 class Value(Struct, frozen=True):
@@ -89,6 +96,11 @@ class Value(Struct, frozen=True):
     @property
     def is_shared(self) -> bool:
         return self.batch_axis is None and self.mark is None
+
+    @property
+    def complaint(self) -> str:
+        """Why a value that is not shared cannot stand where a shared one is needed."""
+        return ACROSS_ROWS if self.mark is None else _COMPLAINTS[type(self.mark)]
 
 
 def tensor(shape: Iterable[Axis], mark: Mark | None = None, below: Size | None = None) -> Value:

@@ -1,6 +1,6 @@
 """Takes what is known of a graph's inputs through its nodes, subgraphs and functions to its outputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from edge.core.errors import quoted
 from edge.runtime.load.row_analysis import control_flow, kernels, operators
-from edge.runtime.load.row_analysis.datatypes import UNKNOWN, output_datatypes
 from edge.runtime.load.row_analysis.nodes import Node, read_tensor
 from edge.runtime.load.row_analysis.values import UNKNOWN_FORM, Unproved, Value
+from edge.runtime.model_file import UNKNOWN
 
 #: Loops within loops and functions within functions multiply the work. This is some seconds of it.
 _MOST_STEPS = 500_000
@@ -114,7 +114,7 @@ class Walk:
             results = rule(node, lambda graph, inputs: self._run_subgraph(graph, inputs, scope))
         else:
             return self._call(node, given, scope)
-        datatypes = output_datatypes(node, given)
+        datatypes = kernels.output_datatypes(node, given)
         scope.datatypes.update(zip(proto.output, datatypes, strict=False))
         is_doubtful = node.operator in kernels.OPERATORS and results[0].batch_axis is not None
         if is_doubtful and (repair := kernels.needed_repair(node, results[0], given, datatypes)):
@@ -164,8 +164,7 @@ def _datatypes(graph: Any) -> dict[str, int]:
 
 
 def _default_opset(owner: Any, fallback: int) -> int:
-    imports: Iterable[Any] = owner.opset_import
-    return next((each.version for each in imports if each.domain in ("", "ai.onnx")), fallback)
+    return next((each.version for each in owner.opset_import if each.domain in ("", "ai.onnx")), fallback)
 
 
 def _blame(proto: Any, problem: str) -> Blamed:
