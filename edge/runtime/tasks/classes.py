@@ -35,10 +35,9 @@ def choose_activation(
         return _unchanged
     independent = problem_type == "multi_label_classification" or samples[0].size == 1
     if all(row.min() >= 0 and row.max() <= 1 for row in samples):
-        if not independent and all(abs(row.sum() - 1) < 0.01 for row in samples):
-            return _unchanged
+        sums_to_one = not independent and all(abs(row.sum() - 1) < 0.01 for row in samples)
         # Logits can lie between 0 and 1 too, so only the graph can tell.
-        if _ends_in_probabilities(graph_path, output_name):
+        if sums_to_one or _ends_in_probabilities(graph_path, output_name):
             return _unchanged
     return _sigmoid if independent else _softmax
 

@@ -24,10 +24,7 @@ def load_custom(spec: ModelSpec) -> Handler:
         raise LoadError(f"handler {quoted(name)} is not in the model's folder")
     try:
         tree = ast.parse(path.read_bytes(), str(path))
-        if _imports_torchserve(tree):
-            raise LoadError(f"{name} imports `ts`. {_PORTING}")
-        if _has_torchserve_entry(tree):
-            raise LoadError(f"{name} has TorchServe's handle(data, context) or initialize(context). {_PORTING}")
+        _refuse_torchserve(tree, name)
         handler_class = _only_handler(_execute(tree, path), name)
         return handler_class(Context(folder=path.parent, options=spec.settings.handler_options))
     except LoadError:
@@ -39,25 +36,20 @@ def load_custom(spec: ModelSpec) -> Handler:
         raise LoadError(_described(error, name, path)) from error
 
 
-# These two read the source, because running a TorchServe handler would stop at `import torch` with no useful advice.
-def _imports_torchserve(tree: ast.Module) -> bool:
-    return "ts" in {module.partition(".")[0] for module in _imported_modules(tree)}
-
-
-def _has_torchserve_entry(tree: ast.Module) -> bool:
-    if any(module.partition(".")[0] == "edge" for module in _imported_modules(tree)):
-        return False
-    return any(isinstance(node, ast.FunctionDef) and node.name in ("handle", "initialize") for node in ast.walk(tree))
-
-
-def _imported_modules(tree: ast.Module) -> list[str]:
-    modules = []
+def _refuse_torchserve(tree: ast.Module, name: str) -> None:
+    """It reads the source, because running a TorchServe handler would stop at `import torch` with no useful advice."""
+    packages, functions = set[str](), set[str]()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            modules += [alias.name for alias in node.names]
+            packages |= {alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            modules.append(node.module)
-    return modules
+            packages.add(node.module.partition(".")[0])
+        elif isinstance(node, ast.FunctionDef):
+            functions.add(node.name)
+    if "ts" in packages:
+        raise LoadError(f"{name} imports `ts`. {_PORTING}")
+    if "edge" not in packages and functions & {"handle", "initialize"}:
+        raise LoadError(f"{name} has TorchServe's handle(data, context) or initialize(context). {_PORTING}")
 
 
 def _execute(tree: ast.Module, path: Path) -> ModuleType:

@@ -9,17 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from edge.core.errors import HANDLER_MISTAKE, BadRequest
 from edge.core.inference import Batching
 from edge.core.spec import ModelSpec
-from edge.core.tensors import Signature, Tensor, TensorSpec, pack_strings, unpack_strings
+from edge.core.tensors import Signature, Tensor, TensorSpec, numpy_dtype, pack_strings, unpack_strings
 from edge.handler import BadInput
 from edge.ipc.messages import RowFailure
 from edge.runtime.failures import classify
 from edge.runtime.model import Arrays, Model, RunFailure
-from edge.runtime.tasks.feeds import BrokenContract, Feed, checked_feed
 from edge.wire.torchserve_form import FORM_INPUT, decode_form
 
 _DEFAULT_FILES = 32
@@ -31,6 +31,25 @@ _WHOLE_BATCH = ("fatal", "out_of_memory")
 
 #: The body and its content type.
 Reply = tuple[bytes, bytes]
+
+
+class BrokenContract(Exception):
+    """The handler is at fault, and the message is fit to show a caller."""
+
+    def __init__(self, message: str, *, may_be_data: bool = False) -> None:
+        super().__init__(message)
+        #: Other data might have kept the contract.
+        self.may_be_data = may_be_data
+
+
+class Feed(Struct, frozen=True):
+    """One file, made ready for the model."""
+
+    inputs: Arrays
+    #: The underscore entries, which go to `postprocess`.
+    notes: dict[str, Any]
+    #: The first axis that all inputs share; 0 if there is none, and then the feed runs alone.
+    rows: int
 
 
 class Steps(Protocol):
@@ -87,9 +106,7 @@ class HandledModel:
             feeds = {}
             for row, data in enumerate(files[start : start + step], start):
                 try:
-                    feeds[row] = checked_feed(
-                        self._preprocess(data, forms[row] if forms else b""), self._model.signature
-                    )
+                    feeds[row] = self._preprocess(data, forms[row] if forms else b"")
                 except Exception as error:
                     results[row] = self._failure(row, "preprocess", error)
             for group in self._groups(feeds):
@@ -98,12 +115,12 @@ class HandledModel:
         replies = [(b"", b"") if isinstance(result, RowFailure) else result for result in ordered]
         return replies, tuple(result for result in ordered if isinstance(result, RowFailure))
 
-    def _preprocess(self, data: bytes, encoded_form: bytes) -> object:
+    def _preprocess(self, data: bytes, encoded_form: bytes) -> Feed:
         try:
             extra = {"form": decode_form(encoded_form, data)} if self._takes_form else {}
         except BadRequest as error:
             raise BadInput(str(error)) from None
-        return self._handler.preprocess(data, **extra)
+        return _checked_feed(self._handler.preprocess(data, **extra), self._model.signature)
 
     def _groups(self, feeds: dict[int, Feed]) -> Iterator[dict[int, Feed]]:
         filling: dict[object, dict[int, Feed]] = {}
@@ -186,6 +203,51 @@ class HandledModel:
 
     def _log(self, text: str) -> None:
         print(f"model {self._name}: {text}", file=sys.stderr, flush=True)
+
+
+def _checked_feed(returned: object, signature: Signature) -> Feed:
+    """Checks what `preprocess` returned against the model's signature."""
+    if not isinstance(returned, Mapping):
+        raise BrokenContract(f"preprocess returned {type(returned).__name__}; expected a dict of arrays by input name")
+    rest = dict(returned)
+    names = [spec.name for spec in signature.inputs]
+    inputs = {}
+    for spec in signature.inputs:
+        if spec.name in rest:
+            inputs[spec.name] = _checked_array(rest.pop(spec.name), spec)
+        elif not spec.optional:
+            raise BrokenContract(f"preprocess returned no input {spec.name!r}; the model takes {names}")
+    for name in rest:
+        if not (isinstance(name, str) and name.startswith("_")):
+            raise BrokenContract(f"preprocess returned the unknown input {name!r}; the model takes {names}")
+    first_axes = {array.shape[0] if array.ndim else 0 for array in inputs.values()}
+    # The probe ran without optional inputs, so nothing says that their first axis counts rows.
+    overrides = any(spec.optional and spec.name in inputs for spec in signature.inputs)
+    return Feed(inputs, rest, first_axes.pop() if len(first_axes) == 1 and not overrides else 0)
+
+
+def _checked_array(value: object, spec: TensorSpec) -> NDArray[Any]:
+    given = f"preprocess returned input {spec.name!r}"
+    if not isinstance(value, np.ndarray | np.generic):
+        raise BrokenContract(f"{given} as {type(value).__name__}; expected a numpy array")
+    # A copy, because a handler that reuses a buffer would otherwise give every caller the last one's input.
+    array = np.array(value, order="C")
+    if spec.datatype == "BYTES":
+        if not all(isinstance(item, str) for item in array.flat):
+            raise BrokenContract(f"{given} with elements that are not str")
+        array = array.astype(object)
+    elif array.dtype != numpy_dtype(spec.datatype):
+        raise BrokenContract(f"{given} as {array.dtype}; the model takes {numpy_dtype(spec.datatype)}")
+    if spec.shape is not None:
+        if array.ndim != len(spec.shape):
+            message = f"{given} with shape {list(array.shape)}; the model takes {list(spec.shape)}"
+            raise BrokenContract(message, may_be_data=True)
+        # Datatype and rank are written in the handler, but sizes usually come from the file.
+        if any(wanted not in (-1, size) for size, wanted in zip(array.shape, spec.shape, strict=True)):
+            raise BadInput(
+                f"the data gives input {spec.name!r} the shape {list(array.shape)}; the model takes {list(spec.shape)}"
+            )
+    return array
 
 
 def _is_typo(error: Exception) -> bool:

@@ -88,9 +88,7 @@ def load_layer(files: Sidecars, module: Module) -> Layer:
         return unit_length
     if module.kind == "Dense":
         return _dense(files, module, config)
-    gain, bias = _weights(
-        files, module, {"norm.weight": (config.dimension,), "norm.bias": (config.dimension,)}
-    ).values()
+    gain, bias = _weights(files, module, dict.fromkeys(("norm.weight", "norm.bias"), (config.dimension,))).values()
     return lambda x: (x - x.mean()) / np.sqrt(x.var() + np.float32(1e-5)) * gain + bias
 
 

@@ -92,12 +92,12 @@ class TextEmbedder:
         self._poolings: tuple[str, ...] = ()
         if len(shape) == 2:
             self._poolings = (options.pooling,) if options.pooling else sentence.poolings()
-            self._layers = sentence.layers(shape[1] * len(self._poolings)) if self._poolings else []
             if not self._poolings:
                 raise LoadError(
                     "no file says how this model's tokens are pooled: add its 1_Pooling/config.json, or set "
                     f"`pooling` under handlerOptions to one of {', '.join(POOLINGS)}"
                 )
+            self._layers = sentence.layers(shape[1] * len(self._poolings))
         elif self._prompt_tokens:
             raise LoadError(f"include_prompt is false, but output {self._output!r} is pooled with the prompt in it")
         else:
@@ -168,7 +168,7 @@ class TextEmbedder:
 
     def _run(self, model: Model, encoding: Any, length: int) -> Arrays:
         arrays = self._arrays(encoding, length)
-        return model.run({name: arrays[name] for name in self._inputs})
+        return model.run({name: arrays[name] for name in self._inputs}) | {"_tokens": arrays["_tokens"]}
 
     def _output_shapes(self, model: Model) -> dict[str, tuple[int, ...]]:
         """The shape of each float output for one text, without the batch axis; -1 is the number of tokens."""
@@ -190,7 +190,7 @@ class TextEmbedder:
             count, vectors = len(encoding.ids), []
             for length in (count, min(count + 24, self._max_tokens)):
                 try:
-                    vectors.append(self.postprocess(self._run(model, encoding, length) | {"_tokens": np.array(count)}))
+                    vectors.append(self.postprocess(self._run(model, encoding, length)))
                 except RunFailure as failure:
                     if failure.kind == "fatal":
                         raise

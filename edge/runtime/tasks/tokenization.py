@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import tokenizers
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from edge.core.errors import LoadError, quoted
 from edge.repository.text_file import read_text
@@ -43,8 +43,8 @@ class _Token(Struct, frozen=True):
 
     def entry(self, number: int) -> dict[str, Any]:
         """As `added_tokens` of `tokenizer.json` holds it."""
-        entry = {name: getattr(self, name) for name in self.__struct_fields__}
-        return entry | {"id": number, "normalized": not self.special if self.normalized is None else self.normalized}
+        normalized = not self.special if self.normalized is None else self.normalized
+        return structs.asdict(self) | {"id": number, "normalized": normalized}
 
 
 class TokenizerConfig(Struct, frozen=True):
