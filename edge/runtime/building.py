@@ -1,14 +1,16 @@
-"""Creates an ONNX Runtime session on exactly the providers that are asked for."""
+"""Creates an ONNX Runtime session on exactly the providers that are asked for, with a model's own operators."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 from msgspec import Struct
 
-from edge.core.errors import LoadError
+from edge.core.errors import LoadError, quoted
+from edge.core.spec import ModelSpec
 from edge.ipc.messages import Start
-from edge.runtime import custom_ops
+from edge.repository.config.op_libraries import EXTENSIONS
 from edge.runtime.failures import describe
 from edge.runtime.providers import CPU, TENSORRT, Provider
 
@@ -19,6 +21,8 @@ _GRAPH_LEVELS = {
 LOG_ERRORS, LOG_FATAL = 3, 4
 #: The fused operator refuses negative indices on the CPU and reads outside its table on CUDA. Gather takes them.
 _UNSAFE_OPTIMIZERS = ["EmbedLayerNormFusion"]
+_UNKNOWN_OPERATOR = "is not a registered function/op"
+_EXTENSIONS_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
 
 
 class Build(Struct, frozen=True):
@@ -55,7 +59,7 @@ def create(start: Start, build: Build) -> Any:
         raise
     except Exception as error:
         reason = describe(error)
-        raise LoadError(f"ONNX Runtime cannot load {path.name}: {reason}{custom_ops.advice(reason)}") from None
+        raise LoadError(f"ONNX Runtime cannot load {path.name}: {reason}{_advice(reason)}") from None
     session.disable_fallback()
     # A provider whose library does not load is skipped without an exception, whatever the fallback setting.
     if session.get_providers()[0] != first:
@@ -90,5 +94,35 @@ def _session_options(start: Start, build: Build) -> Any:
         entries["session.save_external_prepacked_constant_initializers"] = "1"
     for key, value in (entries | wanted.session_entries).items():
         options.add_session_config_entry(key, value)
-    custom_ops.register(options, start.spec)
+    _register_op_libraries(options, start.spec)
     return options
+
+
+def _register_op_libraries(options: Any, spec: ModelSpec) -> None:
+    """Those that `customOps` names. Raises LoadError."""
+    packaged = [_extensions_library()] if EXTENSIONS in spec.settings.custom_ops else []
+    for path in (*packaged, *spec.op_libraries):
+        try:
+            options.register_custom_ops_library(path)
+        except Exception as error:
+            reason = describe(error)
+            if os.statvfs(path).f_flag & os.ST_NOEXEC:
+                reason = "it lies on a noexec mount; Edge loads its copy in --state-dir, so that must allow code"
+            raise LoadError(f"the operator library {quoted(os.path.basename(path))} cannot be used: {reason}") from None
+
+
+def _advice(failure: str) -> str:
+    """What to add to the message of a session that could not be made. Empty unless an operator was unknown."""
+    if _UNKNOWN_OPERATOR not in failure:
+        return ""
+    if any(domain in failure for domain in _EXTENSIONS_DOMAINS):
+        return f"; if it is one of onnxruntime-extensions, set customOps: [{EXTENSIONS}]"
+    return "; if it is a custom operator, name its library in customOps"
+
+
+def _extensions_library() -> str:
+    try:
+        from onnxruntime_extensions import get_library_path
+    except ImportError:
+        raise LoadError(f"customOps {EXTENSIONS} needs an extra: pip install 'edge-infer[{EXTENSIONS}]'") from None
+    return str(get_library_path())

@@ -107,30 +107,25 @@ def _driver(has_card: bool, cuda_version: str) -> tuple[Finding, int]:
 
 
 def _gpus(count: int) -> Iterator[Finding]:
-    from edge.runtime.cuda.architectures import why_unsupported
-    from edge.runtime.cuda.libraries import missing_libraries, open_gpu
+    from edge.runtime.cuda.libraries import missing_libraries, open_gpu, why_unsupported
 
     # This also loads the libraries that pip installs, as a worker does.
     gpus = [open_gpu("cuda", device_id) for device_id in range(count)]
-    unsupported = [why_unsupported(gpu) for gpu in gpus]
-    for gpu, problem in zip(gpus, unsupported, strict=True):
-        if problem:
-            yield Finding("fault", f"GPU {gpu.device_id}", *problem)
+    unsupported = {gpu: problem for gpu in gpus if (problem := why_unsupported(gpu))}
+    yield from (Finding("fault", f"GPU {gpu.device_id}", *problem) for gpu, problem in unsupported.items())
     if missing := missing_libraries(with_cudnn=True):
         fix = "pip install 'edge-infer[cuda]', or put the libraries on LD_LIBRARY_PATH"
         yield Finding("fault", "CUDA", missing.partition(";")[0], fix)
         return
     yield Finding("ok", "CUDA", "the CUDA, cuBLAS, cuRAND and cuDNN libraries load")
-    for device_id, name in enumerate(gpus):
-        if unsupported[device_id]:
-            continue
+    for gpu in (gpu for gpu in gpus if gpu not in unsupported):
         try:
-            _convolve("cuda", device_id)
+            _convolve("cuda", gpu.device_id)
         except Exception as error:
             fix = "check its free memory with nvidia-smi"
-            yield Finding("fault", f"GPU {device_id}", f"{name}: a convolution failed: {error}", fix)
+            yield Finding("fault", f"GPU {gpu.device_id}", f"{gpu}: a convolution failed: {error}", fix)
         else:
-            yield Finding("ok", f"GPU {device_id}", f"{name}: a convolution ran")
+            yield Finding("ok", f"GPU {gpu.device_id}", f"{gpu}: a convolution ran")
     try:
         yield Finding("ok", "TensorRT", open_gpu("tensorrt", 0).platform.rpartition(", ")[2])
     except LoadError as error:

@@ -6,25 +6,26 @@ original path, behind the same links, so that paths relative to one another hold
 
 import contextlib
 import errno
+import hashlib
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from edge.core.errors import LoadError
+from edge.core.errors import LoadError, quoted
 from edge.core.spec import ModelSpec
 from edge.repository.config.op_libraries import is_library
 from edge.repository.folders import entries, is_graph, is_version
-from edge.runtime import contents
 
 #: Of the files in a handler's folders, the smallest are copied first, up to these. The rest are linked.
 _OWN_HANDLER_BYTES, _BUILT_IN_HANDLER_BYTES, _MOST_FILES = 1 << 30, 128 << 20, 10_000
 #: A copy leaves this much of its disk free, or a tenth of a smaller one.
 _RESERVE_BYTES = 2 << 30
+_CHUNK_BYTES = 1 << 20
 CALIBRATION_TABLE = "trt_int8_calibration_table_name"
 
 
@@ -75,18 +76,18 @@ class Snapshot:
     def add(self, originals: Iterable[Path]) -> None:
         """Raises OSError if there is no room, and LoadError for a file that is missing or being written."""
         for original in originals:
-            stamp, target = contents.stamp(original), self._follow(original)
+            stamp, target = file_stamp(original), self._follow(original)
             if target.exists():
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
             # A copy's modification time is the change time of its original.
             earlier = self._earlier / target.relative_to(self._files)
-            if not earlier.is_symlink() and earlier.is_file() and contents.stamp(earlier)[1:3] == (stamp[1], stamp[3]):
+            if not earlier.is_symlink() and earlier.is_file() and file_stamp(earlier)[1:3] == (stamp[1], stamp[3]):
                 earlier.rename(target)
                 continue
             self.check_room(stamp[1])
             shutil.copy(original, target)
-            if contents.stamp(original) != stamp:
+            if file_stamp(original) != stamp:
                 raise LoadError(f"{original.name} changed while it was being loaded")
             os.utime(target, ns=(stamp[3], stamp[3]))
 
@@ -125,6 +126,26 @@ class Snapshot:
                     link.symlink_to(self.place(real))
             self._real_paths[path] = real
         return self._real_paths[path]
+
+
+def content_hash(folder: Path, files: Sequence[str]) -> str:
+    """Identifies a model by the contents of its files."""
+    digest = hashlib.sha256()
+    for name in files:
+        if not (folder / name).is_file():
+            raise LoadError(f"the file {quoted(name)} is missing")
+        with (folder / name).open("rb", buffering=0) as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def file_stamp(path: Path) -> tuple[int, int, int, int]:
+    """The inode, the size and the times of modification and change, which differ once the file is written."""
+    if not path.is_file():
+        raise LoadError(f"the file {quoted(path.name)} is missing")
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def sidecar_files(spec: ModelSpec) -> list[Path]:

@@ -17,8 +17,16 @@ from edge.runtime.building import Build, create
 from edge.runtime.cuda.tensorrt import derive_profile, engine_folder, engine_key, locate_calibration_table
 from edge.runtime.limits import Limits
 from edge.runtime.load.graph import read_graph
-from edge.runtime.provider_options import PROFILE_OPTIONS, check_options, read_profiles
-from edge.runtime.providers import CPU, CUDA, TENSORRT, backends_to_try, choose_providers
+from edge.runtime.providers import (
+    CPU,
+    CUDA,
+    PROFILE_OPTIONS,
+    TENSORRT,
+    backends_to_try,
+    check_options,
+    choose_providers,
+    read_profiles,
+)
 from tests.support import graphs
 from tests.support.worker import Worker, load_here, start_message
 

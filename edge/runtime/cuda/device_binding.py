@@ -28,12 +28,6 @@ _Shapes = tuple[tuple[str, Shape], ...]
 _Copy = tuple[int, int, int]
 
 
-class _Streams(Struct, frozen=True):
-    copy_in: int
-    compute: int
-    copy_out: int
-
-
 class _Buffers(Struct, frozen=True, eq=False):
     """The device's side of a lane."""
 
@@ -66,9 +60,8 @@ class DeviceBinder:
         self._addresses = Addresses(session, "cuda", driver.device_id)
         self._slot_binder: Binder = SlotBinder(session)
         self._required = [spec.name for spec in session.signature.inputs if not spec.optional]
-        self._streams = (
-            _Streams(driver.new_stream(), stream, driver.new_stream()) if overlaps else _Streams(*[stream] * 3)
-        )
+        #: For the copy in, the computation and the copy out.
+        self._streams = (driver.new_stream(), stream, driver.new_stream()) if overlaps else (stream, stream, stream)
         self._options = session.run_options(waits=False)
         self._runs = count(1)
         assert lanes[0].locked
@@ -86,7 +79,7 @@ class DeviceBinder:
         if (buffers, shapes) in self._graphs:
             return True
         options = self._session.run_options(len(self._graphs) + 1, waits=False)
-        if (computation := self._computation(buffers, inputs, outputs, options)) is None:
+        if (computation := self._computation(lane, inputs, outputs, options)) is None:
             return False
         # ONNX Runtime runs an id twice, then captures it and replays it, all in its first call.
         if completion := self._plan(lane, inputs, outputs, computation, "graph").start():
@@ -100,12 +93,7 @@ class DeviceBinder:
         if [name for name, *_ in inputs] == self._required:
             if plan := self._graph_plan(lane, inputs):
                 return plan
-            buffers = self._buffers[lane]
-            if (
-                self.overlaps
-                and outputs
-                and (computation := self._computation(buffers, inputs, outputs, self._options))
-            ):
+            if self.overlaps and outputs and (computation := self._computation(lane, inputs, outputs, self._options)):
                 return self._plan(lane, inputs, outputs, computation, "overlapped")
         return self._slot_binder.plan(lane, inputs, outputs)
 
@@ -123,16 +111,16 @@ class DeviceBinder:
         return None
 
     def _computation(
-        self, buffers: _Buffers, inputs: list[Placement], outputs: list[Placement], options: Any
+        self, lane: Lane, inputs: list[Placement], outputs: list[Placement], options: Any
     ) -> _Computation | None:
         inputs = self._addresses.inputs.place(_shapes(inputs), DEVICE_ALIGNMENT_BYTES)
         outputs = self._addresses.outputs.place(_shapes(outputs), DEVICE_ALIGNMENT_BYTES)
         is_empty = not all(size_bytes for *_, size_bytes in (*inputs, *outputs))
         if is_empty or end_of(inputs) > self._sizes[0] or end_of(outputs) > self._sizes[1]:
             return None
-        return _Computation(
-            inputs, outputs, self._addresses.bind(inputs, buffers.inputs, outputs, buffers.outputs), options
-        )
+        buffers = self._buffers[lane]
+        binding = self._addresses.bind(inputs, buffers.inputs, outputs, buffers.outputs)
+        return _Computation(inputs, outputs, binding, options)
 
     def _plan(
         self, lane: Lane, inputs: list[Placement], outputs: list[Placement], computation: _Computation, path: str
@@ -158,20 +146,21 @@ class DeviceBinder:
         return _Buffers(inputs, outputs, driver.new_event(), driver.new_event(), driver.new_event())
 
     def enqueue(self, plan: "_DevicePlan") -> None:
-        driver, streams, buffers = self._driver, self._streams, plan.buffers
+        driver, buffers = self._driver, plan.buffers
+        in_stream, compute_stream, out_stream = self._streams
         try:
             for copy in plan.copies_in:
-                driver.copy_in(*copy, streams.copy_in)
+                driver.copy_in(*copy, in_stream)
             for copy in plan.fills:
-                driver.copy_on_device(*copy, streams.copy_in)
-            buffers.copied_in.link(streams.copy_in, streams.compute)
+                driver.copy_on_device(*copy, in_stream)
+            buffers.copied_in.link(in_stream, compute_stream)
             waits = plan.path != "graph" and next(self._runs) % _RUNS_BETWEEN_WAITS == 0
             options = self._session.options if waits else plan.computation.options
             self._session.native.run_with_iobinding(plan.computation.binding, options)
-            buffers.computed.link(streams.compute, streams.copy_out)
+            buffers.computed.link(compute_stream, out_stream)
             for copy in plan.copies_out:
-                driver.copy_out(*copy, streams.copy_out)
-            buffers.copied_out.record(streams.copy_out)
+                driver.copy_out(*copy, out_stream)
+            buffers.copied_out.record(out_stream)
         except Exception:
             # The lane is given its next batch as soon as this one has failed.
             driver.settle()

@@ -13,11 +13,9 @@ from msgspec.structs import replace
 from edge.core.errors import quoted
 from edge.core.spec import DEFAULT_BATCH_SIZE, ModelSettings, ModelSpec, OptionValue
 from edge.core.tensors import Signature
-from edge.runtime.contents import content_hash
 from edge.runtime.probe import MOST_ROWS
-from edge.runtime.provider_options import PROFILE_OPTIONS
-from edge.runtime.providers import choose_providers
-from edge.runtime.snapshot import CALIBRATION_TABLE
+from edge.runtime.providers import PROFILE_OPTIONS, choose_providers
+from edge.runtime.snapshot import CALIBRATION_TABLE, content_hash
 
 
 def derive_profile(spec: ModelSpec, signature: Signature) -> dict[str, OptionValue]:
@@ -48,12 +46,12 @@ def derive_profile(spec: ModelSpec, signature: Signature) -> dict[str, OptionVal
     return {option: ",".join(shapes) for option, shapes in zip(PROFILE_OPTIONS, zip(*items, strict=True), strict=False)}
 
 
-def engine_key(content_hash: str, settings: ModelSettings, graph_level: str, platform: str) -> str:
+def engine_key(model_hash: str, settings: ModelSettings, graph_level: str, platform: str) -> str:
     """Names the folder for a model's engines. ONNX Runtime's own cache key covers neither weights nor options."""
-    options = choose_providers("tensorrt", settings, device_id=0)[0][1]
+    options = choose_providers("tensorrt", settings)[0][1]
     # The table lies in another snapshot at each start. Its content is in the hash.
     options.pop(CALIBRATION_TABLE, None)
-    return hashlib.sha256(json.encode([content_hash, options, graph_level, platform], order="sorted")).hexdigest()[:32]
+    return hashlib.sha256(json.encode([model_hash, options, graph_level, platform], order="sorted")).hexdigest()[:32]
 
 
 def locate_calibration_table(spec: ModelSpec) -> tuple[ModelSettings, str]:

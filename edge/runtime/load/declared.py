@@ -1,11 +1,12 @@
-"""Lays the inputs and outputs that `config.pbtxt` declares over the graph's own."""
+"""Checks what a model's settings say of its tensors against the graph: those of `config.pbtxt`, and `padding`."""
 
 from math import prod
 
 from msgspec.structs import replace
 
 from edge.core.errors import LoadError, quoted
-from edge.core.spec import DeclaredTensor, ModelSpec
+from edge.core.padding import element_bytes
+from edge.core.spec import DeclaredTensor, ModelSpec, Padding
 from edge.core.tensors import Signature, TensorSpec
 from edge.runtime.load.graph import Graph
 
@@ -29,22 +30,34 @@ def served_signature(graph: Graph, spec: ModelSpec) -> Signature:
         tensor.reshape is None for tensor in spec.inputs
     )
     shares_rows = dynamic and (bool(spec.declared_batch_size) or (graph.signature.shares_rows and as_in_graph))
-    outputs = outputs or graph.signature.outputs
-    return Signature(
-        inputs,
-        outputs,
-        shares_rows,
-        denies_batch_axis=spec.declared_batch_size == 0,
-        rowless_outputs=graph.signature.rowless_outputs,
-    )
+    served = replace(graph.signature, inputs=inputs, outputs=outputs or graph.signature.outputs)
+    return replace(served, shares_rows=shares_rows, denies_batch_axis=spec.declared_batch_size == 0)
+
+
+def check_padding(padding: Padding, signature: Signature) -> None:
+    for name, rule in padding.inputs.items():
+        spec = _paddable("input", name, rule.axis, signature.inputs)
+        try:
+            element_bytes(spec.datatype, rule.value)
+        except ValueError as error:
+            raise LoadError(f"padding: input {quoted(name)}: {error}") from None
+    for name, output_rule in padding.outputs.items():
+        _paddable("output", name, output_rule.axis, signature.outputs)
+
+
+def _paddable(role: str, name: str, axis: int, specs: tuple[TensorSpec, ...]) -> TensorSpec:
+    subject = f"padding: {role} {quoted(name)}"
+    spec = _named(subject, role, name, specs)
+    if spec.datatype == "BYTES":
+        raise LoadError(f"{subject} is BYTES, and only numbers can be padded")
+    if spec.shape is not None and spec.shape[axis : axis + 1] != (-1,):
+        raise LoadError(f"{subject} has shape {list(spec.shape)}, in which axis {axis} is not one of any size")
+    return spec
 
 
 def _overlay(role: str, declared: DeclaredTensor, candidates: tuple[TensorSpec, ...]) -> TensorSpec:
     subject = f"config.pbtxt: {role} {quoted(declared.name)}"
-    actual = next((tensor for tensor in candidates if tensor.name == declared.name), None)
-    if actual is None:
-        names = ", ".join(quoted(tensor.name) for tensor in candidates[:20])
-        raise LoadError(f"{subject} is not in the model, whose {role}s are {names}")
+    actual = _named(subject, role, declared.name, candidates)
     if declared.datatype != actual.datatype:
         raise LoadError(f"{subject} is declared as {declared.datatype}, but the model has {actual.datatype}")
     if declared.optional and not actual.optional:
@@ -68,3 +81,10 @@ def _overlay(role: str, declared: DeclaredTensor, candidates: tuple[TensorSpec, 
         raise LoadError(f"{subject} has {count} labels for the model's shape {list(shape)}; give each class one line")
     classes = declared.labels or actual.classes
     return replace(actual, shape=shape, optional=declared.optional, classes=classes, wraps_scalar=wraps_scalar)
+
+
+def _named(subject: str, role: str, name: str, specs: tuple[TensorSpec, ...]) -> TensorSpec:
+    if spec := next((spec for spec in specs if spec.name == name), None):
+        return spec
+    names = ", ".join(quoted(spec.name) for spec in specs[:20])
+    raise LoadError(f"{subject} is not in the model, whose {role}s are {names}")

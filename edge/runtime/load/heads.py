@@ -76,9 +76,8 @@ class Heads:
     def _open(self, part: _Part) -> Session:
         source = open_source(self._start)
         model = _pruned(source, part.names)[0].SerializeToString()
-        inner = create(
-            replace(self._start, spec=source.spec), Build(choose_providers("cpu", source.spec.settings, 0), model)
-        )
+        build = Build(choose_providers("cpu", source.spec.settings), model)
+        inner = create(replace(self._start, spec=source.spec), build)
         if source.snapshot is None:
             weights.detach(source.paths[1:])
         outputs = tuple(spec for spec in source.signature.outputs if spec.name in part.names)

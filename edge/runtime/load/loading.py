@@ -10,10 +10,8 @@ from edge.core.errors import LoadError
 from edge.core.inference import ModelFacts
 from edge.core.tensors import Shape, Tensor
 from edge.ipc.messages import Loaded, Start
-from edge.runtime import contents
 from edge.runtime.arrays import to_tensors
-from edge.runtime.cuda.architectures import why_unsupported
-from edge.runtime.cuda.libraries import Gpu, NoGpu, missing_libraries, open_gpu
+from edge.runtime.cuda.libraries import Gpu, NoGpu, missing_libraries, open_gpu, why_unsupported
 from edge.runtime.cuda.placement import BetterOnCpu
 from edge.runtime.lanes import Lane
 from edge.runtime.load.fast_paths import FastPaths, Unfit
@@ -24,10 +22,10 @@ from edge.runtime.load.proving import is_for_handler, prove
 from edge.runtime.load.source import HandlerFiles, Source, open_source, sidecar_hashes
 from edge.runtime.load.warmup import WrongAnswer, pass_warmup_file, read_warmup_file
 from edge.runtime.model import Model, RunFailure
-from edge.runtime.provider_options import check_options
-from edge.runtime.providers import Backend, backends_to_try
+from edge.runtime.providers import Backend, backends_to_try, check_options
 from edge.runtime.runner import FileRunner, TensorRunner
 from edge.runtime.session import Session
+from edge.runtime.snapshot import file_stamp
 
 _SAMPLE_BYTES = 4096
 
@@ -46,16 +44,16 @@ class Ready(Struct, frozen=True):
 def load(start: Start, lanes: list[Lane]) -> Ready:
     """Raises LoadError. The lanes are used to check the fast paths."""
     warnings = check_options(start.spec.settings)
-    stamp = None if start.facts else contents.stamp(Path(start.spec.path))
+    stamp = None if start.facts else file_stamp(Path(start.spec.path))
     source = open_source(start)
     given, start = start, replace(start, spec=source.spec)
     # Nobody writes to a snapshot.
-    stamps = {} if source.snapshot else {path: contents.stamp(path) for path in source.paths}
+    stamps = {} if source.snapshot else {path: file_stamp(path) for path in source.paths}
     if stamps and stamp:
         stamps[source.paths[0]] = stamp
     ready = _load_on_best_device(start, source, lanes, [*warnings, *source.warnings])
     for path, stamp in stamps.items():
-        if contents.stamp(path) != stamp:
+        if file_stamp(path) != stamp:
             raise LoadError(f"{path.name} changed while it was being loaded")
     handler = start.spec.settings.handler or ""
     own_files = HandlerFiles(source.snapshot) if handler.endswith(".py") else None
@@ -101,10 +99,8 @@ def _load_on(backend: Backend, start: Start, source: Source, lanes: list[Lane]) 
         except BetterOnCpu:
             raise
         except WrongAnswer as error:
-            advice = (
-                f" on {backend}:{gpu.device_id}; if that is only the GPU's rounding, raise `tolerance`" if gpu else ""
-            )
-            raise WrongAnswer(f"{error}{advice}") from None
+            advice = "if that is only the GPU's rounding, raise `tolerance`"
+            raise WrongAnswer(f"{error} on {backend}:{gpu.device_id}; {advice}" if gpu else str(error)) from None
         except (LoadError, RunFailure) as error:
             cause = _cause(gpu, str(error)) if gpu else ""
             raise LoadError(f"{error} ({cause})" if cause else str(error)) from None
@@ -119,7 +115,7 @@ def _try(backend: Backend, gpu: Gpu | None, start: Start, source: Source, lanes:
         with opener.building:
             opened = opener.open(backend, gpu)
             proof = prove(opened.session, source, warnings)
-        runner = PathChecks(opened, proof, source.spec.settings, lanes, paths).best_runner(opener.held, warnings)
+        binder = PathChecks(opened, proof, source.spec.settings, lanes, paths).best_binder(opener.held, warnings)
         held = opener.held.pop_all()
     facts = ModelFacts(
         source.signature,
@@ -138,7 +134,7 @@ def _try(backend: Backend, gpu: Gpu | None, start: Start, source: Source, lanes:
         fast_paths=paths.states,
         placement=opened.placement,
     )
-    return Ready(report, opened.session, proof.model, runner, held)
+    return Ready(report, opened.session, proof.model, TensorRunner(opened.session, proof.model, binder), held)
 
 
 def _cause(gpu: Gpu, failure: str) -> str:

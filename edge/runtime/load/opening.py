@@ -24,8 +24,7 @@ from edge.runtime.load.fast_paths import FP16, GRAPHS, OPENVINO, OVERLAP, PROFIL
 from edge.runtime.load.proving import find_canary
 from edge.runtime.load.source import Source
 from edge.runtime.model import Arrays, RunFailure
-from edge.runtime.provider_options import PROFILE_OPTIONS, read_profiles
-from edge.runtime.providers import Backend, choose_providers
+from edge.runtime.providers import PROFILE_OPTIONS, Backend, choose_providers, read_profiles
 from edge.runtime.samples import varied_inputs
 from edge.runtime.session import Session
 
@@ -57,9 +56,9 @@ class Opener:
 
     def _on_cpu(self) -> Session:
         source = self._source
-        plain = Build(choose_providers("cpu", source.spec.settings, 0), source.rewritten)
+        plain = Build(choose_providers("cpu", source.spec.settings), source.rewritten)
         if OPENVINO in self._paths:
-            if build := openvino_build(self._start.threads, source.rewritten):
+            if build := _openvino_build(self._start.threads, source.rewritten):
                 answers = self._answers(OPENVINO, self._session(create(self._start, plain), plain))
                 inner = self._create(OPENVINO, build)
                 if (placement := read_placement(inner)) and not placement.on_gpu:
@@ -166,28 +165,26 @@ class Opener:
         return session
 
 
-def openvino_build(threads: int, rewritten: bytes | None) -> Build | None:
+def _openvino_build(threads: int, rewritten: bytes | None) -> Build | None:
     """OpenVINO comes as a plug-in. None if it offers nothing for this CPU. Raises LoadError if it is not installed."""
-    name, devices = _register("onnxruntime_ep_openvino", extra="openvino")
+    name, devices = _register_openvino()
     # Each device has a twin whose name ends in .AUTO, which may choose another.
-    device = next(
-        (each for each in devices if each.ep_name == name and each.ep_metadata.get("ov_device") == "CPU"), None
-    )
+    cpus = [each for each in devices if each.ep_name == name and each.ep_metadata.get("ov_device") == "CPU"]
     # Left to itself, it uses every core, and computes in BF16 where the CPU can.
     config = {"INFERENCE_NUM_THREADS": str(threads), "NUM_STREAMS": "1", "INFERENCE_PRECISION_HINT": "f32"}
     options = json.encode({"CPU": config | {"ENABLE_CPU_PINNING": "NO"}}).decode()
-    return Build([(name, {"load_config": options})], rewritten, device, optimizes=False) if device else None
+    return Build([(name, {"load_config": options})], rewritten, cpus[0], optimizes=False) if cpus else None
 
 
 @functools.cache
-def _register(module: str, extra: str) -> tuple[str, list[Any]]:
+def _register_openvino() -> tuple[str, list[Any]]:
     """The provider's name, and every provider's devices. A library may be registered only once."""
     try:
-        package = importlib.import_module(module)
+        package = importlib.import_module("onnxruntime_ep_openvino")
     except ModuleNotFoundError:
-        raise LoadError(f"cpuAccelerator {extra} needs an extra: pip install 'edge-infer[{extra}]'") from None
+        raise LoadError("cpuAccelerator openvino needs an extra: pip install 'edge-infer[openvino]'") from None
     if not hasattr(onnxruntime, "register_execution_provider_library"):
-        raise LoadError(f"cpuAccelerator {extra} needs ONNX Runtime 1.23 or newer")
+        raise LoadError("cpuAccelerator openvino needs ONNX Runtime 1.23 or newer")
     onnxruntime.register_execution_provider_library(package.get_ep_name(), package.get_library_path())
     return package.get_ep_name(), onnxruntime.get_ep_devices()
 

@@ -1,11 +1,11 @@
-"""Checks a model's `padding` settings against its signature, and that answers hold under them."""
+"""Checks that a model's answers hold under its `padding` settings."""
 
 from msgspec.structs import replace
 
 from edge.core.errors import LoadError, quoted
-from edge.core.padding import element_bytes, pad, trim
+from edge.core.padding import pad, trim
 from edge.core.spec import Padding
-from edge.core.tensors import Signature, TensorSpec
+from edge.core.tensors import Signature
 from edge.runtime.arrays import to_arrays, to_tensors
 from edge.runtime.comparison import difference, error_scale
 from edge.runtime.model import Arrays, RunFailure
@@ -14,17 +14,6 @@ from edge.runtime.session import Session
 
 _MOST_ROWS = 4
 _SHORTEST_BUCKET = 8
-
-
-def check_padding(padding: Padding, signature: Signature) -> None:
-    for name, rule in padding.inputs.items():
-        spec = _named("input", name, rule.axis, signature.inputs)
-        try:
-            element_bytes(spec.datatype, rule.value)
-        except ValueError as error:
-            raise LoadError(f"padding: input {quoted(name)}: {error}") from None
-    for name, output_rule in padding.outputs.items():
-        _named("output", name, output_rule.axis, signature.outputs)
 
 
 def answers_hold(session: Session, padding: Padding, rows: list[Arrays]) -> bool:
@@ -74,16 +63,3 @@ def _shortened(row: Arrays, padding: Padding, longest: int, by: int) -> Arrays:
         length = max(1, min(row[name].shape[axis], longest) - by)
         shortened[name] = row[name][(slice(None),) * axis + (slice(length),)].copy()
     return shortened
-
-
-def _named(role: str, name: str, axis: int, specs: tuple[TensorSpec, ...]) -> TensorSpec:
-    spec = next((spec for spec in specs if spec.name == name), None)
-    subject = f"padding: {role} {quoted(name)}"
-    if spec is None:
-        names = ", ".join(quoted(spec.name) for spec in specs[:20])
-        raise LoadError(f"{subject} is not in the model, whose {role}s are {names}")
-    if spec.datatype == "BYTES":
-        raise LoadError(f"{subject} is BYTES, and only numbers can be padded")
-    if spec.shape is not None and spec.shape[axis : axis + 1] != (-1,):
-        raise LoadError(f"{subject} has shape {list(spec.shape)}, in which axis {axis} is not one of any size")
-    return spec

@@ -1,7 +1,7 @@
 """Sets up the ways of running a batch from its slots, and keeps each only if it answers as a plain run does."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -42,20 +42,22 @@ class PathChecks:
         self._paths = paths
         self._inputs, self._outputs = Layout(self._session.signature.inputs), Layout(self._session.signature.outputs)
 
-    def best_runner(self, held: contextlib.ExitStack, warnings: list[str]) -> TensorRunner:
+    def best_binder(self, held: contextlib.ExitStack, warnings: list[str]) -> Binder | None:
         """Raises Unfit. What it takes on the device is given back when `held` is closed."""
         paths, session = self._paths, self._session
+        if BINDING not in paths:
+            return None
+        binder: Binder = SlotBinder(session)
         # The CPU provider works on the slots themselves. It makes no copy that could be stale.
-        if BINDING not in paths or not session.copies_inputs:
-            return self._runner(SlotBinder(session) if BINDING in paths else None)
+        if not session.copies_inputs:
+            return binder
         if not (samples := varied_inputs(session)):
             paths.turn_off(BINDING, "the model accepts no made-up input to check it with; add a warmup.json")
-            return self._runner(None)
+            return None
         batches = self._batches(samples, min(self._settings.pad_batch_to, default=2))
-        binder: Binder = SlotBinder(session)
         if problem := self._problem(binder, [batches], "bound"):
             paths.turn_off(BINDING, problem)
-            return self._runner(None)
+            return None
         if PAGE_LOCKING in paths:
             with contextlib.ExitStack() as locks:
                 if problem := self._lock_slots(locks) or self._problem(binder, [batches], "bound"):
@@ -67,17 +69,12 @@ class PathChecks:
             answers = [session.run(inputs) for inputs in samples]
             if not any(first_difference(answers[0], other, 0) for other in answers):
                 warnings.append("every input that was tried gave one answer, so checking the fast paths showed little")
-        return self._runner(binder)
-
-    def _runner(self, binder: Binder | None) -> TensorRunner:
-        return TensorRunner(self._session, self._proof.model, binder)
+        return binder
 
     def _lock_slots(self, locks: contextlib.ExitStack) -> str:
         signature = self._session.signature
-        is_open = any(spec.shape is None or -1 in spec.shape[1:] for spec in signature.inputs)
-        is_open = is_open or (
-            not self._proof.model.batching.size and any(-1 in (x.shape or ()) for x in signature.inputs)
-        )
+        first_axis = 1 if self._proof.model.batching.size else 0
+        is_open = any(spec.shape is None or -1 in spec.shape[first_axis:] for spec in signature.inputs)
         sizes = []
         for size_bytes, specs in zip(self._proof.largest_bytes, (signature.inputs, signature.outputs), strict=True):
             size_bytes = max(size_bytes + len(specs) * DEVICE_ALIGNMENT_BYTES, _LEAST_LOCKED_BYTES * is_open, 1)
@@ -97,28 +94,34 @@ class PathChecks:
     def _device_binder(self, samples: list[Arrays], batches: list[Arrays]) -> DeviceBinder:
         assert self._opened.own_stream
         overlaps = OVERLAP in self._paths
-        with _blaming(OVERLAP if overlaps else GRAPHS) as check:
+        blamed = OVERLAP if overlaps else GRAPHS
+        try:
             binder = DeviceBinder(self._session, *self._opened.own_stream, self._lanes, overlaps=overlaps)
-            check(self._problem(binder, [batches], "overlapped") if overlaps else "")
-        if GRAPHS in self._paths:
-            with _blaming(GRAPHS) as check:
-                captured = [each for each in self._graph_shapes(samples) if self._capture(binder, *each)]
-                check("" if captured else "its smallest batch is larger than the page-locked memory")
-                # Only now, since capturing one graph could spoil another. A row fewer shows the filling too.
-                first_rows, largest = captured[0]
-                trials = [*captured, *[(first_rows, largest - 1)] * (largest > 1)]
-                check(self._problem(binder, (self._batches(*each) for each in trials), "graph"))
+            problem = self._problem(binder, [batches], "overlapped") if overlaps else ""
+            if GRAPHS in self._paths and not problem:
+                blamed = GRAPHS
+                problem = self._capture_graphs(binder, samples)
+        except (CudaError, RuntimeError, RunFailure, Unbindable) as error:
+            problem = describe(error)
+        if problem:
+            raise Unfit(blamed, problem)
         return binder
+
+    def _capture_graphs(self, binder: DeviceBinder, samples: list[Arrays]) -> str:
+        captured = [each for each in self._graph_shapes(samples) if self._capture(binder, *each)]
+        if not captured:
+            return "its smallest batch is larger than the page-locked memory"
+        # Only now, since capturing one graph could spoil another. A row fewer shows the filling too.
+        first_rows, largest = captured[0]
+        trials = [*captured, *[(first_rows, largest - 1)] * (largest > 1)]
+        return self._problem(binder, (self._batches(*each) for each in trials), "graph")
 
     def _graph_shapes(self, samples: list[Arrays]) -> Iterator[tuple[list[Arrays], int]]:
         """Samples of each length that gets graphs, with each row count. The largest come first."""
         settings, batching = self._settings, self._proof.model.batching
-        lengths = [samples]
+        lengths, signature = [samples], self._session.signature
         if batching.pads and (padding := settings.padding):
-            signature = self._session.signature
-            lengths = [
-                [in_bucket(each, signature, padding, size) for each in samples] for size in padding.buckets[::-1]
-            ]
+            lengths = [[in_bucket(row, signature, padding, size) for row in samples] for size in padding.buckets[::-1]]
         for rows in lengths:
             most = most_rows(rows[0], settings, batching) if batching.size else 1
             sizes = settings.pad_batch_to if batching.size else ()
@@ -140,7 +143,7 @@ class PathChecks:
 
     def _problem(self, binder: Binder, trials: Iterable[list[Arrays]], path: str) -> str:
         """Sends each trial's batches through the lanes in turn, two at a time, as the front would."""
-        runner, paths_taken = self._runner(binder), set()
+        runner, paths_taken = TensorRunner(self._session, self._proof.model, binder), set()
         try:
             for batches in trials:
                 expected = [self._proof.model.run(inputs) for inputs in batches]
@@ -171,17 +174,3 @@ class PathChecks:
         for name, view in self._inputs.view(lane.inputs.writable(end_of(placements)), placements).items():
             view[...] = inputs[name]
         return placements
-
-
-@contextlib.contextmanager
-def _blaming(path: str) -> Iterator[Callable[[str], None]]:
-    """Turns a failure inside, or a problem that is given to the function that it yields, into `Unfit`."""
-
-    def check(problem: str) -> None:
-        if problem:
-            raise Unfit(path, problem)
-
-    try:
-        yield check
-    except (CudaError, RuntimeError, RunFailure, Unbindable) as error:
-        raise Unfit(path, describe(error)) from None

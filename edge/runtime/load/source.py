@@ -16,13 +16,11 @@ from edge.core.spec import ModelSpec
 from edge.core.tensors import Signature
 from edge.ipc.messages import Start
 from edge.repository.config.triton_files import verify
-from edge.runtime import contents
-from edge.runtime.load.declared import served_signature
+from edge.runtime.load.declared import check_padding, served_signature
 from edge.runtime.load.graph import Graph, read_graph
-from edge.runtime.load.padding_probe import check_padding
 from edge.runtime.load.rewrites import move_weights
 from edge.runtime.model_file import onnx_schema, read_model_file
-from edge.runtime.snapshot import Snapshot, sidecar_files
+from edge.runtime.snapshot import Snapshot, content_hash, file_stamp, sidecar_files
 
 
 class Source(Struct, frozen=True):
@@ -34,9 +32,9 @@ class Source(Struct, frozen=True):
     files: tuple[str, ...]
     content_hash: str
     rewritten: bytes | None
-    row_mixing: str = ""
     #: The first worker's verdict.
     batching: Batching | None = None
+    row_mixing: str = ""
     snapshot: Snapshot | None = None
     warnings: tuple[str, ...] = ()
     #: The originals of what else a worker may read. Only the first worker lists them.
@@ -90,7 +88,7 @@ def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
             problem = error.strerror or problem
         else:
             return replace(_read(snapshot.view(spec), graph), snapshot=snapshot, sidecars=sidecars)
-    contents.stamp(path)
+    file_stamp(path)
     source = _read(spec, read_graph(path))
     _verify_checksums(spec, [*source.paths, *sidecars], Path)
     warning = f"Edge cannot keep a copy of its files ({problem}), so no worker can start again if they change"
@@ -102,7 +100,7 @@ def _later(spec: ModelSpec, facts: ModelFacts, snapshot: Snapshot | None) -> Sou
     if snapshot and snapshot.is_complete and (copy := snapshot.view(spec)) and Path(copy.path).exists():
         return replace(_recall(copy, facts), snapshot=snapshot)
     changed = [Path(path).name for path, known in facts.sidecar_hashes.items() if _hash_of(Path(path)) != known]
-    if changed or contents.content_hash(Path(spec.path).parent, facts.files) != facts.content_hash:
+    if changed or content_hash(Path(spec.path).parent, facts.files) != facts.content_hash:
         raise LoadError(
             f"{changed[0] if changed else Path(spec.path).name} has changed since the model was loaded, and Edge "
             "has no copy of the old one; put it back, or load the model again to serve the new one"
@@ -112,7 +110,7 @@ def _later(spec: ModelSpec, facts: ModelFacts, snapshot: Snapshot | None) -> Sou
 
 def _verify_checksums(spec: ModelSpec, originals: list[Path], place: Callable[[Path], Path]) -> None:
     """The front has verified them too, but the files may have changed since: an on-demand model can wait for days."""
-    for original in originals if spec.checksums else ():
+    for original in originals:
         for checksum in spec.checksums:
             if os.path.realpath(checksum.path) == os.path.realpath(original):
                 verify(checksum, place(original))
@@ -135,29 +133,29 @@ def _past_links(source: Source) -> Source:
 
 
 def _hash_of(path: Path) -> str:
-    return contents.content_hash(path.parent, [path.name])
+    return content_hash(path.parent, [path.name])
 
 
-def _read(spec: ModelSpec, graph: Graph, content_hash: str = "") -> Source:
+def _read(spec: ModelSpec, graph: Graph, known_hash: str = "") -> Source:
     signature = served_signature(graph, spec)
     if spec.settings.padding:
         check_padding(spec.settings.padding, signature)
     files = (Path(spec.path).name, *graph.weight_files)
-    content_hash = content_hash or contents.content_hash(Path(spec.path).parent, files)
+    model_hash = known_hash or content_hash(Path(spec.path).parent, files)
     traits = graph.traits
     # A library may add operators to any domain, the standard one too.
     if spec.op_libraries and not traits.shaping_node:
         traits = replace(traits, shaping_node="custom")
-    return Source(spec, signature, traits, files, content_hash, graph.rewritten, graph.row_mixing)
+    return Source(spec, signature, traits, files, model_hash, graph.rewritten, row_mixing=graph.row_mixing)
 
 
 def _recall(spec: ModelSpec, facts: ModelFacts) -> Source:
-    path, content_hash = Path(spec.path), facts.content_hash
+    path = Path(spec.path)
     # A handler's facts say nothing of the graph inside it.
     if spec.settings.handler:
-        return _read(spec, read_graph(path), content_hash)
+        return _read(spec, read_graph(path), facts.content_hash)
     rewritten = read_graph(path).rewritten if facts.is_rewritten else None
-    return Source(spec, facts.signature, facts.traits, facts.files, content_hash, rewritten, batching=facts.batching)
+    return Source(spec, facts.signature, facts.traits, facts.files, facts.content_hash, rewritten, facts.batching)
 
 
 class HandlerFiles:

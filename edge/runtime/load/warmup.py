@@ -13,7 +13,7 @@ from edge.core.inference import InferRequest
 from edge.core.spec import ModelSpec, Warmup, WarmupInput
 from edge.core.tensors import ITEM_BYTES, Signature, Tensor, from_array, pack_strings, to_array, unpack_strings
 from edge.runtime.arrays import to_arrays
-from edge.runtime.comparison import CPU_TOLERANCE, typical_size
+from edge.runtime.comparison import CPU_TOLERANCE, is_float, typical_size
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.samples import random_array
 from edge.runtime.session import Session
@@ -81,7 +81,7 @@ def _mismatch(actual: Tensor, expected: Tensor, given_tolerance: float | None, d
     if (actual.datatype, actual.shape) != (expected.datatype, expected.shape):
         return f"is {actual.datatype} {list(actual.shape)}, but {expected.datatype} {list(expected.shape)} is expected"
     got, wanted = to_array(actual).ravel(), to_array(expected).ravel()
-    if "float" in got.dtype.name:
+    if is_float(got):
         got, wanted = got.astype(np.float64), wanted.astype(np.float64)
         tolerance = device_tolerance if given_tolerance is None else given_tolerance
         rounds_coarsely = given_tolerance is None and tolerance > CPU_TOLERANCE
