@@ -55,6 +55,30 @@ struct Number {
         return true;
     }
 
+    // The most that `read_usual` looks at.
+    static constexpr ptrdiff_t USUAL_BYTES = 32;
+
+    // Moves past an optional space, a number with one to three digits before its point and no exponent, and a comma,
+    // if that is what comes and the estimate settles its value.
+    __attribute__((always_inline)) static bool read_usual(const char *&from, float &value) {
+        Number number;
+        const char *at = from + (*from == ' ');
+        at += number.negative = *at == '-';
+        const char *first = at;
+        for (; at < first + 3 && is_digit(*at); ++at) number.mantissa = number.mantissa * 10 + (*at - '0');
+        if (at == first || *at != '.' || (*first == '0' && at > first + 1)) return false;
+        int leading = number.mantissa ? int(at - first) : 0, count = number.take_digits(++at);
+        if (count == 8) count += number.take_digits(at + 8);
+        if (count == 16) count += number.take_digits(at + 16);
+        if (count == 0 || leading + count > 19 || at[count] != ',') return false;
+        number.exponent = -count;
+        double estimate = number.estimate();
+        if (!settles_float(estimate)) return false;
+        value = float(estimate);
+        from = at + count + 1;
+        return true;
+    }
+
     // False unless the number is whole and in the range of T.
     template <class T>
     bool to_integer(T &value) const {
@@ -72,14 +96,17 @@ struct Number {
     // A double that rounds to the same float as `to_double` does.
     double to_float_precision() const {
         if (!can_estimate()) return convert();
-        // The estimate is off by two units in the last place at most. That changes the float only if the 29 bits
-        // that a float lacks are next to half way. No estimate is small enough to be a subnormal float.
         double value = estimate();
-        uint64_t dropped = load<uint64_t>(&value) & ((1 << 29) - 1);
-        return dropped - ((1 << 28) - 4) > 8 ? value : to_double();
+        return settles_float(value) ? value : to_double();
     }
 
   private:
+    // The estimate is off by two units in the last place at most. That changes the float only if the 29 bits that a
+    // float lacks are next to half way. No estimate is small enough to be a subnormal float.
+    static bool settles_float(double estimate) {
+        return (load<uint64_t>(&estimate) & ((1 << 29) - 1)) - ((1 << 28) - 4) > 8;
+    }
+
     // Adds to the mantissa the digits that eight bytes begin with, and returns their count. It does not branch,
     // because the lengths of real numbers cannot be predicted.
     int take_digits(const char *at) {

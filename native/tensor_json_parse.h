@@ -44,6 +44,7 @@ class Parser {
         size_t values = 0;
         if (cursor.next() != ']') {
             do {
+                if constexpr (std::is_same_v<T, float>) values += usual_floats();
                 cursor.next();
                 element();
                 ++values;
@@ -51,6 +52,19 @@ class Parser {
         }
         if (!cursor.take(']')) cursor.expected("',' or ']'", cursor.at);
         return values;
+    }
+
+    // Reads floats as nearly all writers spell them, such as `-0.25,`, with everything in registers. It stops before
+    // any other value, and before the last, which are left to `element`.
+    size_t usual_floats() {
+        const char *at = cursor.at, *end = cursor.end;
+        char *memory = sink.memory + std::min(sink.size, sink.room);
+        size_t count = 0, room = (sink.room - std::min(sink.size, sink.room)) / sizeof(float);
+        for (float value; count < room && end - at >= Number::USUAL_BYTES && Number::read_usual(at, value); ++count)
+            std::memcpy(memory + count * sizeof value, &value, sizeof value);
+        cursor.at = at;
+        sink.size += count * sizeof(float);
+        return count;
     }
 
     // Reads the arrays after the outermost '['.

@@ -10,6 +10,7 @@ cdef class Call:
     cdef public object headers, error, memo
     cdef public double started
 
+    cpdef header(self, bytes name)
     cpdef take_body(self)
 
 

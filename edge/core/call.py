@@ -32,9 +32,13 @@ class Call:
         #: On `time.monotonic`, and set only for the access log.
         self.started = 0.0
 
+    def header(self, name: bytes) -> bytes | None:
+        return self.headers.get(name)
+
     def take_body(self) -> bytes:
-        body = self.chunks[0] if len(self.chunks) == 1 else b"".join(self.chunks)
-        self.chunks = []
+        if len(self.chunks) == 1:
+            return self.chunks.pop()
+        body, self.chunks = b"".join(self.chunks), []
         return body
 
 

@@ -1,6 +1,7 @@
 """The one request type that every protocol decodes into, and the outcome that it gets back."""
 
 from collections.abc import Callable, Iterable, Sequence
+from types import MappingProxyType
 from typing import Protocol, overload
 
 from msgspec import Struct
@@ -56,7 +57,7 @@ class InferRequest(Struct, gc=False):
     timeout_s: float = 0.0
     #: The transport sets these two. Keys and cookies are still among the headers.
     method: str = HTTP_INFER
-    headers: Headers = {}
+    headers: Headers = MappingProxyType({})
 
 
 class Batching(Struct, frozen=True):

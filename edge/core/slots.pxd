@@ -4,7 +4,7 @@
 cdef extern from *:
     """
     #define SLOTS(count) typedef struct { PyObject_HEAD PyObject *at[count]; } Slots##count;
-    SLOTS(4) SLOTS(6) SLOTS(7) SLOTS(9)
+    SLOTS(4) SLOTS(5) SLOTS(6) SLOTS(7) SLOTS(9)
     """
 
     ctypedef class edge.core.tensors.Tensor [object Slots4, check_size error]:

@@ -3,6 +3,7 @@ cimport cython
 from edge._native.batcher cimport Job
 from edge.core.call cimport Call, Endpoint, Reply
 from edge.core.slots cimport InferRequest, ModelFacts
+from edge.wire.schema_slots cimport InferenceRequest
 
 cdef object read_envelope, read_tensors, write_response, _REQUEST, _LENGTH_HEADER
 
@@ -14,7 +15,7 @@ cdef class InferEndpoint(Endpoint):
     cpdef bint needs_model(self, Call call) except -1
 
 
-@cython.locals(request=InferRequest)
+@cython.locals(envelope=InferenceRequest, request=InferRequest)
 cpdef decode_request(body, header_length, model, version)
 
 @cython.locals(are_binary=list, chunks=list, index=Py_ssize_t)

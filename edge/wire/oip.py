@@ -42,7 +42,7 @@ class InferEndpoint(Endpoint):
     def decode(self, call: Call, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest:
         if model is not None:
             return decode_raw_request(body, model[1].signature, call.model, call.version)
-        return decode_request(body, call.headers.get(_LENGTH_HEADER), call.model, call.version)
+        return decode_request(body, call.header(_LENGTH_HEADER), call.model, call.version)
 
     def encode(self, call: Call, outcome: Outcome) -> Reply:
         job = outcome
@@ -55,7 +55,7 @@ class InferEndpoint(Endpoint):
         return encode_error(error)
 
     def needs_model(self, call: Call) -> bool:
-        return call.headers.get(_LENGTH_HEADER) == b"0"
+        return call.header(_LENGTH_HEADER) == b"0"
 
     def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
         return 0 < len(call.headers.get(_LENGTH_HEADER, b"")) < 5 and call.size_bytes <= QUICK_BINARY_BYTES

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-import edge.core
+import edge
 
-DECLARED = re.findall(
-    r"ctypedef class ([\w.]+) .*\n((?: +cdef object .*\n)+)", Path(edge.core.__path__[0], "slots.pxd").read_text()
-)
+TEXT = "".join(path.read_text() for path in sorted(Path(edge.__path__[0]).rglob("*slots.pxd")))
+DECLARED = re.findall(r"ctypedef class ([\w.]+) .*\n((?: +cdef object .*\n)+)", TEXT)
 
 
 @pytest.mark.parametrize(("name", "lines"), DECLARED, ids=[name for name, _ in DECLARED])

@@ -6,11 +6,14 @@ from edge.core.call cimport Call
 cdef Py_ssize_t LARGE_BYTES
 
 
-@cython.final
+@cython.no_gc
 cdef class HttpCall(Call):
     cdef readonly bytes method, request_id
     cdef readonly object target, endpoint
     cdef bint keep_alive, has_connection_header
+
+    @cython.locals(lines=HeaderLines)
+    cpdef header(self, bytes name)
 
 
 @cython.final

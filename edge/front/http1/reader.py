@@ -28,6 +28,11 @@ class HttpCall(Call):
     #: An HTTP/1.0 client keeps the connection only if it is told so.
     has_connection_header: bool
 
+    def header(self, name: bytes) -> bytes | None:
+        """The same, with a call that the compiler can make directly."""
+        lines = self.headers
+        return lines.get(name)
+
 
 class Reader:
     """One connection's calls, as far as they have come. Times are from the server's coarse clock.
