@@ -5,7 +5,7 @@ text until one is asked for. A test holds that httptools reads every request tha
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.bytearray cimport PyByteArray_AS_STRING
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memchr, memcmp, memcpy, strchr
@@ -74,19 +74,21 @@ cdef class HeaderLines:
 @cython.final
 @cython.no_gc
 cdef class Parser:
-    """Call `feed`, then `next` until it gives None.
+    """Call `feed`, then `next` until it gives None, after which the data may be overwritten.
 
     `remaining_bytes` is what is left of a body of known length. Whoever receives that by other means lowers it.
     """
 
     def __cinit__(self):
-        self.is_idle, self.data, self.method, self.url = True, b"", b"", b""
+        self.is_idle, self.method, self.url = True, b"", b""
 
     def __dealloc__(self):
         PyMem_Free(self.text)
 
-    cpdef feed(self, bytes data):
-        self.data, self.at = data, 0
+    cpdef feed(self, bytearray data, Py_ssize_t size_bytes):
+        if not 0 <= size_bytes <= len(data):
+            raise ValueError("the size is past the end of the data")
+        self.data, self.at, self.end = data, 0, size_bytes
 
     cpdef next(self):
         """HeaderLines for a head, bytes for a piece of its body, and True at its end. Raises EdgeError."""
@@ -97,16 +99,15 @@ cdef class Parser:
             if self.state == BODY and self.remaining_bytes == 0:
                 self.state, self.is_idle = REQUEST_LINE, True
                 return True
-            if self.at == len(self.data):
-                self.data, self.at = b"", 0
+            if self.at == self.end or self.end > len(self.data):
                 return None
             if self.state == BODY or self.state == CHUNK:
-                size = min(self.remaining_bytes, len(self.data) - self.at)
+                size = min(self.remaining_bytes, self.end - self.at)
                 self.at += size
                 self.remaining_bytes -= size
                 if self.state == CHUNK and self.remaining_bytes == 0:
                     self.state = CHUNK_END
-                return self.data if size == len(self.data) else self.data[self.at - size:self.at]
+                return PyByteArray_AS_STRING(self.data)[self.at - size:self.at]
             if not self.take_line():
                 continue
             line, size = self.text + self.line_start, self.text_size - self.line_start - 2
@@ -135,8 +136,8 @@ cdef class Parser:
 
     cdef bint take_line(self) except -1:
         """Moves data to `text` up to the end of a line, and returns whether one has ended."""
-        cdef const char *start = PyBytes_AS_STRING(self.data) + self.at
-        cdef Py_ssize_t size = PyBytes_GET_SIZE(self.data) - self.at
+        cdef const char *start = PyByteArray_AS_STRING(self.data) + self.at
+        cdef Py_ssize_t size = self.end - self.at
         cdef const char *end = <const char *>memchr(start, c"\n", size)
         cdef char *grown
         if self.is_idle and not (c"A" <= start[0] <= c"Z" or start[0] == c"\r" or start[0] == c"\n"):

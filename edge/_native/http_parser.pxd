@@ -21,11 +21,11 @@ cdef class Parser:
     cdef int state
     cdef bint has_length, is_chunked
     cdef uint64_t name_lengths
-    cdef bytes data
-    cdef Py_ssize_t at, line_start, headers_start, text_size, text_room
+    cdef bytearray data
+    cdef Py_ssize_t at, end, line_start, headers_start, text_size, text_room
     cdef char *text
 
-    cpdef feed(self, bytes data)
+    cpdef feed(self, bytearray data, Py_ssize_t size_bytes)
     cpdef next(self)
     cdef bint take_line(self) except -1
     cdef int read_request_line(self, const char *line, Py_ssize_t size) except -1

@@ -11,7 +11,7 @@ _HTTP2_START = b"PRI "
 
 
 class EitherProtocol(asyncio.Protocol):
-    """Holds a connection until its first bytes tell which protocol it speaks, and then hands it over."""
+    """Holds a connection until its first bytes tell which protocol it speaks, and then hands it to a buffered one."""
 
     unsent_bytes = 0
 
@@ -39,7 +39,11 @@ class EitherProtocol(asyncio.Protocol):
         self._transport.set_protocol(connection)
         self._transport.resume_reading()
         connection.connection_made(self._transport)
-        connection.data_received(data)
+        while data and not self._transport.is_closing():
+            buffer = connection.get_buffer(-1)
+            piece, data = data[: len(buffer)], data[len(buffer) :]
+            buffer[: len(piece)] = piece
+            connection.buffer_updated(len(piece))
 
     def is_answering(self) -> bool:
         return False

@@ -13,6 +13,8 @@ from edge._native.http_text import RequestIds
 from edge.front.context import Context
 
 _SWEEP_EVERY_S = 0.5
+# Small enough to stay in a core's cache between the kernel's copy and ours.
+_READ_BYTES = 256 * 1024
 #: Connections over `--max-connections` get one answer, so that health checks still do. Past this many, none.
 MAX_SURPLUS = 1024
 BACKLOG = 4096
@@ -48,6 +50,8 @@ class Server:
         #: Both as of the last sweep.
         self.now = monotonic()
         self.date_header = b""
+        #: Every connection reads into this, and has used what it read before another does.
+        self.buffer = bytearray(_READ_BYTES)
         self.next_request_id = RequestIds().next
         self._tls = tls
         self._loop = asyncio.get_running_loop()

@@ -23,7 +23,7 @@ def parse(*pieces):
     parser, requests = Parser(), []
     try:
         for piece in pieces:
-            parser.feed(piece)
+            parser.feed(bytearray(piece + b"stale\r\n"), len(piece))
             while (event := parser.next()) is not None:
                 if isinstance(event, HeaderLines):
                     headers, body = dict(event.items()), b""
@@ -125,7 +125,8 @@ def test_no_head_or_trailer_grows_past_the_limit(start, filler):
 
 def test_a_made_up_id_replaces_the_callers():
     parser = Parser()
-    parser.feed(b"GET / HTTP/1.1\r\nX-Request-Id: a b\r\n\r\n")
+    data = bytearray(b"GET / HTTP/1.1\r\nX-Request-Id: a b\r\n\r\n")
+    parser.feed(data, len(data))
     headers = parser.next()
     assert (headers.get(b"x-request-id"), MADE_UP_ID in headers) == (b"a b", False)
     headers.made_up_id = b"ours"

@@ -28,7 +28,7 @@ _RESET_CHECK_RANGE_S = (0.001, 0.25)
 
 
 class Connection:
-    """An asyncio protocol. `areas` are what its port serves, or None for everything.
+    """An asyncio BufferedProtocol. `areas` are what its port serves, or None for everything.
 
     `checks_host` is for a loopback port of a server that has no API key.
     """
@@ -73,10 +73,11 @@ class Connection:
             self._context.bodies.release(each)
         self._pipeline.clear()
 
-    def data_received(self, data: bytes) -> None:
-        self._reader.feed(data)
-        if self._reader.began:
-            self._reader.receive_directly(self._transport)
+    def get_buffer(self, sizehint: int, /) -> bytearray | memoryview:
+        return self._reader.next_buffer()
+
+    def buffer_updated(self, size_bytes: int, /) -> None:
+        self._reader.take(size_bytes)
 
     def eof_received(self) -> bool:
         """A caller that has left and one that has only finished sending look alike, until they are sent something.

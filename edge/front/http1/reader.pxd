@@ -18,7 +18,9 @@ cdef class HttpCall(Call):
 
 @cython.final
 cdef class Reader:
-    cdef object _server, _routes, _judge, _invite, _accept, _next_request_id, _bodies, _direct, _target, _endpoint
+    cdef object _server, _routes, _judge, _invite, _accept, _next_request_id, _bodies, _target, _endpoint
+    cdef bytearray _buffer
+    cdef object _first_buffer, _unfilled
     cdef Py_ssize_t _max_input_bytes
     cdef bytes _method, _url
     cdef str _model, _version
@@ -27,7 +29,10 @@ cdef class Reader:
     cdef double began, _last_heard
     cdef bint gave_up
 
-    cdef feed(self, bytes data)
+    cdef next_buffer(self)
+    cdef take(self, Py_ssize_t size_bytes)
+    cdef _receive_directly(self, Parser parser)
+    cdef _fill(self, Parser parser, Py_ssize_t size_bytes)
     cdef HttpCall _new_call(self, HeaderLines headers)
     cdef _begin_call(self, Parser parser, HeaderLines headers)
     cdef _add_to_body(self, chunk, Py_ssize_t size_bytes)

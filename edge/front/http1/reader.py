@@ -1,17 +1,18 @@
 """Turns a connection's bytes into whole calls, within the limits on their size and time."""
 
-import asyncio
 import re
 from collections.abc import Callable
 
 from edge._native.http_parser import HeaderLines, Parser
+from edge._native.http_text import Unfilled
 from edge.core.call import Call, Endpoint
 from edge.core.errors import BadRequest, EdgeError, RequestTimeout, TooLarge, Unsupported, quoted
 from edge.front.codec_threads import LARGE_BYTES
-from edge.front.http1.direct_body import DirectBody
 from edge.front.routing import UNREADABLE, RouteTable, Target
 from edge.front.server import MIN_BYTES_PER_S, Server
 
+# A first read takes no more, because the start of a large body is copied and the rest is not.
+_FIRST_READ_BYTES = 24 * 1024
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 
 
@@ -57,18 +58,30 @@ class Reader:
         self._max_input_bytes = server.context.settings.http_max_input_size
         self._parser: Parser | None = Parser()
         self._call: HttpCall | None = None
-        self._direct: DirectBody | None = None
+        self._buffer, self._first_buffer = server.buffer, memoryview(server.buffer)[:_FIRST_READ_BYTES]
+        #: The part of a large body that is still to come, in the block that will be decoded.
+        self._unfilled: memoryview | None = None
         self._route(b"", b"", UNREADABLE)
         #: When the request in hand began, and when it was last heard from. The first is 0 between requests.
         self.began = self._last_heard = 0.0
         self.gave_up = False
 
-    def feed(self, data: bytes) -> None:
+    def next_buffer(self) -> bytearray | memoryview:
+        """Where the next read goes."""
+        if self._unfilled is not None:
+            return self._unfilled
+        return self._buffer if self.began or self._parser is None else self._first_buffer
+
+    def take(self, size_bytes: int) -> None:
+        """That much has been read."""
         parser = self._parser
         if parser is None:
             return
-        parser.feed(data)
         try:
+            if self._unfilled is None:
+                parser.feed(self._buffer, size_bytes)
+            else:
+                self._fill(parser, size_bytes)
             while self._parser is not None and (event := parser.next()) is not None:
                 if event is True:
                     self._end_call()
@@ -81,17 +94,8 @@ class Reader:
         if self._parser is not None and not parser.is_idle:
             self._last_heard = self._server.now
             self.began = self.began or self._last_heard
-
-    def receive_directly(self, transport: asyncio.Transport) -> None:
-        """If a large body of known length is under way, has the rest of it go around the parser."""
-        call, parser = self._call, self._parser
-        if call is None or parser is None or call.error or not call.chunks or self._server.scheme != "http":
-            return
-        size_bytes = call.size_bytes + parser.remaining_bytes
-        is_large = parser.remaining_bytes > LARGE_BYTES and b"content-length" in call.headers
-        if is_large and self._bodies.reserve(size_bytes):
-            self._direct = DirectBody(transport, size_bytes, call.chunks, self._on_direct_bytes)
-            call.chunks = []
+            if self._unfilled is None and parser.remaining_bytes > LARGE_BYTES:
+                self._receive_directly(parser)
 
     def check_time(self, now: float, timeout_s: float) -> None:
         allowed_s = timeout_s + (self._call.size_bytes / MIN_BYTES_PER_S if self._call else 0)
@@ -175,25 +179,28 @@ class Reader:
             self._parser = None
         self._accept(call)
 
-    def _on_direct_bytes(self, count: int) -> None:
-        call, parser, direct = self._call, self._parser, self._direct
-        assert call and parser and direct
-        parser.remaining_bytes -= count
-        try:
-            self._add_to_body(None, count)
-        except EdgeError as error:
-            self._give_up(error.with_traceback(None))
-            return
+    def _receive_directly(self, parser: Parser) -> None:
+        """Has the rest of a body of known length go from the socket straight into one block, if there is room."""
+        call = self._call
+        assert call is not None
+        if b"content-length" in call.headers and self._bodies.reserve(call.size_bytes + parser.remaining_bytes):
+            block = Unfilled(call.size_bytes + parser.remaining_bytes)
+            view = block.view()
+            view[: call.size_bytes] = call.take_body()
+            call.chunks, self._unfilled = [block.content], view[call.size_bytes :]
+
+    def _fill(self, parser: Parser, size_bytes: int) -> None:
+        assert self._unfilled is not None
+        self._unfilled = self._unfilled[size_bytes:]
+        parser.remaining_bytes -= size_bytes
+        self._add_to_body(None, size_bytes)
         if not parser.remaining_bytes:
-            call.chunks = [direct.content]
             self._end_direct()
-        self.feed(b"")
 
     def _end_direct(self) -> None:
-        if direct := self._direct:
-            self._direct = None
-            self._bodies.reserve(-direct.size_bytes)
-            direct.close()
+        if self._unfilled is not None and self._call is not None:
+            self._unfilled = None
+            self._bodies.reserve(-len(self._call.chunks[0]))
 
     def _body_too_large(self) -> TooLarge:
         return TooLarge(f"the body is over the limit of {self._max_input_bytes} bytes (--http-max-input-size)")

@@ -12,9 +12,6 @@ from edge.front.context import Context
 from edge.front.http2.rpc import SHUTTING_DOWN, Calls, Method, Rpc
 from edge.front.server import Server
 
-# Small enough to stay in a core's cache between the kernel's copy and ours.
-_READ_BYTES = 256 * 1024
-
 
 class GrpcServer(Server):
     """The gRPC port. It has its own count of connections, and shares the budget for bodies with HTTP."""
@@ -27,8 +24,6 @@ class GrpcServer(Server):
             tls.set_alpn_protocols(["h2"])
         self.calls = Calls(context, self.start_task)
         self.calls.methods = {f"/{method.name}".encode(): method for method in table(self.calls)}
-        #: Every connection reads into this, and has used what it read before another does.
-        self.buffer = bytearray(_READ_BYTES)
 
     def new_connection(self) -> "Connection":
         return Connection(self)
@@ -76,11 +71,6 @@ class Connection(asyncio.BufferedProtocol):
         self._session.receive(self._buffer, nbytes)
         if self._session.has_greeted:
             self._heard_at = self._server.now
-
-    def data_received(self, data: bytes) -> None:
-        """For what was read before this had the connection."""
-        self._buffer[: len(data)] = data
-        self.buffer_updated(len(data))
 
     def pause_writing(self) -> None:
         # A caller that reads nothing must not be able to pile up answers, even refusals.
