@@ -17,6 +17,8 @@ MANIFEST_FILE = "MAR-INF/MANIFEST.json"
 TRITON_FILE = "config.pbtxt"
 YAML_FILES = ("model-config.yaml", "model-config.yml")
 CONFIG_FILES = (TRITON_FILE, *YAML_FILES)
+#: Beside an ONNX copy that lacks sentence-transformers' files, this folder holds those of the model that it copies.
+BASE_MODEL_FOLDER = "edge_base_model"
 
 # Files that belong to one model, and so show that the folder around them is not a repository.
 _SIDECARS = (*CONFIG_FILES, "warmup.json", "config.json", "tokenizer.json", "index_to_name.json")
@@ -41,6 +43,11 @@ def visible_entries(folder: Path) -> list[Path]:
         return entries(folder)
     except OSError:
         return []
+
+
+def find_file(name: str, folders: Iterable[str]) -> str | None:
+    """Its path in the first of a version's folders that has it."""
+    return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, name))), None)
 
 
 def is_graph(path: PurePath) -> bool:

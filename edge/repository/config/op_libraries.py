@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
 from edge.core.errors import LoadError, quoted
+from edge.repository.folders import find_file
 from edge.repository.names import stays_inside
 
 #: Stands for the library of the package onnxruntime-extensions.
@@ -29,14 +30,15 @@ def library_problem(name: str, folders: Sequence[str]) -> str | None:
         return (
             f"expected {EXTENSIONS}, a .so file beside the model or the absolute path of one, got {quoted(name, 200)}"
         )
-    if _find(name, folders) is None:
+    if find_file(name, folders) is None:
         return f"{quoted(name, 200)} is {'missing' if os.path.isabs(name) else 'not in the folder of the model'}"
     return None
 
 
 def library_paths(names: Iterable[str], folders: Sequence[str]) -> tuple[str, ...]:
     """The absolute path of each file that is named, once."""
-    return tuple(dict.fromkeys(filter(None, (_find(name, folders) for name in names if name != EXTENSIONS))))
+    paths = (find_file(name, folders) for name in names if name != EXTENSIONS)
+    return tuple(dict.fromkeys(os.path.abspath(path) for path in paths if path))
 
 
 def refuse_absolute(names: Iterable[object], subject: str) -> None:
@@ -44,8 +46,3 @@ def refuse_absolute(names: Iterable[object], subject: str) -> None:
     for name in names:
         if isinstance(name, str) and os.path.isabs(name):
             raise LoadError(f"{subject} may name only libraries inside the model's folder, not {quoted(name, 200)}")
-
-
-def _find(name: str, folders: Sequence[str]) -> str | None:
-    paths = [name] if os.path.isabs(name) else [os.path.join(folder, name) for folder in folders]
-    return next((os.path.abspath(path) for path in paths if os.path.isfile(path)), None)

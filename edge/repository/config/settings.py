@@ -1,8 +1,8 @@
 """Checks model settings, wherever they come from, and lays one source of them over another."""
 
 import math
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,11 +13,12 @@ from edge.core.errors import BadRequest, LoadError, quoted
 from edge.core.spec import DEFAULT_BATCH_SIZE, ModelSettings, ModelSpec
 from edge.repository.config.op_libraries import library_problem
 from edge.repository.config.schema import HANDLER_VALUES_ADVICE, InvalidSetting, nearest_key, to_settings, unknown_key
+from edge.repository.folders import find_file
 from edge.repository.names import stays_inside
 
 BUILT_IN_HANDLERS = ("image_classifier", "text_embedder")
 _GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt", "precision", "overlapCopies", "cudaGraphs")
-_BATCH_KEYS = ("preferredBatchSizes", "padding", "padBatchTo")
+BATCH_KEYS = ("preferredBatchSizes", "padding", "padBatchTo")
 
 # TorchServe's keys that mean nothing here, and those that change answers when they are switched on.
 _IGNORED_KEYS = (
@@ -65,7 +66,8 @@ def combine(layers: Sequence[Layer], folders: Sequence[str]) -> ModelSettings:
         for layer in layers:
             labels |= dict.fromkeys(layer.values, layer.label)
             given = to_settings(layer.values)
-            values = _still_valid(values, layer.values, given) | _as_mapping(given, layer.values)
+            plain = msgspec.to_builtins(given)
+            values = _still_valid(values, layer.values, given) | {key: plain[key] for key in layer.values}
         return _checked(values, folders, unbatched_reason(layers))
     except InvalidSetting as error:
         raise LoadError(f"{labels.get(error.key, layers[-1].label)}: {error}") from None
@@ -88,17 +90,12 @@ def with_overrides(spec: ModelSpec, changes: Mapping[str, object]) -> ModelSpec:
     return structs.replace(spec, settings=settings)
 
 
-def _as_mapping(settings: ModelSettings, keys: Iterable[str]) -> dict[str, Any]:
-    everything = msgspec.to_builtins(settings)
-    return {key: everything[key] for key in keys}
-
-
 def _still_valid(earlier: dict[str, Any], keys: Mapping[str, object], later: ModelSettings) -> dict[str, Any]:
     dropped: list[str] = []
     if later.device_type == "cpu":
         dropped += _GPU_KEYS
     if later.batch_size == 0:
-        dropped += _BATCH_KEYS
+        dropped += BATCH_KEYS
     if "minWorkers" in keys and later.min_workers > (earlier.get("maxWorkers") or math.inf):
         dropped.append("maxWorkers")
     if later.max_workers and later.max_workers < earlier.get("minWorkers", 0):
@@ -110,13 +107,8 @@ def _still_valid(earlier: dict[str, Any], keys: Mapping[str, object], later: Mod
 
 def _checked(values: dict[str, Any], folders: Sequence[str], why_unbatched: str) -> ModelSettings:
     settings = to_settings(values)
-    for key, problem in _contradictions(settings, why_unbatched):
+    for key, problem in chain(_contradictions(settings, why_unbatched), _missing_code(settings, folders)):
         raise InvalidSetting(key, problem)
-    if settings.handler is not None:
-        _check_handler(settings.handler, folders)
-    for name in settings.custom_ops:
-        if fault := library_problem(name, folders):
-            raise InvalidSetting("customOps", f"customOps: {fault}")
     return settings
 
 
@@ -131,7 +123,7 @@ def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tup
     for key in _GPU_KEYS:
         if settings.device_type == "cpu" and values[key] != defaults[key]:
             yield key, f"{key} needs a GPU, but deviceType is cpu; remove one of them"
-    for key in _BATCH_KEYS:
+    for key in BATCH_KEYS:
         if settings.batch_size == 0 and values[key]:
             yield key, f"{key} needs batching, but {why_unbatched or 'batchSize is 0; remove one of them'}"
     size, preferred = settings.batch_size or DEFAULT_BATCH_SIZE, max(settings.preferred_batch_sizes, default=0)
@@ -152,16 +144,17 @@ def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tup
             yield "padding", "padding.inputs is empty; name the inputs to pad"
 
 
-def _check_handler(handler: str, folders: Sequence[str]) -> None:
-    if handler in BUILT_IN_HANDLERS:
-        return
-    if not handler.endswith(".py") or not stays_inside(handler):
-        raise InvalidSetting(
-            "handler",
-            f"handler: expected {', '.join(BUILT_IN_HANDLERS)} or a .py file beside the model, got {quoted(handler)}",
-        )
-    if not any(os.path.isfile(os.path.join(folder, handler)) for folder in folders):
-        raise InvalidSetting("handler", f"handler: {quoted(handler)} is not in the model's folder")
+def _missing_code(settings: ModelSettings, folders: Sequence[str]) -> Iterator[tuple[str, str]]:
+    handler = settings.handler
+    if handler is not None and handler not in BUILT_IN_HANDLERS:
+        if not handler.endswith(".py") or not stays_inside(handler):
+            built_in = ", ".join(BUILT_IN_HANDLERS)
+            yield "handler", f"handler: expected {built_in} or a .py file beside the model, got {quoted(handler)}"
+        elif not find_file(handler, folders):
+            yield "handler", f"handler: {quoted(handler)} is not in the model's folder"
+    for name in settings.custom_ops:
+        if fault := library_problem(name, folders):
+            yield "customOps", f"customOps: {fault}"
 
 
 def resolve_handler(given: str, folders: Sequence[str]) -> str:
@@ -175,7 +168,7 @@ def resolve_handler(given: str, folders: Sequence[str]) -> str:
     # TorchServe keeps only the last part of a path, because the archiver puts every file at the top.
     files = [f"{path.name}.py"] if path.is_absolute() else [f"{path}.py", f"{path.name}.py"]
     for file in files if given not in BUILT_IN_HANDLERS else ():
-        if any(os.path.isfile(os.path.join(folder, file)) for folder in folders):
+        if find_file(file, folders):
             return file
     module = path.name.removeprefix("ts.torch_handler.")
     return module if module in BUILT_IN_HANDLERS else given

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from google.protobuf import json_format, text_format
-from msgspec import Struct, structs
+from msgspec import structs
 
 from edge.core.errors import LoadError, quoted
-from edge.core.spec import Checksum, DeclaredTensor, ModelSpec, SessionOptions, Warmup, WarmupInput
+from edge.core.spec import DeclaredTensor, ModelSpec, Warmup, WarmupInput
 from edge.core.tensors import ITEM_BYTES, Datatype, Shape
 from edge.repository.config import triton_tuning
 from edge.repository.config.op_libraries import refuse_absolute
@@ -25,22 +25,36 @@ from edge.wire.triton_messages import model_config_pb2
 
 PLATFORM = "onnxruntime_onnx"
 BACKEND = "onnxruntime"
+_OVERRIDE = "the config override"
 _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named')
 
 
-class TritonConfig(Struct, frozen=True, kw_only=True):
-    message: Any
-    is_override: bool
-    layer: Layer
-    session: SessionOptions
-    inputs: tuple[DeclaredTensor, ...]
-    outputs: tuple[DeclaredTensor, ...]
-    warmups: tuple[Warmup, ...]
-    checksums: tuple[Checksum, ...]
+class TritonConfig:
+    """A `ModelConfig` message that has been checked against the model's folder, and what it says in Edge's terms."""
 
-    @property
-    def file_name(self) -> str:
-        return str(self.message.default_model_filename)
+    def __init__(self, message: Any, label: str, name: str, root: Path) -> None:
+        for field in _unsupported(message):
+            raise LoadError(f"{field} is not supported, and the model would answer differently without it")
+        if message.max_batch_size < 0:
+            raise LoadError(f"max_batch_size: expected 0 or more, got {message.max_batch_size}")
+        self.message, self.is_override = message, label == _OVERRIDE
+        self.file_name: str = message.default_model_filename
+        check_file_name("default_model_filename", self.file_name)
+        self.checksums = read_checksums(message, root)
+        for checksum in self.checksums:
+            verify(checksum, Path(checksum.path))
+        policy = message.version_policy
+        # Written out, so that `/config` shows it even for an empty file.
+        if policy.WhichOneof("policy_choice") in (None, "latest"):
+            policy.latest.num_versions = policy.latest.num_versions or 1
+        values, self.session, warnings = triton_tuning.read(message)
+        if libraries := _libraries(message):
+            values["customOps"] = libraries
+        if message.name and message.name != name:
+            warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
+        self.warmups = tuple(_warmups(message, root, warnings))
+        self.inputs, self.outputs = _tensors(message, "input", root), _tensors(message, "output", root)
+        self.layer = Layer(label, values, tuple(f"{label}: {each}" for each in warnings), _why_unbatched(message))
 
     def select_versions(self, present: Sequence[str]) -> list[str]:
         ordered = sorted(present, key=version_order)
@@ -74,8 +88,14 @@ class TritonConfig(Struct, frozen=True, kw_only=True):
         )
 
 
-def from_file(file: Path, name: str) -> TritonConfig:
-    return _read(_parse(file), file.name, name, file.parent, is_override=False)
+def read(name: str, root: Path, config_json: str | None) -> TritonConfig:
+    """The override in `config_json`, or else the `config.pbtxt` in `root`. Raises LoadError."""
+    label = TRITON_FILE if config_json is None else _OVERRIDE
+    message = _parse(root / TRITON_FILE) if config_json is None else _parse_override(config_json, root)
+    try:
+        return TritonConfig(message, label, name, root)
+    except LoadError as error:
+        raise LoadError(f"{label}: {error}") from None
 
 
 def _parse(file: Path) -> Any:
@@ -92,30 +112,27 @@ def _explain(error: text_format.ParseError, text: str) -> str:
     """protobuf's message, unless that is about an unknown field, of which it gives only the first word."""
     problem, line, column = str(error).split(" : ", 1)[-1], error.GetLine(), error.GetColumn()
     unknown = _UNKNOWN_FIELD.search(problem)
-    if not (
-        unknown and line and column and (key := re.match(r"\w[\w \t.-]*", text.split("\n")[line - 1][column - 1 :]))
-    ):
+    key = unknown and line and column and re.match(r"\w[\w \t.-]*", text.split("\n")[line - 1][column - 1 :])
+    if not (unknown and key):
         return _one_line(problem)
     fields = model_config_pb2.DESCRIPTOR.pool.FindMessageTypeByName(unknown[1]).fields_by_name
     nearest = nearest_key(key[0], fields, cutoff=0.7)
-    return f"unknown field {quoted(key[0].rstrip())}; " + (
-        f"did you mean {nearest}?" if nearest else f"the fields here are {', '.join(fields)}"
-    )
+    advice = f"did you mean {nearest}?" if nearest else f"the fields here are {', '.join(fields)}"
+    return f"unknown field {quoted(key[0].rstrip())}; {advice}"
 
 
-def from_json(text: str, name: str, root: Path) -> TritonConfig:
-    label = "the config override"
+def _parse_override(text: str, root: Path) -> Any:
     if not text.lstrip().startswith("{"):
-        raise LoadError(f"{label}: expected a JSON object, got {quoted(text)}")
+        raise LoadError(f"{_OVERRIDE}: expected a JSON object, got {quoted(text)}")
     try:
         message = json_format.Parse(text, model_config_pb2.ModelConfig())
     except json_format.ParseError as error:
-        raise LoadError(f"{label}: {_one_line(str(error))}") from None
+        raise LoadError(f"{_OVERRIDE}: {_one_line(str(error))}") from None
     # What `/config` shows can be sent back, with the paths that the operator wrote.
     if outside := [path for path in _libraries(message) if os.path.isabs(path)]:
         own = _libraries(_parse(root / TRITON_FILE)) if (root / TRITON_FILE).is_file() else []
-        refuse_absolute((path for path in outside if path not in own), label)
-    return _read(message, label, name, root, is_override=True)
+        refuse_absolute((path for path in outside if path not in own), _OVERRIDE)
+    return message
 
 
 def _libraries(message: Any) -> list[str]:
@@ -125,42 +142,6 @@ def _libraries(message: Any) -> list[str]:
 def _one_line(text: str) -> str:
     line = text.partition("\n")[0]
     return ascii(line[:300])[1:-1].replace("\\'", "'")
-
-
-def _read(message: Any, label: str, name: str, root: Path, *, is_override: bool) -> TritonConfig:
-    try:
-        for field in _unsupported(message):
-            raise LoadError(f"{field} is not supported, and the model would answer differently without it")
-        if message.max_batch_size < 0:
-            raise LoadError(f"max_batch_size: expected 0 or more, got {message.max_batch_size}")
-        check_file_name("default_model_filename", message.default_model_filename)
-        checksums = read_checksums(message, root)
-        for checksum in checksums:
-            verify(checksum, Path(checksum.path))
-        policy = message.version_policy
-        # Written out, so that `/config` shows it even for an empty file.
-        if policy.WhichOneof("policy_choice") in (None, "latest"):
-            policy.latest.num_versions = policy.latest.num_versions or 1
-        values, session, warnings = triton_tuning.read(message)
-        if libraries := _libraries(message):
-            values["customOps"] = libraries
-        if message.name and message.name != name:
-            warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
-        warmups = tuple(_warmups(message, root, warnings))
-        inputs, outputs = (_tensors(message, kind, root) for kind in ("input", "output"))
-        shown = tuple(f"{label}: {warning}" for warning in warnings)
-        return TritonConfig(
-            message=message,
-            is_override=is_override,
-            layer=Layer(label, values, shown, _why_unbatched(message)),
-            session=session,
-            inputs=inputs,
-            outputs=outputs,
-            warmups=warmups,
-            checksums=checksums,
-        )
-    except LoadError as error:
-        raise LoadError(f"{label}: {error}") from None
 
 
 def _why_unbatched(message: Any) -> str:

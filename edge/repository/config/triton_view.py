@@ -18,7 +18,6 @@ _KEPT_FIELDS = (
     "version_policy", "default_model_filename", "parameters", "optimization", "model_warmup", "model_repository_agents",
     "model_operations",
 )  # fmt: skip
-_KINDS = {"auto": "KIND_AUTO", "cpu": "KIND_CPU", "gpu": "KIND_GPU"}
 
 
 def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
@@ -89,21 +88,14 @@ def _add_tensors(target: Any, tensors: Sequence[TensorSpec], given: Sequence[Any
 
 
 def _add_instances(config: Any, settings: ModelSettings) -> None:
-    workers = max(settings.min_workers, 1)
+    kind, workers = f"KIND_{settings.device_type.upper()}", max(settings.min_workers, 1)
     # A group that lists no GPUs has them all.
-    devices = (
-        (None,)
-        if settings.device_ids == "all"
-        else settings.device_ids or ((0,) if settings.device_type == "gpu" else (None,))
-    )
-    counts = Counter(devices[worker % len(devices)] for worker in range(workers))
+    listed = () if settings.device_ids == "all" else settings.device_ids
+    devices = (0,) if settings.device_type == "gpu" and not settings.device_ids else listed
+    counts = Counter(devices[worker % len(devices)] if devices else None for worker in range(workers))
     for index, (device, count) in enumerate(counts.items()):
-        config.instance_group.add(
-            name=f"{config.name}_{index}",
-            kind=_KINDS[settings.device_type],
-            count=count,
-            gpus=[] if device is None else [device],
-        )
+        gpus = [] if device is None else [device]
+        config.instance_group.add(name=f"{config.name}_{index}", kind=kind, count=count, gpus=gpus)
 
 
 def _add_batching(config: Any, settings: ModelSettings) -> None:
@@ -118,19 +110,14 @@ def _add_batching(config: Any, settings: ModelSettings) -> None:
 
 
 def _with_numbers(fields: dict[str, Any], descriptor: Any) -> dict[str, Any]:
-    for name, value in fields.items():
-        field = descriptor.fields_by_name[name]
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            item_field = field.message_type.fields_by_name["value"]
-            fields[name] = {key: _number_value(item, item_field) for key, item in value.items()}
-        elif isinstance(value, list):
-            fields[name] = [_number_value(item, field) for item in value]
-        else:
-            fields[name] = _number_value(value, field)
-    return fields
+    return {name: _number_value(value, descriptor.fields_by_name[name]) for name, value in fields.items()}
 
 
 def _number_value(value: Any, field: Any) -> Any:
-    if field.message_type:
-        return _with_numbers(value, field.message_type)
-    return int(value) if field.cpp_type in (field.CPPTYPE_INT64, field.CPPTYPE_UINT64) else value
+    if isinstance(value, list):
+        return [_number_value(item, field) for item in value]
+    if field.message_type is None:
+        return int(value) if field.cpp_type in (field.CPPTYPE_INT64, field.CPPTYPE_UINT64) else value
+    if field.message_type.GetOptions().map_entry:
+        return {key: _number_value(item, field.message_type.fields_by_name["value"]) for key, item in value.items()}
+    return _with_numbers(value, field.message_type)

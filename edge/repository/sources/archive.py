@@ -155,9 +155,14 @@ def _publish(root: Path, target: Path) -> None:
 
 
 def _members(file: IO[bytes], limit_bytes: int) -> Generator[_Member, None, None]:
-    """The plain files of a zip or tar archive. Both readers stop at a member's declared size, so sizes hold."""
+    """The plain files of a zip or tar archive. Both readers stop at a member's declared size, so sizes hold.
+
+    A caller that reads each one's content, and all of them, has checked every checksum.
+    """
+    file.seek(0)
+    listing = _tar_listing if os.pread(file.fileno(), 2, 0) == b"\x1f\x8b" else _zip_listing
     total_bytes = 0
-    for count, (name, size_bytes, is_plain, content) in enumerate(_listing(file), 1):
+    for count, (name, size_bytes, is_plain, content) in enumerate(listing(file), 1):
         total_bytes += size_bytes
         if count > MOST_ENTRIES:
             raise LoadError(f"more than {MOST_ENTRIES} entries")
@@ -169,14 +174,6 @@ def _members(file: IO[bytes], limit_bytes: int) -> Generator[_Member, None, None
             raise LoadError(f"the entry {quoted(name)} is a link or a device; only plain files are allowed")
         if content is not None:
             yield PurePosixPath(name.replace("\\", "/")), size_bytes, content
-
-
-def _listing(file: IO[bytes]) -> Iterator[_Entry]:
-    """Every entry. A caller that reads each one's content, and all entries, has checked every checksum."""
-    file.seek(0)
-    is_gzip = file.read(2) == b"\x1f\x8b"
-    file.seek(0)
-    return _tar_listing(file) if is_gzip else _zip_listing(file)
 
 
 def _tar_listing(file: IO[bytes]) -> Iterator[_Entry]:

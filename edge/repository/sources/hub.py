@@ -7,24 +7,33 @@ import logging
 import mmap
 import os
 import posixpath
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from edge.core.errors import StartupError, quoted
 from edge.host.logs import log
 from edge.host.program import CHILD_ARGUMENT, PROGRAM
-from edge.repository.folders import is_graph, is_ort
+from edge.repository.folders import BASE_MODEL_FOLDER, is_graph, is_ort
 from edge.repository.sources.hub_address import SCHEME as SCHEME
 from edge.repository.sources.hub_address import Address, choose_graph, is_second_choice
-from edge.repository.sources.hub_companions import fetch_companions
 
 _SIDECARS = (
     "config.json", "preprocessor_config.json", "index_to_name.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "sentence_bert_config.json", "modules.json", "1_Pooling/config.json",
 )  # fmt: skip
+_OWN_FILES = r"(vocab\.txt|added_tokens\.json|processor_config\.json)"
+_SENTENCE_FILES = (
+    r"(modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json|tokenizer_config\.json"
+    r"|[1-9]\d*_\w+/(config\.json|model\.safetensors))"
+)
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _NEVER_WEIGHTS = (".py", ".pyc", ".so", ".yaml", ".yml", ".pbtxt")
 _TIMEOUT_S = 15
 
@@ -102,6 +111,58 @@ def _fetch(repo: str, commit: str, files: Collection[str]) -> Path:
         if not (snapshot / name).is_file():
             raise FileNotFoundError(f"{name} did not arrive")
     return snapshot.absolute()
+
+
+def fetch_companions(repo: str, info: Any, graph: str) -> None:
+    """Fetches the further data files that the built-in handlers read, the base model's among them.
+
+    `info` is the hub's `ModelInfo`, and `graph` the path of the model file in that repository.
+    """
+    from huggingface_hub import hf_hub_download
+
+    root = posixpath.dirname(graph).removesuffix("onnx")
+    files = [file.rfilename for file in info.siblings or ()]
+    for file in files:
+        if re.fullmatch(f"{re.escape(posixpath.join(root, ''))}({_OWN_FILES}|{_SENTENCE_FILES})", file):
+            hf_hub_download(repo, file, revision=info.sha)
+
+    def has(*names: str) -> bool:
+        return any(posixpath.join(root, name) in files for name in names)
+
+    is_described = has("modules.json", "1_Pooling/config.json") and has("sentence_bert_config.json")
+    if has("tokenizer.json", "vocab.txt") and has("config.json") and not is_described:
+        config = Path(hf_hub_download(repo, posixpath.join(root, "config.json"), revision=info.sha))
+        try:
+            if not (config.parent / BASE_MODEL_FOLDER).is_dir() and (base := _base_model(repo, info, config)):
+                _copy_sentence_files(base, config.parent / BASE_MODEL_FOLDER)
+        except Exception as error:  # The tensors are served without them, and text_embedder asks for what it lacks.
+            log.info("%s: its base model's files were not fetched (%s)", repo, type(error).__name__)
+
+
+def _base_model(repo: str, info: Any, config: Path) -> str | None:
+    """The one repository that the model's card names, or else the one that it was exported from."""
+    on_card = info.card_data and info.card_data.get("base_model")
+    named = on_card or json.loads(config.read_bytes()).get("_name_or_path")
+    names = named if isinstance(named, list) else [named]
+    if len(names) == 1 and isinstance(names[0], str) and _REPOSITORY.fullmatch(names[0]) and names[0] != repo:
+        return names[0]
+    return None
+
+
+def _copy_sentence_files(repo: str, target: Path) -> None:
+    from huggingface_hub import HfApi, hf_hub_download
+
+    info = HfApi().model_info(repo, timeout=_TIMEOUT_S)
+    files = [file.rfilename for file in info.siblings or () if re.fullmatch(_SENTENCE_FILES, file.rfilename)]
+    if "modules.json" not in files:
+        return
+    # The folder appears whole or not at all, since a part of it would describe another model.
+    with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+        staged = Path(scratch, target.name)
+        for file in files:
+            (staged / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(hf_hub_download(repo, file, revision=info.sha), staged / file)
+        staged.rename(target)
 
 
 def _whole_ref(address: Address) -> str:

@@ -1,7 +1,8 @@
 """Finds models on disk, and reads each into one specification per version."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from msgspec import Struct, structs
@@ -59,7 +60,7 @@ def _discover_local(path: str) -> list[ModelSource]:
     return discover(path)
 
 
-def discover(path: str, known_names: Mapping[str, str] | None = None) -> list[ModelSource]:
+def discover(path: str, known_names: Mapping[str, str] = {}) -> list[ModelSource]:
     """The models at a local path, by name, each name once. Their faults are left for `read_model` to report.
 
     An archive that is being overwritten has no manifest to read, and keeps its name in `known_names`, by path.
@@ -68,37 +69,35 @@ def discover(path: str, known_names: Mapping[str, str] | None = None) -> list[Mo
     try:
         if not path or not place.exists():
             raise StartupError(f"{path or repr(path)}: no such file or folder")
-        if not place.is_dir():
-            if not folders.is_graph(place) and archive.archive_stem(place) is None:
-                raise StartupError(
-                    f"{path}: expected a folder, an .onnx or .ort file or a model archive (.mar, .tar.gz)"
-                )
-            return [source_at(place, path, known_names)]
-        if folders.is_one_model(place):
+        if not place.is_dir() and not folders.is_graph(place) and archive.archive_stem(place) is None:
+            raise StartupError(f"{path}: expected a folder, an .onnx or .ort file or a model archive (.mar, .tar.gz)")
+        if not place.is_dir() or folders.is_one_model(place):
             return [source_at(place, path, known_names)]
         inside = folders.entries(place)
     except OSError as error:
         raise StartupError(f"{path}: {error.strerror}") from None
-    found: dict[str, ModelSource] = {}
     graphs = set(folders.distinct_graphs(inside))
-    for entry in inside:
-        if entry in graphs or entry.suffix.lower() == ".mar" or folders.is_meant_as_model(entry):
-            source = source_at(entry, entry.name, known_names)
-            if first := found.get(source.name):
-                source = structs.replace(first, namesakes=(*first.namesakes, source.path))
-            found[source.name] = source
+    found = _with_namesakes(
+        source_at(entry, entry.name, known_names)
+        for entry in inside
+        if entry in graphs or entry.suffix.lower() == ".mar" or folders.is_meant_as_model(entry)
+    )
     return [found[name] for name in sorted(found)]
 
 
-def source_at(place: Path, origin: str, known_names: Mapping[str, str] | None = None) -> ModelSource:
+def _with_namesakes(sources: Iterable[ModelSource]) -> dict[str, ModelSource]:
+    """The first of each name, with the paths of the others."""
+    found: dict[str, ModelSource] = {}
+    for source in sources:
+        first = found.get(source.name)
+        found[source.name] = structs.replace(first, namesakes=first.namesakes + source.paths) if first else source
+    return found
+
+
+def source_at(place: Path, origin: str, known_names: Mapping[str, str] = {}) -> ModelSource:
     """The one model at an absolute path, named by its manifest, or else after its file or folder."""
-    known_name = (known_names or {}).get(str(place))
-    if os.path.isdir(place):
-        name = archive.declared_name(place) or known_name or place.name
-    elif (stem := archive.archive_stem(place)) is not None:
-        name = archive.declared_name(place) or known_name or stem
-    else:
-        name = place.stem
+    stem = place.name if os.path.isdir(place) else archive.archive_stem(place)
+    name = place.stem if stem is None else archive.declared_name(place) or known_names.get(str(place)) or stem
     return ModelSource(safe_name(name), str(place), origin)
 
 
@@ -146,27 +145,24 @@ def read_model(
     specs: list[ModelSpec] = []
     try:
         for path in paths:
-            read_before = len(specs)
             if not path.exists():
                 raise LoadError(f"{quoted(path.name)} is {'a broken link' if path.is_symlink() else 'missing'}")
             if path.is_dir() and (path / folders.MANIFEST_FILE).exists():
-                specs.append(read_archived(source.name, path, config_json))
+                found = [read_archived(source.name, path, config_json)]
             elif not path.is_dir() and archive.archive_stem(path) is not None:
                 unpacked = archive.unpack(path, Path(os.path.abspath(unpack_dir)), limit_bytes)
-                specs.append(read_archived(source.name, unpacked, config_json))
+                found = [read_archived(source.name, unpacked, config_json)]
             elif source.namesakes:
                 raise LoadError(f"{clash}; rename or remove all but one")
             elif source.is_version:
-                specs += read_folder(source.name, path.parent, config_json, only=path.name)
+                found = read_folder(source.name, path.parent, config_json, only=path.name)
             elif path.is_dir():
-                specs += read_folder(source.name, path, config_json)
+                found = read_folder(source.name, path, config_json)
             else:
                 # A config can name code to run, so one that reached the hub's cache by other means is not read.
-                specs.append(
-                    read_graph(source.name, path, config_json, trusted=not source.origin.startswith(hub.SCHEME))
-                )
+                found = [read_graph(source.name, path, config_json, trusted=not source.origin.startswith(hub.SCHEME))]
             origin = source.origin if path is paths[0] else path.name
-            specs[read_before:] = [structs.replace(spec, origin=origin) for spec in specs[read_before:]]
+            specs += [structs.replace(spec, origin=origin) for spec in found]
     except OSError as error:
         raise LoadError(f"cannot read {quoted(Path(error.filename or source.path).name)}: {error.strerror}") from None
     if len({spec.version for spec in specs}) < len(specs):
@@ -198,13 +194,7 @@ class Listing:
                 self._problems[path] = str(error)
             else:
                 self._problems.pop(path, None)
-        by_name: dict[str, ModelSource] = {}
-        for sources in (self._downloaded, *self._found.values()):
-            for source in sources:
-                if first := by_name.get(source.name):
-                    source = structs.replace(first, namesakes=(*first.namesakes, *source.paths))
-                by_name[source.name] = source
-        return by_name
+        return _with_namesakes(chain(self._downloaded, *self._found.values()))
 
     def stores(self) -> list[str]:
         """The folders that a model may be registered from by name."""

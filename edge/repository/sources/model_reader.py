@@ -129,9 +129,7 @@ def _triton_config(name: str, root: Path, config_json: str | None) -> TritonConf
     # protobuf and tritonclient are slow to import.
     from edge.repository.config import triton_config
 
-    if config_json is not None:
-        return triton_config.from_json(config_json, name, root)
-    return triton_config.from_file(file, name)
+    return triton_config.read(name, root, config_json)
 
 
 def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]) -> ModelSpec:

@@ -6,23 +6,14 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from edge.repository import folders
 from edge.repository.config.op_libraries import is_library
-from edge.repository.folders import (
-    CONFIG_FILES,
-    entries,
-    holds_graph,
-    is_graph,
-    is_meant_as_model,
-    is_version,
-    visible_entries,
-)
-from edge.repository.sources.hub_companions import BASE_MODEL_FOLDER
 
 # Also ends a loop of links.
 _DEPTH = 5
 _COMPANION_SUFFIXES = (".json", ".yaml", ".yml", ".pbtxt", ".py", ".txt", ".bin", ".data", ".pb", ".weights")
 #: sentence-transformers' modules, such as `2_Dense`, Triton's warm-up data, and a hub model's base model.
-_COMPANION_FOLDER = re.compile(rf"\d+_[A-Za-z]\w*|warmup|{BASE_MODEL_FOLDER}")
+_COMPANION_FOLDER = re.compile(rf"\d+_[A-Za-z]\w*|warmup|{folders.BASE_MODEL_FOLDER}")
 
 
 def stamp_of(paths: Iterable[Path]) -> str:
@@ -33,18 +24,19 @@ def stamp_of(paths: Iterable[Path]) -> str:
 
 def version_files(root: Path, folder: Path) -> list[Path]:
     """What one version depends on. Config files are left out, because the spec holds what they say."""
-    shared = [entry for entry in entries(root) if not is_version(entry) and entry.name not in CONFIG_FILES]
+    unversioned = (entry for entry in folders.entries(root) if not folders.is_version(entry))
+    shared = [entry for entry in unversioned if entry.name not in folders.CONFIG_FILES]
     if folder == root:
         return shared
-    return [folder, *(entry for entry in shared if not is_graph(entry) and not holds_graph(entry))]
+    return [folder, *(entry for entry in shared if not folders.is_graph(entry) and not folders.holds_graph(entry))]
 
 
 def companions(graph: Path) -> list[Path]:
     """A lone graph and what may belong to it, in a folder that can hold anything else too."""
     found = [graph]
     for folder in sidecar_folders(graph):
-        beside = visible_entries(folder)
-        is_configured = any(entry.name in CONFIG_FILES for entry in beside)
+        beside = folders.visible_entries(folder)
+        is_configured = any(entry.name in folders.CONFIG_FILES for entry in beside)
         for entry in beside:
             if (entry != graph and entry.name.startswith(graph.name)) or _is_companion(entry):
                 found.append(entry)
@@ -60,9 +52,9 @@ def _is_companion(path: Path) -> bool:
 def _companions_in(folder: Path, is_configured: bool) -> list[Path]:
     """A config can name a file in any folder, but a folder may as well be a large data set or another model."""
     is_known = _COMPANION_FOLDER.fullmatch(folder.name) or (is_configured and os.path.exists(folder / "__init__.py"))
-    if not (is_known or is_configured) or is_meant_as_model(folder):
+    if not (is_known or is_configured) or folders.is_meant_as_model(folder):
         return []
-    return [folder] if is_known else list(filter(_is_companion, visible_entries(folder)))
+    return [folder] if is_known else list(filter(_is_companion, folders.visible_entries(folder)))
 
 
 def sidecar_folders(graph: Path) -> list[Path]:
@@ -78,7 +70,7 @@ def _describe(path: Path, depth: int) -> Iterator[str]:
             yield f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         elif depth:
             yield f"{path}/"
-            for entry in entries(path):
+            for entry in folders.entries(path):
                 yield from _describe(entry, depth - 1)
     except OSError as error:
         yield f"{path} error {error.errno}"

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from edge.core.errors import LoadError, quoted
-from edge.repository.sources.hub_companions import BASE_MODEL_FOLDER
+from edge.repository.folders import BASE_MODEL_FOLDER
 from edge.runtime.tasks.sentence_layers import POOLINGS, Layer, Module, load_layer, widths
 from edge.runtime.tasks.sidecars import Sidecars, cannot_apply, converted
 from edge.runtime.tasks.tokenization import NO_LIMIT, TokenizerConfig

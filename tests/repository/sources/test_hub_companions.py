@@ -5,7 +5,8 @@ import json
 import huggingface_hub
 import pytest
 
-from edge.repository.sources.hub_companions import BASE_MODEL_FOLDER, fetch_companions
+from edge.repository.folders import BASE_MODEL_FOLDER
+from edge.repository.sources.hub import fetch_companions
 from edge.runtime.tasks.sentence_config import SentenceConfig
 from edge.runtime.tasks.sidecars import Sidecars
 from tests.support.model_folders import write
