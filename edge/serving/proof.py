@@ -8,7 +8,7 @@ from edge._native.batcher import Job
 from edge.core.errors import HANDLER_MISTAKE, LoadError
 from edge.core.inference import HTTP_PREDICTIONS, InferRequest
 from edge.serving.engine import Engine
-from edge.wire.torchserve_body import decode_body
+from edge.wire.predictions import decode_body
 
 _SAMPLES = {
     "a sentence": b"The quick brown fox jumps over the lazy dog.",

@@ -1,12 +1,28 @@
 """TorchServe's inference API: a file or plain JSON in, the model's answer out."""
 
+import re
+from urllib.parse import unquote_to_bytes
+
+import multipart  # type: ignore[import-untyped]
+
 from edge.core.call import Call, Endpoint, Reply
-from edge.core.errors import EdgeError, ModelNotFound, VersionNotFound, quoted
+from edge.core.errors import BadRequest, EdgeError, ModelNotFound, VersionNotFound, quoted
 from edge.core.inference import HTTP_PREDICTIONS, InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
+from edge.core.tensors import Signature, Tensor, pack_strings
+from edge.handler import Field
 from edge.wire.oip import error_reply
-from edge.wire.torchserve import JSON, encode_json, encode_results
-from edge.wire.torchserve_body import decode_body
+from edge.wire.torchserve import JSON, Form, check_json, decode_json, encode_json, encode_results
+from edge.wire.torchserve_form import FORM_INPUT, encode_form
+
+_DATA_FIELDS = ("data", "body")
+_MAX_PARTS = 64
+_UNQUOTE_BYTES = 16 * 1024
+_FIELD_NAME = re.compile(rb"[\w.%+\[\]-]{1,200}=")
+_NO_HANDLER = (
+    "this model has no handler, so it takes its inputs as JSON; to post a file or a text, "
+    "set `handler` in its model-config.yaml"
+)
 
 
 class PredictionsEndpoint(Endpoint):
@@ -48,3 +64,96 @@ def encode_error(error: EdgeError) -> Reply:
 
 def _shown(name: str) -> str:
     return quoted(name).replace("'", "")
+
+
+def decode_body(body: bytes, content_type: str, signature: Signature, handler: str | None) -> tuple[list[Tensor], Form]:
+    """`handler` is the model's setting of that name. Raises only EdgeError, and is safe to call from any thread."""
+    takes_form = handler is not None and signature.inputs[-1].name == FORM_INPUT
+    media_type, options = multipart.parse_options_header(content_type)
+    fields, main, data = [], None, body
+    if media_type == "multipart/form-data":
+        fields, data = _parts(body, options.get("boundary", "")), b""
+        main = _main_field(fields)
+        if main is None and not takes_form:
+            raise _no_main_field(fields, handler)
+    elif media_type == "application/x-www-form-urlencoded":
+        fields = _pairs(body, every=takes_form)
+        main = next((field for field in fields if field.name in _DATA_FIELDS), None)
+    if main:
+        data, media_type = main.data, main.content_type
+
+    if handler is None:
+        return _decode_tensors(data, signature)
+    if media_type == "application/json" or media_type.endswith("+json"):
+        # A user's handler gives JSON its own meaning. For a built-in one, each string is a file.
+        if not handler.endswith(".py"):
+            return decode_json(data, signature)
+        check_json(data)
+    tensors = [Tensor(signature.inputs[0].name, "BYTES", (1,), pack_strings([data]))]
+    if takes_form:
+        tensors.append(Tensor(FORM_INPUT, "BYTES", (1,), pack_strings([encode_form(fields, main)])))
+    return tensors, Form(one_row=True)
+
+
+def _decode_tensors(data: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
+    try:
+        return decode_json(data, signature)
+    except BadRequest as error:
+        # What starts like an array or an object, in any encoding, was meant as JSON.
+        if data[:1024].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"[", b"{", b""):
+            raise
+        raise BadRequest(f"{_NO_HANDLER} ({error})") from None
+
+
+def _pairs(body: bytes, *, every: bool) -> list[Field]:
+    """The fields of a URL-encoded form; without `every`, only those that hold the data."""
+    pieces = body.split(b"&", _MAX_PARTS)
+    # `curl -d` and `--data-binary` claim this type for any body, so only the fields' names show a real form.
+    if not body.startswith((b"data=", b"body=")) and not all(_FIELD_NAME.match(piece) for piece in pieces if piece):
+        return []
+    if every and len(pieces) > _MAX_PARTS:
+        raise BadRequest(f"the form has more than {_MAX_PARTS} fields")
+    pairs = (piece.partition(b"=") for piece in pieces[:_MAX_PARTS] if piece)
+    return [
+        Field(_unquoted(name).decode(errors="replace"), _unquoted(value))
+        for name, equals, value in pairs
+        if every or name + equals in (b"data=", b"body=")
+    ]
+
+
+def _unquoted(text: bytes) -> bytes:
+    """In pieces, because on megabytes of escapes the library holds the GIL for seconds."""
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + _UNQUOTE_BYTES
+        if (cut_escape := text.find(b"%", end - 2, end)) >= 0:
+            end = cut_escape
+        pieces.append(unquote_to_bytes(text[start:end].replace(b"+", b" ")))
+        start = end
+    return b"".join(pieces)
+
+
+def _parts(body: bytes, boundary: str) -> list[Field]:
+    parts: list[tuple[multipart.MultipartSegment, list[bytes]]] = []
+    try:
+        with multipart.PushMultipartParser(boundary, max_segment_count=_MAX_PARTS) as parser:
+            for event in parser.parse(body):
+                if isinstance(event, multipart.MultipartSegment):
+                    parts.append((event, []))
+                elif event:
+                    parts[-1][1].append(event)
+    except multipart.MultipartError as error:
+        raise BadRequest(f"the multipart body cannot be read: {quoted(error, 120)}") from None
+    return [Field(part.name or "", b"".join(chunks), part.filename, part.content_type or "") for part, chunks in parts]
+
+
+def _main_field(fields: list[Field]) -> Field | None:
+    named = [field for field in fields if field.name in _DATA_FIELDS]
+    chosen = named or [field for field in fields if field.filename is not None]
+    return chosen[0] if len(chosen) == 1 else None
+
+
+def _no_main_field(fields: list[Field], handler: str | None) -> BadRequest:
+    found = ", ".join(quoted(field.name, 30) for field in fields[:8]) or "none"
+    hint = ". The handler gets them all if its preprocess takes `form`" if handler and handler.endswith(".py") else ""
+    return BadRequest(f"expected one form field called 'data' or 'body', or one file; the fields are {found}{hint}")

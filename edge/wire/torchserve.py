@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from edge._native import bare_json
 from edge.core.errors import BadRequest, ModelCrashed, quoted
-from edge.core.tensors import Shape, Signature, Tensor, TensorSpec, pack_strings, unpack_strings
+from edge.core.tensors import Shape, Signature, Tensor, TensorSpec, unpack_strings
 
 JSON = b"application/json"
 
@@ -108,11 +108,6 @@ def check_json(body: bytes) -> None:
         bare_json.check(body)
     except ValueError as error:
         raise BadRequest(f"the body is not valid JSON: {error}") from None
-
-
-def wrap_file(data: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
-    """One file as the input of a model that has a handler."""
-    return [Tensor(signature.inputs[0].name, "BYTES", (1,), pack_strings([data]))], Form(one_row=True)
 
 
 def encode_results(outputs: list[Tensor], form: Form) -> tuple[bytes, bytes]:
