@@ -19,10 +19,6 @@ from edge.serving.engine import Engine
 from edge.serving.servable import ModelSnapshot
 
 
-class ChangesOff(Unavailable):
-    """The control mode allows no call to change a model. The status is Triton's."""
-
-
 class IndexEntry(Struct, frozen=True, omit_defaults=True):
     """A model that has never been loaded has only its name."""
 
@@ -43,7 +39,7 @@ class Catalog:
         self._settings = settings
         self._sources = sources
         self._reconciler = Reconciler(settings, engine, sources)
-        self.management = Management(settings, self._reconciler, self.check_mode)
+        self.management = Management(settings, self._reconciler)
         self._watching: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -73,15 +69,6 @@ class Catalog:
         if self._watching:
             self._watching.cancel()
 
-    def check_mode(self) -> None:
-        mode = self._settings.model_control_mode
-        if mode != "explicit":
-            raise ChangesOff(
-                "explicit model load / unload is not allowed "
-                + ("if polling is enabled" if mode == "poll" else "in control mode none")
-                + "; start Edge with --model-control-mode explicit"
-            )
-
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         """Every model that is served or could be, with its state."""
         reconciler = self._reconciler
@@ -92,13 +79,21 @@ class Catalog:
 
     async def load(self, name: str, config_json: str | None = None) -> None:
         """Serves what the model's files hold now. Raises EdgeError, and then nothing has changed."""
-        self.check_mode()
+        self._check_mode()
         await self._reconciler.edit(name, lambda: self._load(name, config_json))
 
     async def unload(self, name: str) -> None:
         """Returns once its workers have answered what they hold and exited. Raises EdgeError."""
-        self.check_mode()
+        self._check_mode()
         await self._reconciler.edit(name, lambda: self._unload(name))
+
+    def _check_mode(self) -> None:
+        """The status and the first words are Triton's."""
+        if (mode := self._settings.model_control_mode) != "explicit":
+            when = "if polling is enabled" if mode == "poll" else "in control mode none"
+            raise Unavailable(
+                f"explicit model load / unload is not allowed {when}; start Edge with --model-control-mode explicit"
+            )
 
     def _chosen_at_start(self, registered: set[str]) -> dict[str, ModelSource]:
         by_name: dict[str, ModelSource] = {}

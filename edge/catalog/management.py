@@ -1,7 +1,10 @@
-"""TorchServe's management calls, which act on single versions. Unlike a load or an unload, each is saved."""
+"""TorchServe's management calls, which act on single versions. Unlike a load or an unload, each is saved.
+
+Whoever asks for a change has checked that the control mode allows one.
+"""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct, structs
@@ -59,10 +62,9 @@ class VersionEntry(Struct, frozen=True):
 class Management:
     """Lists, registers, adjusts and unregisters versions. Calls raise EdgeError. An empty version is the default."""
 
-    def __init__(self, settings: Settings, reconciler: Reconciler, check_mode: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, reconciler: Reconciler) -> None:
         self._settings = settings
         self._reconciler = reconciler
-        self._check_mode = check_mode
         self._downloads = asyncio.Semaphore(_CONCURRENT_DOWNLOADS)
 
     def names(self) -> list[str]:
@@ -82,7 +84,6 @@ class Management:
 
     async def register(self, url: str, name: str, changes: Changes, *, wait: bool) -> ModelSpec:
         """Adds the versions at `url`, and gives the highest. Without `wait`, it returns once they are saved."""
-        self._check_mode()
         if name and (problem := name_problem(name, "model_name")):
             raise BadRequest(problem)
         accepted: asyncio.Future[ModelSpec] = asyncio.get_running_loop().create_future()
@@ -113,7 +114,6 @@ class Management:
                 self._reconciler.engine.shed_spare_workers(name, found)
             return self._reconciler.engine.versions(name).get(found)
 
-        self._check_mode()
         return await self._reconciler.edit(name, work)
 
     async def set_default(self, name: str, version: str) -> None:
@@ -123,7 +123,6 @@ class Management:
             await self._reconciler.apply(record, structs.replace(choices, default_version=found))
             log.info("%s: version %s is now the default", name, found)
 
-        self._check_mode()
         await self._reconciler.edit(name, work)
 
     async def unregister(self, name: str, version: str) -> None:
@@ -143,7 +142,6 @@ class Management:
             self._reconciler.forget_failures([name])
             log.info("%s/%s is unregistered", name, found)
 
-        self._check_mode()
         await self._reconciler.edit(name, work)
 
     def _loads_at_start(self, name: str) -> bool:

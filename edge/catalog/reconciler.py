@@ -82,20 +82,20 @@ class Reconciler:
 
     def start(self, record: ModelRecord) -> None:
         """Serves a model from now on, without waiting for it to load."""
-        wanted = plan(record, self.state.choices(record.name))
-        self.engine.start(record.name, wanted.specs, wanted.default)
+        self.engine.start(record.name, *plan(record, self.state.choices(record.name)))
         self._record(record)
         if record.problem:
             log.error("%s cannot load: %s", record.name, record.problem)
 
     async def apply(self, record: ModelRecord, choices: Choices, *, retry_failed: bool = False) -> None:
         """Loads what is new, saves, switches, and waits for what is old to exit. On EdgeError nothing has changed."""
-        name, wanted = record.name, plan(record, choices)
-        if wanted.specs:
+        name = record.name
+        specs, default = plan(record, choices)
+        if specs:
             self.loading.add(name)
         try:
             await self.engine.deploy(
-                name, wanted.specs, wanted.default, retry_failed=retry_failed, commit=lambda: self._save(name, choices)
+                name, specs, default, retry_failed=retry_failed, commit=lambda: self._save(name, choices)
             )
         finally:
             self.loading.discard(name)

@@ -45,11 +45,6 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
         return "; ".join(dict.fromkeys(each.problem for each in self.versions.values() if each.problem))
 
 
-class Plan(Struct, frozen=True):
-    specs: list[ModelSpec]
-    default: str
-
-
 def stamp_of(listed: ModelSource | None, registered: Sequence[Registered]) -> str:
     """Changes whenever a file of these sources does. It reads the disk, so call it on a thread."""
     return " ".join(stamp(source) for source, _ in _sources(listed, registered))
@@ -106,13 +101,14 @@ def default_version(record: ModelRecord, choices: Choices) -> str:
     return max(record.versions, key=version_order, default="")
 
 
-def plan(record: ModelRecord, choices: Choices) -> Plan:
+def plan(record: ModelRecord, choices: Choices) -> tuple[list[ModelSpec], str]:
+    """The versions to serve, in order, and the default among them."""
     default = default_version(record, choices)
     # Another version must not stand in for the default unasked.
     if record.unloaded or not record.versions or record.versions[default].spec is None:
-        return Plan([], "")
+        return [], ""
     specs = [version.spec for version in record.versions.values() if version.spec]
-    return Plan([adjusted(spec, choices) for spec in sorted(specs, key=lambda s: version_order(s.version))], default)
+    return [adjusted(spec, choices) for spec in sorted(specs, key=lambda s: version_order(s.version))], default
 
 
 def adjusted(spec: ModelSpec, choices: Choices) -> ModelSpec:

@@ -17,10 +17,6 @@ _SAVING_BYTE = 0
 _ARCHIVES_BYTE = 1
 
 
-class _Taken(Exception):
-    """Another process holds the lock."""
-
-
 class StateFolder:
     """Every call blocks. With `saves` off, the saved state is neither read nor written."""
 
@@ -38,15 +34,13 @@ class StateFolder:
         """As `StateFile.load`. Raises StartupError if another server saves here."""
         if self._file is None:
             return SavedState(), None
-        try:
-            self._lock(_SAVING_BYTE, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except _Taken:
-            raise StartupError(
-                f"another Edge keeps its state in {self._directory}; "
-                "give this one its own --state-dir, or --no-config-snapshots"
-            ) from None
-        except OSError:
-            pass  # A read-only folder can still be restored from, and `save` reports it.
+        # A read-only folder can still be restored from, and `save` reports it.
+        with suppress(OSError):
+            if not self._lock(_SAVING_BYTE):
+                raise StartupError(
+                    f"another Edge keeps its state in {self._directory}; "
+                    "give this one its own --state-dir, or --no-config-snapshots"
+                )
         state, problem = self._file.load()
         self._state_is_whole = problem is None
         return state, problem
@@ -56,9 +50,8 @@ class StateFolder:
         if self._file is None:
             return
         try:
-            self._lock(_SAVING_BYTE, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except _Taken:
-            raise EdgeError("the change cannot be saved: another Edge keeps its state in this --state-dir") from None
+            if not self._lock(_SAVING_BYTE):
+                raise EdgeError("the change cannot be saved: another Edge keeps its state in this --state-dir")
         except OSError as error:
             raise cannot_save(error) from None
         self._file.save(state)
@@ -76,10 +69,9 @@ class StateFolder:
             folders.append(self.download_dir)
         needed = {parent for path in needed_paths for parent in Path(path).parents}
         unneeded = [entry for folder in folders for entry in Path(folder).glob("*") if entry not in needed]
-        if not unneeded:
-            return
-        with suppress(OSError, _Taken):
-            self._lock(_ARCHIVES_BYTE, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError):
+            if not unneeded or not self._lock(_ARCHIVES_BYTE):
+                return
             try:
                 for entry in unneeded:
                     # An unpacked archive is trusted by its name, so it loses that before it loses any file.
@@ -87,7 +79,8 @@ class StateFolder:
             finally:
                 self.use_archives()
 
-    def _lock(self, byte: int, mode: int) -> None:
+    def _lock(self, byte: int, mode: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> bool:
+        """False if another process holds it."""
         with self._opening:
             if self._lock_descriptor is None:
                 self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -95,4 +88,5 @@ class StateFolder:
         try:
             fcntl.lockf(self._lock_descriptor, mode, 1, byte)
         except (BlockingIOError, PermissionError):
-            raise _Taken from None
+            return False
+        return True

@@ -14,7 +14,6 @@ from edge.api.torchserve.management_forms import (
     describe,
     read_parameters,
 )
-from edge.catalog.catalog import ChangesOff
 from edge.core.errors import BadRequest, LoadError, MethodNotAllowed, ModelNotFound, quoted
 from edge.front.context import Context
 
@@ -33,21 +32,17 @@ class Management:
     """Lists, describes, registers, scales and unregisters models."""
 
     def __init__(self, context: Context) -> None:
-        self._catalog = context.catalog
+        self._settings = context.settings
         self._registry = context.catalog.management
 
     async def list_models(
         self, limit: FromQuery[str] = "", next_page_token: FromQuery[str] = ""
     ) -> Response[ModelList]:
         """Up to `limit` models, or 100. The first page has an empty token, or none."""
-        size, first = (
-            min(_count("limit", limit) or _PAGE_LIMIT, _PAGE_LIMIT),
-            _count("next_page_token", next_page_token),
-        )
-        models = [
-            ListedModel(name, self._registry.entry(name).origin)
-            for name in self._registry.names()[first : first + size]
-        ]
+        size = min(_count("limit", limit) or _PAGE_LIMIT, _PAGE_LIMIT)
+        first = _count("next_page_token", next_page_token)
+        names = self._registry.names()[first : first + size]
+        models = [ListedModel(name, self._registry.entry(name).origin) for name in names]
         return indented(ModelList(next_page_token=str(first + size) if len(models) == size else None, models=models))
 
     async def describe(self, model: FromPath[str], version: FromPath[str] = "") -> Response[list[ModelDescription]]:
@@ -105,7 +100,5 @@ class Management:
         return indented(StatusReply(f'Model "{model}" unregistered'))
 
     def _check_mode(self) -> None:
-        try:
-            self._catalog.check_mode()
-        except ChangesOff:
-            raise MethodNotAllowed("Requested method is not allowed: start Edge with --enable-model-api") from None
+        if self._settings.model_control_mode != "explicit":
+            raise MethodNotAllowed("Requested method is not allowed: start Edge with --enable-model-api")
