@@ -8,11 +8,10 @@ from pathlib import Path
 from edge.core.errors import StartupError
 from edge.core.settings import Settings
 from edge.host.logs import log
-from edge.payloads.feed import Feed
+from edge.payloads.feed import Feed, ProcessorStatistics
 from edge.payloads.headers import ReplayProof, header_filter
 from edge.payloads.segments import make_private_folder
 from edge.payloads.spool import is_left_unsent
-from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import SPOOLS_FOLDER, ProcessorSpec, read_uris
 from edge.serving.engine import Engine
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from time import monotonic
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from edge._native.call_buffer import CallBuffer
 from edge.core.settings import Settings
@@ -14,7 +14,6 @@ from edge.host.logs import FloodGuard, log
 from edge.payloads import messages
 from edge.payloads.headers import HeaderFilter, ReplayProof
 from edge.payloads.messages import Call, Delivery, Piece, Start
-from edge.payloads.statistics import ProcessorStatistics
 from edge.payloads.uri import ProcessorSpec
 from edge.processes.child import Child
 from edge.processes.policy import Death
@@ -25,6 +24,24 @@ from edge.processes.supervisor import SupervisedProcess, Supervisor
 _MESSAGE_BYTES = 256 * 1024
 _STARTUP_TIMEOUT_S = 120.0
 _WARN_EVERY_S = 60.0
+
+
+class ProcessorStatistics(Struct, frozen=True):
+    """What has become of the calls that were selected for one processor."""
+
+    #: Unique in a server, and free of credentials and paths.
+    label: str
+    #: Processed without an error; for a receiver, accepted by it.
+    delivered_calls: int
+    #: Lost for want of room, in the buffer or on disk.
+    dropped_calls: int
+    #: The processor raised, crashed or hung on them, or the receiver refused them.
+    failed_calls: int
+    buffered_calls: int
+    buffered_bytes: int
+    restarts: int
+    #: On disk, waiting for a receiver.
+    spooled_bytes: int = 0
 
 
 class Feed(SupervisedProcess):

@@ -20,7 +20,7 @@ from edge.host.http_client import HttpClient
 from edge.payloads.messages import Call, Notice, Tally
 from edge.payloads.records import NewerFormat, from_line, to_line
 from edge.payloads.sinks import Front, Sink
-from edge.payloads.spool import Place, Spool
+from edge.payloads.spool import Cursor, Spool
 from edge.payloads.uri import ProcessorSpec
 from edge.wire.outputs import select_outputs
 from edge.wire.protobuf import request_message, response_message
@@ -98,7 +98,7 @@ class ForwardingSink(Sink):
             self._front.warn(traceback.format_exception_only(error)[-1].strip())
             os._exit(1)
 
-    def _next(self) -> tuple[bytes, Place]:
+    def _next(self) -> tuple[bytes, Cursor]:
         with self._changed:
             while (found := self._spool.oldest()) is None:
                 self._report()
@@ -107,7 +107,7 @@ class ForwardingSink(Sink):
                 self._changed.wait()
             return found
 
-    def _forward(self, line: bytes, place: Place) -> None:
+    def _forward(self, line: bytes, place: Cursor) -> None:
         try:
             call = from_line(line)
         except ValueError as error:
@@ -126,7 +126,7 @@ class ForwardingSink(Sink):
             if monotonic() - self._reported_at >= _REPORT_EVERY_S:
                 self._report()
 
-    def _insist(self, call: Call, place: Place) -> str:
+    def _insist(self, call: Call, place: Cursor) -> str:
         """Posts the oldest call until it is accepted, or says why it was given up."""
         delay_s, proofs, others = _FIRST_DELAY_S, 0, self._spool.after(place)
         while True:

@@ -15,12 +15,9 @@ _CURSOR_NAME = "cursor.json"
 _CURSOR_BYTES = 256
 
 
-class Place(msgspec.Struct, frozen=True):
-    file: str
-    offset: int
+class Cursor(Versioned, frozen=True):
+    """A place between two lines of the spool."""
 
-
-class _Cursor(Versioned, frozen=True):
     file: str = ""
     offset: int = 0
     request_sent: bool = False
@@ -36,9 +33,9 @@ def is_left_unsent(folder: Path) -> bool:
             os.close(fd)
     except OSError:
         return False
-    cursor = _Cursor(FORMAT)
+    cursor = Cursor(FORMAT)
     with contextlib.suppress(OSError, ValueError):
-        cursor = msgspec.json.decode((folder / _CURSOR_NAME).read_bytes(), type=_Cursor)
+        cursor = msgspec.json.decode((folder / _CURSOR_NAME).read_bytes(), type=Cursor)
     return sum(sizes.values()) > (cursor.offset if cursor.file in sizes else 0)
 
 
@@ -48,14 +45,14 @@ class Spool:
     def __init__(self, folder: str, max_bytes: int) -> None:
         self._segments = Segments(folder, max_bytes)
         self._cursor_fd = os.open(os.path.join(folder, _CURSOR_NAME), os.O_RDWR | os.O_CREAT, 0o600)
-        stored, cursor = os.read(self._cursor_fd, 4096), _Cursor(FORMAT)
+        stored, cursor = os.read(self._cursor_fd, 4096), Cursor(FORMAT)
         with contextlib.suppress(ValueError):
             if (found := msgspec.json.decode(stored, type=Versioned).format) > FORMAT:
                 raise NewerFormat(found)
-            cursor = msgspec.json.decode(stored, type=_Cursor)
+            cursor = msgspec.json.decode(stored, type=Cursor)
         is_valid = 0 <= cursor.offset <= self._segments.sizes.get(cursor.file, -1)
         # Written now, so that a full disk later has no block to refuse.
-        self._move(cursor if is_valid else _Cursor(FORMAT))
+        self._move(cursor if is_valid else Cursor(FORMAT))
         os.ftruncate(self._cursor_fd, _CURSOR_BYTES)
 
     @property
@@ -76,21 +73,21 @@ class Spool:
         self._segments.append(line)
         return True
 
-    def oldest(self) -> tuple[bytes, Place] | None:
+    def oldest(self) -> tuple[bytes, Cursor] | None:
         """The oldest unsent line, and the place after it."""
         sizes = self._segments.sizes
         while name := next(iter(sizes), ""):
             if self._cursor.file != name:
-                self._move(_Cursor(FORMAT, name))
+                self._move(Cursor(FORMAT, name))
             if found := self._read(name, self._cursor.offset):
                 return found
             if name == self._segments.open_name and self._cursor.offset == sizes[name]:
                 break
             self._segments.remove(name)
-            self._move(_Cursor(FORMAT))
+            self._move(Cursor(FORMAT))
         return None
 
-    def after(self, place: Place) -> Iterator[bytes]:
+    def after(self, place: Cursor) -> Iterator[bytes]:
         """The lines from this place on, without moving the cursor."""
         names = list(self._segments.sizes)
         offset = place.offset
@@ -103,8 +100,8 @@ class Spool:
     def mark_request_sent(self) -> None:
         self._move(msgspec.structs.replace(self._cursor, request_sent=True))
 
-    def mark_done(self, place: Place) -> None:
-        self._move(_Cursor(FORMAT, place.file, place.offset))
+    def mark_done(self, place: Cursor) -> None:
+        self._move(place)
 
     def sync(self) -> None:
         self._segments.sync()
@@ -119,9 +116,9 @@ class Spool:
     def _remove_sent(self) -> None:
         for name in list(self._segments.sizes):
             self._segments.remove(name)
-        self._move(_Cursor(FORMAT))
+        self._move(Cursor(FORMAT))
 
-    def _read(self, name: str, offset: int) -> tuple[bytes, Place] | None:
+    def _read(self, name: str, offset: int) -> tuple[bytes, Cursor] | None:
         """None at the end of the file, or at a torn last line."""
         try:
             with (self._segments.folder / name).open("rb") as file:
@@ -129,9 +126,9 @@ class Spool:
                 line = file.readline()
         except FileNotFoundError:
             return None
-        return (line, Place(name, offset + len(line))) if line.endswith(b"\n") else None
+        return (line, Cursor(FORMAT, name, offset + len(line))) if line.endswith(b"\n") else None
 
-    def _move(self, cursor: _Cursor) -> None:
+    def _move(self, cursor: Cursor) -> None:
         self._cursor = cursor
         # A disk that takes no more writes must not stop the sending that would free it.
         with contextlib.suppress(OSError):
