@@ -1,11 +1,12 @@
 """How many cores, and how much memory, this process may really use."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from edge.host.proc import machine_memory
+
+_HELD_MEMORY = ("anon", "total_rss", "total_shmem", "shmem")
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -23,8 +24,8 @@ def usable_memory(root: Path = Path("/")) -> tuple[int, int] | None:
     limits = [machine]
     for folder in _cgroup_folders(root, "memory"):
         if (limit := (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()).isdigit():
-            used = _numbers(folder / "memory.stat")
-            held = sum(used.get(key, 0) for key in ("anon", "total_rss", "total_shmem", "shmem"))
+            counts = map(str.split, _read(folder / "memory.stat").splitlines())
+            held = sum(int(words[1]) for words in counts if words[1:] and words[0] in _HELD_MEMORY)
             limits.append((max(0, int(limit) - held), int(limit)))
     return min(limits)
 
@@ -41,17 +42,13 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
             yield from (root / "sys/fs/cgroup" / mount / folder for folder in (group, *group.parents))
 
 
-def _numbers(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines()) if words[1:]}
-
-
 def _quota(folder: Path) -> int | None:
     words = _read(folder / "cpu.max").split() or [
         _read(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     ]
     if len(words) != 2 or not all(word.isdigit() for word in words):
         return None
-    return max(1, math.floor(int(words[0]) / int(words[1])))
+    return max(1, int(words[0]) // int(words[1]))
 
 
 def _read(path: Path) -> str:

@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-import os
 import shlex
 
 from edge.core.errors import LoadError
 from edge.core.settings import Settings
 from edge.core.tensors import ITEM_BYTES, Tensor
 from edge.host.logs import printable
+from edge.repository.folders import find_file
 from edge.serving.engine import Engine
 from edge.serving.servable import ModelSnapshot
 from edge.wire.client import encode_request
@@ -53,9 +53,8 @@ def _request_to_try(model: ModelSnapshot, curl: str, url: str) -> str:
     if spec.settings.handler:
         return f"{curl} -T YOUR_FILE {url}/predictions/{spec.name}"
     address = f"{url}/v2/models/{spec.name}/infer"
-    for folder in spec.folders:
-        if os.path.isfile(path := os.path.join(folder, "request.json")):
-            return f"{curl} -d {shlex.quote('@' + path)} {address}"
+    if path := find_file("request.json", spec.folders):
+        return f"{curl} -d {shlex.quote('@' + path)} {address}"
     sample = next((report.sample for report in model.reports if report.sample), ())
     datatypes = {tensor.name: tensor.datatype for tensor in facts.signature.inputs}
     if not sample:
@@ -64,13 +63,11 @@ def _request_to_try(model: ModelSnapshot, curl: str, url: str) -> str:
         inputs = [Tensor(name, datatypes[name], shape, data or b"") for name, shape, data in sample]
         return f"{curl} -d {shlex.quote(encode_request(inputs, binary=False)[0].decode())} {address}"
     # Too many values to type: zeros, as binary tensors. Four zero bytes are an empty string.
-    sizes = [math.prod(shape) * (ITEM_BYTES[datatypes[name]] or 4) for name, shape, _ in sample]
-    inputs = [
-        Tensor(name, datatypes[name], shape, bytes(size)) for (name, shape, _), size in zip(sample, sizes, strict=True)
-    ]
+    sizes = {name: math.prod(shape) * (ITEM_BYTES[datatypes[name]] or 4) for name, shape, _ in sample}
+    inputs = [Tensor(name, datatypes[name], shape, bytes(sizes[name])) for name, shape, _ in sample]
     body, header_bytes = encode_request(inputs, binary=True)
     header = body[:header_bytes].replace(b'"binary_data_output":true', b'"binary_data_output":false').decode()
     return (
-        f"(printf %s {shlex.quote(header)}; head -c {sum(sizes)} /dev/zero) | "
+        f"(printf %s {shlex.quote(header)}; head -c {sum(sizes.values())} /dev/zero) | "
         f"{curl} -H 'Inference-Header-Content-Length: {len(header.encode())}' --data-binary @- {address}"
     )

@@ -1,6 +1,7 @@
 """Prometheus's text format. prometheus-client cannot write a counter whose name does not end in `_total`."""
 
 from collections.abc import Collection, Iterable
+from itertools import accumulate
 from typing import Literal
 
 from msgspec import Struct
@@ -31,22 +32,18 @@ class Page:
         self._lines: dict[str, list[str]] = {}
 
     def add(self, family: Family, labelled: str, value: float, suffix: str = "") -> None:
-        lines = self._lines.get(family.name)
-        if lines is None:
-            if self._wanted and family.name not in self._wanted and family.name + suffix not in self._wanted:
-                return
-            header = f"# HELP {family.name} {family.help}\n# TYPE {family.name} {family.kind}\n"
-            lines = self._lines[family.name] = [header]
-        if not self._wanted or family.name in self._wanted or family.name + suffix in self._wanted:
-            lines.append(f"{family.name}{suffix}{{{labelled}}} {value}\n" if labelled else f"{family.name} {value}\n")
+        name = family.name
+        if self._wanted and name not in self._wanted and name + suffix not in self._wanted:
+            return
+        if name not in self._lines:
+            self._lines[name] = [f"# HELP {name} {family.help}\n# TYPE {name} {family.kind}\n"]
+        self._lines[name].append(f"{name}{suffix}{{{labelled}}} {value}\n" if labelled else f"{name} {value}\n")
 
     def add_histogram(
         self, family: Family, labelled: str, bounds: Iterable[float], counts: Iterable[int], total: float
     ) -> None:
         """`counts` are not cumulative, and have one more entry than `bounds`."""
-        so_far = 0
-        for bound, count in zip((*map(float, bounds), "+Inf"), counts, strict=True):
-            so_far += count
+        for bound, so_far in zip((*map(float, bounds), "+Inf"), accumulate(counts), strict=True):
             self.add(family, f'{labelled},le="{bound}"', so_far, "_bucket")
         self.add(family, labelled, total, "_sum")
         self.add(family, labelled, so_far, "_count")

@@ -87,7 +87,8 @@ class Metrics:
         self._settings = settings
         self._engine = engine
         self._capture = capture
-        self._machine = _MachineMetrics()
+        self._gpus = Gpus()
+        self._ticks, self._utilization = (0, 0), 0.0
         self._torchserve = TorchServeCounters(engine) if settings.torchserve else None
 
     async def scrape(self, names: Collection[str] = ()) -> bytes:
@@ -111,19 +112,11 @@ class Metrics:
                 page.add(family, labels(processor=processor.label), getattr(processor, field))
         if self._torchserve:
             self._torchserve.add_to(page)
-        await self._machine.add_to(page)
+        await self._add_machine(page)
         return page.text()
 
-
-class _MachineMetrics:
-    """The metrics of the machine, its GPUs and the front process. What cannot be read is left out."""
-
-    def __init__(self) -> None:
-        self._gpus = Gpus()
-        self._ticks = (0, 0)
-        self._utilization = 0.0
-
-    async def add_to(self, page: Page) -> None:
+    async def _add_machine(self, page: Page) -> None:
+        """The machine, its GPUs and the front process. What cannot be read is left out."""
         page.add(_FRONT_CPU, "", time.process_time())
         page.add(_FRONT_MEMORY, "", proc.resident_bytes())
         if ticks := proc.cpu_ticks():
