@@ -2,9 +2,10 @@
 
 import sys
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -41,6 +42,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     max_differing_percent: float
     concurrency: int
 
+    def destination(self, call: Call) -> tuple[str, str]:
+        # As the caller asked: a call to the default version goes to today's default.
+        model = self.model or call.model
+        return model, self.version or (call.requested_version if model == call.model else "")
+
 
 class Summary(Struct):
     """Of the calls that one model version answered, and that one model is now asked."""
@@ -53,22 +59,41 @@ class Summary(Struct):
     largest_error: float = 0.0
     examples: list[str] = []
 
+    def add(self, call: Call, answer: "Future[Difference]", plan: Plan) -> None:
+        self.calls += 1
+        try:
+            difference = answer.result()
+        except _Refused as error:
+            self.failed += 1
+            problem = f"now fails with {error}"
+        else:
+            changed = difference.changed_top_class and not plan.ignore_top_class
+            problem = difference.problem or ("its top class changed" if changed else "")
+            self.differing += bool(problem)
+            self.changed_top_class += changed
+            self.largest_error = max(self.largest_error, difference.largest_error)
+        if problem and len(self.examples) < _EXAMPLES:
+            self.examples.append(f"{call.id}: {problem}")
+
 
 def replay(path: Path, client: Client, plan: Plan) -> bool:
     """Prints a report, and says whether the answers hold. Raises StartupError if nothing could be compared."""
+    summaries: defaultdict[str, Summary] = defaultdict(Summary)
     try:
-        captures = _Captures(path)
-        calls = _Replay(captures, client, plan)
-        calls.run()
+        captures = _Captures(path, plan.from_model)
+        with closing(_answers(captures, client, plan)) as answers:
+            for call, answer in answers:
+                title = f"{call.model}/{call.version} -> {'/'.join(filter(None, plan.destination(call)))}"
+                summaries[title].add(call, answer, plan)
     except OSError as error:
         raise StartupError(f"{error.filename or path}: {error.strerror}") from None
-    counts = {"calls that had failed": calls.skipped, "damaged lines": captures.damaged_lines}
+    counts = {"calls that had failed": captures.failed_calls, "damaged lines": captures.damaged_lines}
     left_out = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
-    if not calls.summaries:
+    if not summaries:
         to_model = f" to model {plan.from_model!r}" if plan.from_model else ""
         raise StartupError(f"{path} holds no answered call{to_model}{f', only {left_out}' if left_out else ''}")
     holds = True
-    for title, summary in calls.summaries.items():
+    for title, summary in summaries.items():
         holds &= not summary.failed and 100 * summary.differing <= plan.max_differing_percent * summary.calls
         rows = {
             "calls": str(summary.calls),
@@ -92,21 +117,28 @@ class _Refused(Exception):
 
 
 class _Captures:
-    """Reads captured calls back, as they stood when the replay began."""
+    """Reads back the answered calls to one model, or to all, as they stood when the replay began."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: str) -> None:
+        self._model = model
         files = [path] if path.is_file() else sorted(path.rglob("*.jsonl"))
         # The sizes are fixed now, or replaying to a server that captures here would never end.
         self._sizes = {file: file.stat().st_size for file in files if file.is_file()}
         self.total_bytes = sum(self._sizes.values())
-        self.read_bytes = 0
-        self.damaged_lines = 0
+        self.read_bytes = self.damaged_lines = 0
+        #: They had failed when they were captured, and so have no answer to compare.
+        self.failed_calls = 0
 
     def __iter__(self) -> Iterator[Call]:
         """Raises OSError, and StartupError for a file of a newer format."""
         for file, size in self._sizes.items():
             try:
-                yield from self._read(file, size)
+                for call in self._read(file, size):
+                    if self._model in ("", call.model):
+                        if call.status == "OK":
+                            yield call
+                        else:
+                            self.failed_calls += 1
             except FileNotFoundError:
                 continue  # Its server has since needed the room.
             except NewerFormat as error:
@@ -126,83 +158,43 @@ class _Captures:
                     yield call
 
 
-class _Replay:
-    """Sends the calls again, and sums up the differences for each pair of versions."""
+def _answers(captures: _Captures, client: Client, plan: Plan) -> Generator[tuple[Call, Future[Difference]], None, None]:
+    """Each call with its answer to come, in order. Only a few are sent ahead of the one that is given."""
+    pending: deque[tuple[Call, Future[Difference]]] = deque()
+    threads = ThreadPoolExecutor(plan.concurrency)
+    try:
+        for call in _with_progress(captures):
+            pending.append((call, threads.submit(_ask, client, plan, call)))
+            if len(pending) >= 2 * plan.concurrency:
+                yield pending.popleft()
+        yield from pending
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
 
-    def __init__(self, captures: _Captures, client: Client, plan: Plan) -> None:
-        #: By a title such as "iris/1 -> iris/2".
-        self.summaries: dict[str, Summary] = {}
-        #: Calls that had failed when they were captured, and so have no answer to compare.
-        self.skipped = 0
-        self._captures, self._client, self._plan = captures, client, plan
 
-    def run(self) -> None:
-        pending: deque[tuple[Call, Future[Difference]]] = deque()
-        threads = ThreadPoolExecutor(self._plan.concurrency)
+def _with_progress(captures: _Captures) -> Iterator[Call]:
+    is_terminal, shown = sys.stderr.isatty(), monotonic()
+    with Progress(console=Console(stderr=True), transient=True, disable=not is_terminal) as progress:
+        task = progress.add_task("Replaying", total=captures.total_bytes)
+        for count, call in enumerate(captures):
+            progress.update(task, completed=captures.read_bytes)
+            if not is_terminal and monotonic() - shown >= _PLAIN_PROGRESS_EVERY_S:
+                shown = monotonic()
+                print(f"{count} calls replayed, {captures.read_bytes / captures.total_bytes:.0%}", file=sys.stderr)
+            yield call
+
+
+def _ask(client: Client, plan: Plan, call: Call) -> Difference:
+    """All that was recorded is compared, but only what the caller asked for has to be answered."""
+    send = partial(_infer, client, *plan.destination(call), call)
+    asked = [output.name for output in call.requested_outputs]
+    if not asked or any(output.name not in asked for output in call.outputs):
         try:
-            for call in self._with_progress(self._answered_calls()):
-                pending.append((call, threads.submit(self._ask, call)))
-                if len(pending) >= 2 * self._plan.concurrency:
-                    self._count(*pending.popleft())
-            while pending:
-                self._count(*pending.popleft())
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-
-    def _answered_calls(self) -> Iterator[Call]:
-        for call in self._captures:
-            if self._plan.from_model in ("", call.model):
-                if call.status == "OK":
-                    yield call
-                else:
-                    self.skipped += 1
-
-    def _with_progress(self, calls: Iterable[Call]) -> Iterator[Call]:
-        captures, is_terminal, shown = self._captures, sys.stderr.isatty(), monotonic()
-        with Progress(console=Console(stderr=True), transient=True, disable=not is_terminal) as progress:
-            task = progress.add_task("Replaying", total=captures.total_bytes)
-            for count, call in enumerate(calls):
-                progress.update(task, completed=captures.read_bytes)
-                if not is_terminal and monotonic() - shown >= _PLAIN_PROGRESS_EVERY_S:
-                    shown = monotonic()
-                    print(f"{count} calls replayed, {captures.read_bytes / captures.total_bytes:.0%}", file=sys.stderr)
-                yield call
-
-    def _destination(self, call: Call) -> tuple[str, str]:
-        # As the caller asked: a call to the default version goes to today's default.
-        model = self._plan.model or call.model
-        return model, self._plan.version or (call.requested_version if model == call.model else "")
-
-    def _ask(self, call: Call) -> Difference:
-        """All that was recorded is compared, but only what the caller asked for has to be answered."""
-        send = partial(_infer, self._client, *self._destination(call), call)
-        asked = [output.name for output in call.requested_outputs]
-        if not asked or any(output.name not in asked for output in call.outputs):
-            try:
-                return compare(call.outputs, send(), self._plan.tolerance)
-            except _Refused:
-                if not asked:
-                    raise
-        recorded = [output for output in call.outputs if output.name in asked]
-        return compare(recorded, send(asked), self._plan.tolerance)
-
-    def _count(self, call: Call, answer: "Future[Difference]") -> None:
-        title = f"{call.model}/{call.version} -> {'/'.join(filter(None, self._destination(call)))}"
-        summary = self.summaries.setdefault(title, Summary())
-        summary.calls += 1
-        try:
-            difference = answer.result()
-        except _Refused as error:
-            summary.failed += 1
-            problem = f"now fails with {error}"
-        else:
-            changed = difference.changed_top_class and not self._plan.ignore_top_class
-            problem = difference.problem or ("its top class changed" if changed else "")
-            summary.differing += bool(problem)
-            summary.changed_top_class += changed
-            summary.largest_error = max(summary.largest_error, difference.largest_error)
-        if problem and len(summary.examples) < _EXAMPLES:
-            summary.examples.append(f"{call.id}: {problem}")
+            return compare(call.outputs, send(), plan.tolerance)
+        except _Refused:
+            if not asked:
+                raise
+    return compare([output for output in call.outputs if output.name in asked], send(asked), plan.tolerance)
 
 
 def _infer(client: Client, model: str, version: str, call: Call, outputs: Sequence[str] = ()) -> list[Tensor]:

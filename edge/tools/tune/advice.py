@@ -10,7 +10,7 @@ from edge.repository import folders
 from edge.repository.config.yaml_file import read_mapping
 from edge.repository.sources import archive, hub
 from edge.tools.tune.load import Point
-from edge.tools.tune.result import Note
+from edge.tools.tune.result import Note, Recommendation
 from edge.tools.tune.search import Trial, best_of, highest_held
 from edge.tools.tune.server import Changes, Subject
 
@@ -43,6 +43,18 @@ def caveats(
     ratio = max((one / other for changes, one in runs for same, other in runs if same == changes), default=1)
     if ratio > _UNSTEADY:
         yield Note("unsteady", f"Runs with the same settings differed by {ratio:.1f} times. Is the machine busy?")
+
+
+def recommend(
+    subject: Subject, changes: Changes, curve: Sequence[Point], scheduled: Sequence[Point], target_ms: float
+) -> Recommendation:
+    return Recommendation(
+        changes=dict(changes),
+        model_config_yaml=recommended_text(subject, changes),
+        path=destination(subject),
+        meets_target=any(point.meets(target_ms) for point in (*curve, *scheduled)),
+        held_per_s=highest_held(curve, scheduled, target_ms),
+    )
 
 
 def recommended_text(subject: Subject, changes: Changes) -> str:

@@ -13,7 +13,7 @@ from edge.core.errors import StartupError
 from edge.core.spec import ModelSpec
 from edge.core.tensors import Tensor, from_array, numpy_dtype
 from edge.host.logs import printable
-from edge.repository.folders import entries
+from edge.repository.folders import entries, find_file
 from edge.telemetry.status import InputStatus
 from edge.tools.tune.load import HOST
 from edge.tools.tune.server import Running
@@ -83,8 +83,8 @@ def _call(spec: ModelSpec, label: str, body: bytes, *, is_json: bool) -> Call:
 
 
 def _guesses(spec: ModelSpec, inputs: Sequence[InputStatus]) -> Iterator[Call]:
-    if warmup := next((path for folder in spec.folders if (path := Path(folder, "warmup.json")).is_file()), None):
-        yield _of_tensors(spec, "warmup.json", load_warmup(warmup.read_bytes()).inputs)
+    if warmup := find_file("warmup.json", spec.folders):
+        yield _of_tensors(spec, "warmup.json", load_warmup(Path(warmup).read_bytes()).inputs)
     if spec.settings.handler == "text_embedder":
         yield _call(spec, f"a made-up text of {len(_TEXT.split())} words", _TEXT.encode(), is_json=False)
     elif spec.settings.handler == "image_classifier":

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from edge.core.errors import BadRequest
 from edge.core.spec import ModelSpec
-from edge.repository.config.settings import with_overrides
+from edge.repository.config.settings import BATCH_KEYS, with_overrides
 from edge.tools.tune.load import Point
 from edge.tools.tune.server import Changes
 
@@ -106,7 +106,7 @@ def _is_valid(spec: ModelSpec, changes: Changes) -> bool:
 def without_batching(spec: ModelSpec) -> dict[str, Any]:
     """A value of None removes the key."""
     values = msgspec.to_builtins(spec.settings)
-    return {"batchSize": 0} | {key: None for key in ("preferredBatchSizes", "padding", "padBatchTo") if values[key]}
+    return {"batchSize": 0} | {key: None for key in BATCH_KEYS if values[key]}
 
 
 def best_of(points: Sequence[Point], target_ms: float) -> Point:

@@ -15,20 +15,11 @@ from edge.host.cores import usable_cores, usable_memory
 from edge.host.logs import printable
 from edge.repository.sources.layout import ModelSource, read_model, resolve
 from edge.telemetry.status import ModelStatus
-from edge.tools.tune.advice import caveats, destination, recommended_text
+from edge.tools.tune.advice import caveats, recommend
 from edge.tools.tune.inputs import Call, accepted, read_inputs
 from edge.tools.tune.load import Point, Target, closed_loop, fixed_rate
-from edge.tools.tune.result import Note, Recommendation, Result, describe_changes, describe_point
-from edge.tools.tune.search import (
-    NOISE,
-    Situation,
-    Trial,
-    best_of,
-    candidates,
-    highest_held,
-    search,
-    without_batching,
-)
+from edge.tools.tune.result import Note, Result, describe_changes, describe_point
+from edge.tools.tune.search import NOISE, Situation, Trial, best_of, candidates, search, without_batching
 from edge.tools.tune.server import Changes, Running, Subject, serving
 
 _STEPS_IN_BUDGET = 90
@@ -71,6 +62,7 @@ class Session:
     def __init__(self, subject: Subject, target_ms: float, budget_s: float, progress: Callable[[str], None]) -> None:
         self._subject, self._target_ms, self._budget_s, self._progress = subject, target_ms, budget_s, progress
         self._started = monotonic()
+        self._deadline = self._started + budget_s
         self._step_s = min(max(budget_s / _STEPS_IN_BUDGET, _STEP_RANGE_S[0]), _STEP_RANGE_S[1])
         self._requests: list[bytes] = []
         self._most_connections = _MOST_CONNECTIONS
@@ -126,13 +118,7 @@ class Session:
             closed_loop=curve,
             fixed_rate=scheduled,
             trials=self._trials,
-            recommendation=Recommendation(
-                changes=outcome.changes,
-                model_config_yaml=recommended_text(self._subject, outcome.changes),
-                path=destination(self._subject),
-                meets_target=any(point.meets(target_ms) for point in (*curve, *scheduled)),
-                held_per_s=highest_held(curve, scheduled, target_ms),
-            ),
+            recommendation=recommend(self._subject, outcome.changes, curve, scheduled, target_ms),
             notes=[*caveats(curve, scheduled, self._trials, self._errors, target_ms), *self._notes],
         )
 
@@ -151,10 +137,6 @@ class Session:
         self._trial_s = (self._trial_s + monotonic() - began) / 2
         self._trials.append(trial)
         return trial
-
-    @property
-    def _deadline(self) -> float:
-        return self._started + self._budget_s
 
     def _say(self, text: str) -> None:
         self._progress(f"[{monotonic() - self._started:3.0f}/{self._budget_s:g} s] {text}")
@@ -194,9 +176,8 @@ class Session:
         return point
 
     def _step(self, running: Running, connections: int) -> Point:
-        return self._measured(
-            closed_loop(self._target(running), connections, self._step_s).point(connections=connections)
-        )
+        timings = closed_loop(self._target(running), connections, self._step_s)
+        return self._measured(timings.point(connections=connections))
 
     def _sweep(self, running: Running, until: float) -> list[Point]:
         """Doubles the connections until more of them would only add to the wait."""
