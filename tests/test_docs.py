@@ -4,14 +4,28 @@ import re
 import runpy
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.scrape import metric
 from tests.support.server import Server
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ADD_THE_ROW = """
+from edge.cli.entry import main
+from edge.server import listeners
+
+def route_table(context, usual=listeners.route_table):
+    rows = usual(context)
+    rows.append(row)
+    return rows
+
+listeners.route_table = route_table
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +55,17 @@ def test_the_python_client_example_runs(server, capsys):
     (example,) = blocks("docs/http.md", "python")
     exec(example.replace("localhost:8001", server.grpc_address), {})
     assert capsys.readouterr().out == "[2.5 3.  4.5]\n"
+
+
+def test_the_example_of_a_new_dialect_is_served_and_documented(tmp_path):
+    (example,) = blocks("docs/architecture.md", "python")
+    launcher = tmp_path / "launcher.py"
+    launcher.write_text(example + ADD_THE_ROW)
+    with Server("--no-allow-grpc", command=[sys.executable, launcher]) as server:
+        assert server.client.post("/csv/half_plus_two", content="1,2,5").text == "2.5,3.0,4.5"
+        assert server.client.post("/csv/half_plus_two", content="one").status_code == 400
+        assert "post" in server.client.get("/openapi.json").json()["paths"]["/csv/{model}"]
+        assert metric(server, "nv_inference_request_success", model="half_plus_two") == 1
 
 
 def test_the_configuration_page_is_what_make_docs_writes(capsys):
