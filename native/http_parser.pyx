@@ -18,6 +18,11 @@ from edge.core.errors import BadRequest, HeadersTooLarge
 
 cdef bytes MADE_UP_ID = edge.core.inference.MADE_UP_ID
 
+
+cdef extern from "<ctype.h>":
+    int isxdigit(int character)
+
+
 cdef enum:
     REQUEST_LINE, HEADERS, BODY, CHUNK_SIZE, CHUNK, CHUNK_END, TRAILERS
     MAX_HEAD_BYTES = 64 * 1024
@@ -203,13 +208,17 @@ cdef class Parser:
 
 
 cdef int64_t read_chunk_size(const char *line, Py_ssize_t size) except -1:
-    digits, _, extensions = line[:size].partition(b";")
-    # A quoted extension could hide a line's end from another parser, but not a control character.
-    if not digits or digits.strip(b"0123456789abcdefABCDEF") or has_below(line, line + size, 0x20):
-        raise invalid("a chunk's size is not a hexadecimal number")
-    if len(digits.lstrip(b"0")) > 15 or extensions.count(b'"') % 2 or b"\\" in extensions:
-        raise invalid("a chunk's size is too large, or its extension is unfinished")
-    return int(digits, 16)
+    cdef int64_t chunk_bytes = 0
+    cdef Py_ssize_t at = 0
+    while isxdigit(<unsigned char>line[at]) and not chunk_bytes >> 56:
+        chunk_bytes = 16 * chunk_bytes + (line[at] - c"0" if line[at] <= c"9" else (line[at] | 0x20) - c"a" + 10)
+        at += 1
+    if at == 0 or (at < size and line[at] != c";"):
+        raise invalid("a chunk's size is too large, or not a hexadecimal number")
+    # Extensions are ignored. But with an open quote, another parser could read past the end of the line.
+    if at < size and (has_below(line, line + size, 0x20) or line[:size].count(b'"') % 2 or memchr(line, c"\\", size)):
+        raise invalid("a chunk's extension is malformed")
+    return chunk_bytes
 
 
 cdef inline bint has_below(const char *at, const char *end, unsigned char least, bint allows_tab=False) noexcept:

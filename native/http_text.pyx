@@ -1,4 +1,4 @@
-"""The bits of HTTP text that every request needs, and that Python's `%` and string methods make too slowly."""
+"""The bytes objects of HTTP/1.1 that Python makes too slowly: a reply's text, request ids and a body's block."""
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
@@ -61,6 +61,7 @@ cdef inline char *put_number(char *at, uint64_t number) noexcept:
 
 cdef char *put_milliseconds(char *at, double seconds) noexcept:
     cdef uint64_t microseconds = <uint64_t>(min(seconds, 1e9) * 1e6 + 0.5) if seconds > 0 else 0
+    # The thousand gives the three decimals their leading zeros, and its own digit becomes the point.
     at = put_number(put_number(at, microseconds // 1000), 1000 + microseconds % 1000)
     at[-4] = c"."
     return at

@@ -100,5 +100,10 @@ def _schema(kind: Any, schemas: Node) -> Node:
     if isinstance(kind, dict):
         return {"type": "object", "properties": {name: _schema(each, schemas) for name, each in kind.items()}}
     (schema,), components = json.schema_components([kind], ref_template="#/components/schemas/{name}")
+    for component in components.values():
+        for field in component.get("properties", {}).values():
+            # Generators of clients need the type of an enumeration, which msgspec leaves out.
+            if all(isinstance(value, str) for value in field.get("enum", [None])):
+                field["type"] = "string"
     schemas.update(components)
     return schema

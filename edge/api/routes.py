@@ -8,7 +8,7 @@ from msgspec import Meta, structs
 from edge.api.health import Health
 from edge.api.oip import UNSUPPORTED, ControlRequest, IndexRequest, Metadata, Repository, refusal
 from edge.api.pages import Pages
-from edge.api.torchserve.management import Management
+from edge.api.torchserve.management import ManagementRoutes
 from edge.api.torchserve.management_forms import Registration, Scaling
 from edge.front.context import Context
 from edge.front.routing import Doc, Route
@@ -61,7 +61,7 @@ def route_table(context: Context) -> list[Route]:
     """A path is judged by the first row that matches it."""
     routes: list[Route] = []
     health, metadata, repository = Health(context), Metadata(context), Repository(context)
-    management, pages = Management(context), Pages(context, routes)
+    management, pages = ManagementRoutes(context), Pages(context, routes)
     probe = partial(Route, READ, area="health", key="none")
     page = partial(Route, READ, area="page", key="none")
     torchserve = partial(Route, encode_error=predictions.encode_error)
@@ -132,6 +132,7 @@ def _control(summary: str, body: type, reply: dict[str, Any] | None = None) -> D
 
 def _change(summary: str, body: Any) -> Doc:
     """Each field of the body may be in the query instead, and `synchronous` chooses between two statuses."""
-    query = {field.name: field.type for field in structs.fields(body)}
+    fields = structs.fields(body)
+    query = {each.name: Annotated[each.type, Meta(extra_json_schema={"default": each.default})] for each in fields}
     accepted = {202: "Accepted. Without `synchronous`, workers start afterwards."}
     return Doc("Management", summary, body={_JSON: body}, is_body_optional=True, query=query, statuses=accepted)

@@ -18,7 +18,10 @@ _ARCHIVES_BYTE = 1
 
 
 class StateFolder:
-    """Every call blocks. With `saves` off, the saved state is neither read nor written."""
+    """Reads and writes the state folder. Every method blocks, so call it on a thread.
+
+    With `saves` off, the saved state is neither read nor written.
+    """
 
     def __init__(self, directory: str, *, saves: bool) -> None:
         self._directory = Path(os.path.abspath(directory))

@@ -27,6 +27,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
+    """Checks a call's key, host name and origin. Each `check_*` method raises AccessDenied."""
+
     def __init__(self, api_key: str, admin_key: str, allowed_hosts: Iterable[str] = ()) -> None:
         self.needs_key = bool(api_key)
         self._api_digests = [_digest(key.encode()) for key in (api_key, admin_key) if key]

@@ -29,7 +29,7 @@ class CodecThreads:
         self._guard = FloodGuard()
 
     def run(self, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
-        """For work whose memory is counted already, as a body's is by its transport."""
+        """Runs work on a thread. Its memory must be counted already, as a body's is by its transport."""
         # A cancelled item stays in the pool's queue until a thread reaches it, and must not keep its data that long.
         held = [work]
         result = asyncio.wrap_future(self._threads.submit(lambda: held[0]()))
@@ -37,7 +37,7 @@ class CodecThreads:
         return result
 
     def encode(self, job: Job, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
-        """Raises Unavailable, because a model can make outputs faster than they can be written. One always fits."""
+        """`run` for a job's outputs, which a model can make faster than they are written. Raises Unavailable."""
         size_bytes = sum(len(tensor.data) for tensor in job.outputs)
         if size_bytes > LARGE_BYTES and self._output_bytes and self._output_bytes + size_bytes > self._max_output_bytes:
             self._guard.log(logging.WARNING, "503 for %s, after its run: %s", quoted(job.request.model), _NO_ROOM)

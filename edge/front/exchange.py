@@ -34,6 +34,7 @@ class Exchange:
         self._respond = respond
         self._job: Job | None = None
         self._pending: asyncio.Future[Any] | None = None
+        self._on_answer: Callable[[Call, int], None] | None = None
         self._is_parked = False
 
     def start(self, on_answer: Callable[[Call, int], None] | None = None) -> None:
@@ -114,7 +115,10 @@ class Exchange:
     def _submit(self, request: InferRequest) -> None:
         request.method = self._endpoint.method
         request.headers = self._call.headers
-        self._job = self._engine.submit(request, self._on_done)
+        try:
+            self._job = self._engine.submit(request, self._on_done)
+        except Exception as error:
+            self._fail(error)
 
     def _on_done(self, job: Job) -> None:
         self._job = job

@@ -22,7 +22,7 @@ BACKLOG = 4096
 MIN_BYTES_PER_S = 1024
 
 
-class Swept(Protocol):
+class ServedConnection(Protocol):
     """A connection, as the server sees it."""
 
     #: As of the last sweep: bytes that the caller has yet to take.
@@ -46,7 +46,7 @@ class Server:
         self.scheme = "https" if tls else "http"
         #: False during shutdown: each reply then closes its connection.
         self.keeps_connections = True
-        self.connections: set[Swept] = set()
+        self.connections: set[ServedConnection] = set()
         #: Both as of the last sweep.
         self.now = monotonic()
         self.date_header = b""
@@ -78,7 +78,7 @@ class Server:
             with contextlib.suppress(RuntimeError):
                 connection.close()
 
-    def register(self, connection: Swept) -> bool:
+    def register(self, connection: ServedConnection) -> bool:
         """Returns whether it is one too many."""
         self.connections.add(connection)
         surplus = len(self.connections) - self.context.settings.max_connections

@@ -9,10 +9,11 @@ from edge.api.routes import route_table
 from edge.catalog.catalog import Catalog
 from edge.core.settings import Settings
 from edge.front.access import Access, is_loopback
+from edge.front.body_budget import BodyBudget
 from edge.front.codec_threads import CodecThreads
-from edge.front.context import BodyBudget, Context
-from edge.front.either import EitherProtocol
+from edge.front.context import Context
 from edge.front.http1.connection import Connection
+from edge.front.protocol_sniffer import ProtocolSniffer
 from edge.front.routing import RouteTable
 from edge.front.server import Server
 from edge.server.ports import Port, tls_context
@@ -38,7 +39,7 @@ async def listen(context: Context, ports: Sequence[Port], tls: ssl.SSLContext | 
     for port in ports:
         if port.name == "unix":
             new_local = partial(new_http, None, False)
-            either = partial(EitherProtocol, http, new_local, grpc.new_connection) if grpc else new_local
+            either = partial(ProtocolSniffer, http, new_local, grpc.new_connection) if grpc else new_local
             await http.listen(port.socket, either)
         elif port.name == "grpc" and grpc:
             await grpc.listen(port.socket, grpc.new_connection)

@@ -4,7 +4,7 @@ cdef long long _NOT_SENT
 
 
 @cython.final
-cdef class Held:
+cdef class InFlightBatch:
     cdef public list batch
     cdef readonly list wanted
     cdef readonly long long lane, number, rows
@@ -20,10 +20,10 @@ cdef class Link:
     cdef list _slots
     cdef double _last_run_s
 
-    @cython.locals(held=Held)
+    @cython.locals(held=InFlightBatch)
     cpdef send(self, list batch, double now, bint is_lone)
 
     cpdef collect(self)
 
-    @cython.locals(held=Held)
+    @cython.locals(held=InFlightBatch)
     cdef _settle(self, bytes message)

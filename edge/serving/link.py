@@ -21,7 +21,7 @@ _POLL_TURN_S = 0.00002
 _NOT_SENT = 1 << 62
 
 
-class Held:
+class InFlightBatch:
     """A batch that has been given to a worker and has not come back."""
 
     def __init__(self, batch: list[Job], lane: int, since: float) -> None:
@@ -38,17 +38,17 @@ class Held:
 
 
 class Link:
-    """It has two lanes, each a pair of slots, so that a worker can start a second batch the moment one is done.
+    """Carries batches to one worker and answers back. Two pairs of slots let it start one as the last is done.
 
     No method waits for the worker. `on_answer` gets each batch back, with its outputs copied to its jobs, and
     `on_error` gets what was raised while an answer was taken. If making it raises OSError, nothing is left open.
     """
 
     def __init__(
-        self, on_answer: Callable[[Held, Done | Failed, float], None], on_error: Callable[[Exception], None]
+        self, on_answer: Callable[[InFlightBatch, Done | Failed, float], None], on_error: Callable[[Exception], None]
     ) -> None:
         #: Oldest first.
-        self.held: list[Held] = []
+        self.held: list[InFlightBatch] = []
         self.sent_count = 0
         #: The model's, once it has loaded.
         self.outputs: tuple[TensorSpec, ...] = ()
@@ -76,7 +76,7 @@ class Link:
 
     def send(self, batch: list[Job], now: float, is_lone: bool) -> bytes | None:
         """Returns the message if it must go on the socket. After an OSError, the batch is held but was not sent."""
-        held = Held(batch, 1 - self.held[0].lane if self.held else 0, now)
+        held = InFlightBatch(batch, 1 - self.held[0].lane if self.held else 0, now)
         self.held.append(held)
         placements, held.rows = gather(batch, self._slots[2 * held.lane])
         held.number = self.sent_count = self.sent_count + 1

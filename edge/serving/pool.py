@@ -48,7 +48,7 @@ class Consumer(Protocol):
 
 
 class Pool:
-    """The Owner of a deployment's workers. Only the residency policy calls `resize`."""
+    """Starts and retires one deployment's workers, and hears from them. Only the residency policy calls `resize`."""
 
     def __init__(self, deployment: Consumer, dispatcher: Dispatcher, shared: SharedResources) -> None:
         self.spec = deployment.spec

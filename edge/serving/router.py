@@ -13,7 +13,7 @@ SHUTTING_DOWN = "Server exiting: it is shutting down"
 
 
 class Router:
-    """The routing table. The Engine, which extends it, decides what is in it."""
+    """The Servables by name and version. The Engine, which extends it, decides which there are."""
 
     def __init__(self) -> None:
         self.outcomes = Outcomes()

@@ -13,7 +13,7 @@ from edge.processes.child import Child
 from edge.processes.policy import Death
 from edge.processes.states import STARTING
 from edge.processes.supervisor import SupervisedProcess, Supervisor
-from edge.serving.link import Held, Link
+from edge.serving.link import InFlightBatch, Link
 
 
 class Owner(Protocol):
@@ -58,7 +58,7 @@ class Worker(SupervisedProcess):
         self.recent_requests = (0, 0)
         self._owner = owner
         self._link: Link | None = None
-        self._held: list[Held] = []
+        self._held: list[InFlightBatch] = []
 
     @property
     def holds_two(self) -> bool:
@@ -128,7 +128,7 @@ class Worker(SupervisedProcess):
         self._link, self._held = None, []
         self._owner.stopped(self, batches, death)
 
-    def _on_answer(self, held: Held, report: Done | Failed, received: float) -> None:
+    def _on_answer(self, held: InFlightBatch, report: Done | Failed, received: float) -> None:
         if isinstance(report, Done):
             self.runs_by_path[report.path] += 1
             self.rows, self.gather_s, self.idle_since = held.rows, held.gather_s, received
@@ -143,7 +143,7 @@ class Worker(SupervisedProcess):
             self.end_work(received if self._held else 0.0)
             self._owner.failed(self, held.batch, report)
 
-    def _fail_unsent(self, held: Held, report: Failed) -> None:
+    def _fail_unsent(self, held: InFlightBatch, report: Failed) -> None:
         if held in self._held:
             self._held.remove(held)
             if not self._held:

@@ -45,7 +45,7 @@ class InferEndpoint(Endpoint):
         return decode_request(body, call.header(_LENGTH_HEADER), call.model, call.version)
 
     def encode(self, call: Call, outcome: Outcome) -> Reply:
-        job = outcome
+        job = outcome  # Compiled as a Job, which every Servable ends.
         facts = job.facts
         assert facts is not None
         chunks, json_bytes = encode_response(job.request, job.version, job.outputs, facts.signature)

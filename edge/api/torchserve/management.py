@@ -28,7 +28,7 @@ def _count(name: str, text: str) -> int:
         raise BadRequest(f"{name}: expected a whole number, got {quoted(text)}") from None
 
 
-class Management:
+class ManagementRoutes:
     """Lists, describes, registers, scales and unregisters models."""
 
     def __init__(self, context: Context) -> None:

@@ -21,7 +21,7 @@ cdef class Connection:
     cdef readonly Py_ssize_t unsent_bytes
 
     @cython.locals(headers=HeaderLines)
-    cpdef _judge(self, HttpCall call)
+    cpdef _check_head(self, HttpCall call)
     cpdef _accept(self, HttpCall call)
     @cython.locals(exchange=Exchange)
     cdef _begin(self, HttpCall call)

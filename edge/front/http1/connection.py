@@ -46,7 +46,7 @@ class Connection:
         self._known_host: bytes | None = None
         self._known_key = b""
         self._status_lines = _STATUS_LINES
-        self._reader = Reader(server, routes, self._judge, self._invite_body, self._accept)
+        self._reader = Reader(server, routes, self._check_head, self._invite_body, self._accept)
         self._call: HttpCall | None = None
         #: What to cancel if the caller leaves.
         self._work: Exchange | asyncio.Task[None] | None = None
@@ -120,7 +120,7 @@ class Connection:
                 self.abort()
         elif self._pipeline:
             # It is the server that has stopped reading.
-            self._reader.excuse(now)
+            self._reader.restart_clock(now)
         elif self._reader.began:
             self._reader.check_time(now, stall_s)
         elif self._call is None and now - self._last_reply > timeout_s:
@@ -135,7 +135,7 @@ class Connection:
     def abort(self) -> None:
         self._transport.abort()
 
-    def _judge(self, call: HttpCall) -> None:
+    def _check_head(self, call: HttpCall) -> None:
         """Refuses a call for its port, its host name or its key, before its body is held."""
         if self._areas is not None and call.target.route.area not in self._areas:
             # Here it is no inference call, and so is not recorded as one.

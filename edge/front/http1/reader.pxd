@@ -18,7 +18,7 @@ cdef class HttpCall(Call):
 
 @cython.final
 cdef class Reader:
-    cdef object _server, _routes, _judge, _invite, _accept, _next_request_id, _bodies, _target, _endpoint
+    cdef object _server, _routes, _check_head, _invite, _accept, _next_request_id, _bodies, _target, _endpoint
     cdef bytearray _buffer
     cdef object _first_buffer, _unfilled
     cdef Py_ssize_t _max_input_bytes

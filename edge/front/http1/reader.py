@@ -13,6 +13,8 @@ from edge.front.server import MIN_BYTES_PER_S, Server
 
 # A first read takes no more, because the start of a large body is copied and the rest is not.
 _FIRST_READ_BYTES = 24 * 1024
+# Smaller pieces of a body are joined, because each object takes memory that no budget counts.
+_JOINED_BYTES = 1024
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
 
 
@@ -30,7 +32,7 @@ class HttpCall(Call):
     has_connection_header: bool
 
     def header(self, name: bytes) -> bytes | None:
-        """The same, with a call that the compiler can make directly."""
+        """Overridden so that the compiler knows the type of `headers`, and calls it directly."""
         lines = self.headers
         return lines.get(name)
 
@@ -38,7 +40,7 @@ class HttpCall(Call):
 class Reader:
     """One connection's calls, as far as they have come. Times are from the server's coarse clock.
 
-    `judge` sees each call once its head has come, and may set its `error`. `accept` gets it once it is whole or has
+    `check_head` sees each call once its head has come, and may set its `error`. `accept` gets it once it is whole or has
     been given up. `invite` is called for a caller that waits to be asked for its body.
     """
 
@@ -46,13 +48,13 @@ class Reader:
         self,
         server: Server,
         routes: RouteTable,
-        judge: Callable[[HttpCall], None],
+        check_head: Callable[[HttpCall], None],
         invite: Callable[[], None],
         accept: Callable[[HttpCall], None],
     ) -> None:
         self._server = server
         self._routes = routes
-        self._judge, self._invite, self._accept = judge, invite, accept
+        self._check_head, self._invite, self._accept = check_head, invite, accept
         self._next_request_id = server.next_request_id
         self._bodies = server.context.bodies
         self._max_input_bytes = server.context.settings.http_max_input_size
@@ -102,7 +104,7 @@ class Reader:
         if now - self.began > allowed_s or now - self._last_heard > timeout_s:
             self._give_up(RequestTimeout(f"the request came too slowly (--http-read-timeout-secs is {timeout_s:g})"))
 
-    def excuse(self, now: float) -> None:
+    def restart_clock(self, now: float) -> None:
         """Starts the clock of the request in hand again."""
         self.began, self._last_heard = self.began and now, now
 
@@ -117,7 +119,7 @@ class Reader:
     def detach(self) -> None:
         """Breaks the cycle with a connection that has closed, because the collector seldom runs."""
         self.stop()
-        self._judge = self._invite = self._accept = None  # type: ignore[assignment]
+        self._check_head = self._invite = self._accept = None  # type: ignore[assignment]
 
     def _route(self, method: bytes, url: bytes, target: Target) -> None:
         self._method, self._url, self._target = method, url, target
@@ -141,15 +143,19 @@ class Reader:
         if parser.url is not self._url or parser.method is not self._method:
             if parser.method == b"CONNECT":
                 raise BadRequest("this server is not a proxy")
-            self._route(parser.method, parser.url, self._routes.find(parser.url))
+            if (target := self._routes.find(parser.url)) is UNREADABLE:
+                raise BadRequest("this is not a valid HTTP/1.1 request: its URL is malformed or not percent-encoded")
+            self._route(parser.method, parser.url, target)
         call = self._call = self._new_call(headers)
         call.content_encoding = headers.get(b"content-encoding", b"")
         call.accept_encoding = headers.get(b"accept-encoding", b"")
         options = headers.get(b"connection")
         call.has_connection_header = options is not None
         call.keep_alive = not parser.is_http_10 if options is None else _keeps_alive(options, parser.is_http_10)
-        self._judge(call)
+        self._check_head(call)
         if (codings := headers.get(b"transfer-encoding")) is not None:
+            # HTTP/1.0 has no chunks, so a proxy may have taken them for the next request.
+            call.keep_alive = call.keep_alive and not parser.is_http_10
             _check_transfer_codings(codings)
         expectation = headers.get(b"expect")
         if call.error is not None and (expectation is not None or parser.remaining_bytes > LARGE_BYTES):
@@ -162,7 +168,9 @@ class Reader:
     def _add_to_body(self, chunk: bytes | None, size_bytes: int) -> None:
         call = self._call
         assert call is not None
-        if chunk is not None:
+        if chunk is not None and call.chunks and len(call.chunks[-1]) + size_bytes <= _JOINED_BYTES:
+            call.chunks[-1] += chunk
+        elif chunk is not None:
             call.chunks.append(chunk)
         call.size_bytes += size_bytes
         if call.size_bytes > self._max_input_bytes:
@@ -200,7 +208,7 @@ class Reader:
     def _end_direct(self) -> None:
         if self._unfilled is not None and self._call is not None:
             self._unfilled = None
-            self._bodies.reserve(-len(self._call.chunks[0]))
+            self._bodies.unreserve(len(self._call.chunks[0]))
 
     def _body_too_large(self) -> TooLarge:
         return TooLarge(f"the body is over the limit of {self._max_input_bytes} bytes (--http-max-input-size)")
@@ -211,7 +219,7 @@ class Reader:
         call = self._call or self._new_call(HeaderLines())
         self.stop()
         self.gave_up = True
-        # An objection to the head stands, so that a stranger's call is never recorded as anything else.
+        # An earlier refusal wins: a call with no key must be recorded as denied, and so reach no payload processor.
         call.error, call.keep_alive, call.chunks = call.error or error, False, []
         self._accept(call)
 

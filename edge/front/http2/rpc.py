@@ -276,7 +276,7 @@ class Rpc:
 
     def _unreserve(self) -> None:
         if self._reserved_bytes:
-            self.calls.context.bodies.reserve(-self._reserved_bytes)
+            self.calls.context.bodies.unreserve(self._reserved_bytes)
             self._reserved_bytes = 0
 
     def _release(self) -> None:

@@ -5,6 +5,7 @@ import json
 import re
 import select
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,6 +128,25 @@ def test_a_connection_that_is_not_kept_alive_is_closed_after_its_reply(server, d
         assert (echoed(replies), replies.read()) == (6, b"")
 
 
+def test_chunks_end_an_http_1_0_connection(server):
+    head = b"POST %b HTTP/1.0\r\nConnection: keep-alive\r\nTransfer-Encoding: chunked\r\n\r\n" % INFER.encode()
+    with talk(server, head + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body(6)), body(6))) as (_, replies):
+        assert (echoed(replies), replies.read()) == (6, b"")
+
+
+def test_a_body_in_tiny_chunks_takes_memory_for_its_bytes_alone(server):
+    content = body(7) + b" " * 1_000_000
+    chunks = b"".join(b"2\r\n%b\r\n" % content[at : at + 2].ljust(2) for at in range(0, len(content), 2))
+    head = b"POST %b HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" % INFER.encode()
+    status = Path(f"/proc/{server.process.pid}/status")
+    status.with_name("clear_refs").write_text("5")  # Its peak starts again from what it holds now.
+    before_kb = int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
+    with talk(server, head + chunks + b"0\r\n\r\n") as (_, replies):
+        assert echoed(replies) == 7
+    # An object for each chunk would take 28 MB.
+    assert int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) - before_kb < 10_000
+
+
 def test_head_gets_no_body(server):
     with talk(server, request("/ping", method="HEAD") + request(INFER, body(7), connection="close")) as (_, replies):
         first, second, _ = replies.read().split(b"\r\n\r\n")
@@ -140,6 +160,8 @@ def test_head_gets_no_body(server):
         request(INFER, content_length=-1),
         request(INFER, b"0\r\n\r\n", transfer_encoding="chunked"),
         request("localhost:1", method="CONNECT"),
+        request("/v2/models/é/ready", method="GET"),
+        request("no-slash", method="GET"),
     ],
 )
 def test_what_is_not_http_gets_a_400_and_is_closed(server, data):

@@ -10,7 +10,7 @@ from edge.front.server import Server
 _HTTP2_START = b"PRI "
 
 
-class EitherProtocol(asyncio.Protocol):
+class ProtocolSniffer(asyncio.Protocol):
     """Holds a connection until its first bytes tell which protocol it speaks, and then hands it to a buffered one."""
 
     unsent_bytes = 0
