@@ -40,8 +40,8 @@ class HttpCall(Call):
 class Reader:
     """One connection's calls, as far as they have come. Times are from the server's coarse clock.
 
-    `check_head` sees each call once its head has come, and may set its `error`. `accept` gets it once it is whole or has
-    been given up. `invite` is called for a caller that waits to be asked for its body.
+    `check_head` sees each call once its head has come, and may set its `error`. `accept` gets it once it is whole or
+    has been given up. `invite` is called for a caller that waits to be asked for its body.
     """
 
     def __init__(
