@@ -53,5 +53,5 @@ def test_inference_reaches_litestar_only_without_the_express_lane(servers, make_
 def test_requests_that_differ_in_headers_id_and_shape_are_compiled_up_to_their_batch(servers):
     calls = calls_for(servers["express"], infer)
     modules = {name.rpartition(".")[0] for name, count in calls.items() if count >= REQUESTS}
-    # The supervisor's account of a worker is kept once for each batch, and here each request is one.
-    assert modules == {"edge.serving.worker", "edge.processes.supervisor", "edge.processes.states"}
+    # These run once for each batch, and here each request is one.
+    assert modules == {"edge.serving.worker", "edge.processes.supervisor", "edge.processes.states", "edge.ipc.polling"}

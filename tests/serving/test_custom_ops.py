@@ -5,12 +5,12 @@ import os
 import shutil
 import signal
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 from onnx import helper
-from onnxruntime_extensions import get_library_path
 
 from edge.core.errors import LoadError
 from edge.repository.sources.layout import ModelSource, read_model
@@ -20,7 +20,8 @@ from tests.support.model_folders import GRAPH, read, write
 from tests.support.server import Server, outputs_of
 
 #: A real operator library, which these tests also pass off as a model's own.
-LIBRARY = Path(get_library_path())
+# Its package is not imported here, because that switches every later server to protobuf's pure-Python form.
+(LIBRARY,) = Path(find_spec("onnxruntime_extensions").origin).parent.glob("_extensions_pydll*.so")
 
 
 def upper(width=4):

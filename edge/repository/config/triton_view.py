@@ -82,7 +82,9 @@ def _add_tensors(target: Any, tensors: Sequence[TensorSpec], given: Sequence[Any
             del item.dims[:extra_axes], item.reshape.shape[:extra_axes]
         else:
             item.dims[:] = tensor.shape[batch_axes:]
-        item.data_type = "TYPE_" + tensor.datatype.replace("BYTES", "STRING")
+        # By number, because protobuf's pure-Python form takes no name here.
+        datatypes = item.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_name
+        item.data_type = datatypes["TYPE_" + tensor.datatype.replace("BYTES", "STRING")].number
         if tensor.optional:
             item.optional = True
 
