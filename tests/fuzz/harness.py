@@ -17,7 +17,7 @@ def exact(data: bytes) -> memoryview:
 
 def fuzz(target: Callable[[bytes], None], seeds: Iterable[bytes]) -> None:
     if b"__asan_report" not in Path(tensor_json.__file__).read_bytes():
-        sys.exit("The native modules are not instrumented; use fuzz/run.")
+        sys.exit("The native modules are not instrumented; use `make fuzz`.")
     if (corpus := Path(sys.argv[1])).is_dir():
         for index, seed in enumerate(seeds):
             (corpus / f"seed-{index}").write_bytes(seed)

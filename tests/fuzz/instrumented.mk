@@ -18,7 +18,7 @@ package: $(MODULES:%=$(OUT)/objects/%.so)
 
 $(OUT)/objects/%.cpp: native/%.pyx $(shell find edge -name '*.pxd')
 	mkdir -p $(@D)
-	$(PYTHON) -m cython -3 --cplus -I . --module-name edge._native.$* $< -o $@
+	$(PYTHON) -m cython -3 --cplus -X nonecheck=True -I . --module-name edge._native.$* $< -o $@
 
 $(OUT)/objects/%.so: $(OUT)/objects/%.cpp $(wildcard native/*.h) $(EXTRA_SOURCES) tests/fuzz/instrumented.mk
 	$(CXX) $(COMMON) $(SANITIZERS) $(EXTRA_FLAGS) -Inative -I$(INCLUDE) -c $< -o $(@:.so=.o)
