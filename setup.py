@@ -33,6 +33,7 @@ directives = {
     "autotestdict": False,
     "annotation_typing": False,
     "nonecheck": True,
+    "binding": False,
 }
 # An example has the script that made it, which tells it from a user's own model in the same folder.
 examples = [path for script in Path("models").glob("*/build.py") for path in script.parent.iterdir() if path.is_file()]

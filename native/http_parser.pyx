@@ -49,13 +49,17 @@ cdef class HeaderLines:
 
     cpdef get(self, bytes name, default=None):
         cdef Py_ssize_t size = len(name)
+        if self.made_up_id is not None and 11 <= size <= 12 and (name == b"x-request-id" or name == MADE_UP_ID):
+            return b"" if name == MADE_UP_ID else self.made_up_id
+        return self.search(name, default) if self.name_lengths >> (size & 63) & 1 else default
+
+    cdef search(self, bytes name, default):
+        cdef Py_ssize_t size = len(name)
         cdef const char *line = self.text
         cdef const char *end = line + len(self.text)
         cdef const char *next_line
-        if self.made_up_id is not None and 11 <= size <= 12 and (name == b"x-request-id" or name == MADE_UP_ID):
-            return b"" if name == MADE_UP_ID else self.made_up_id
         found = None
-        while line < end and self.name_lengths >> (size & 63) & 1:
+        while line < end:
             next_line = <const char *>memchr(line, c"\n", end - line) + 1
             if size < next_line - line and line[size] == c":" and memcmp(line, <const char *>name, size) == 0:
                 value = stripped(line + size + 1, next_line - 2)

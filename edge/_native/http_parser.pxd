@@ -11,6 +11,7 @@ cdef class HeaderLines:
     cdef public bytes made_up_id
 
     cpdef get(self, bytes name, default=*)
+    cdef search(self, bytes name, default)
 
 
 @cython.final
