@@ -1,7 +1,7 @@
 """The server's side of gRPC over HTTP/2, with no I/O and no clock: bytes to events, and replies to bytes.
 
 nghttp2 does the framing, HPACK and flow control. This adds gRPC's message prefixes and trailers. The stub describes the
-events. A handler may call any method from one, except `Session.receive` and `Session.take_output`.
+events. A handler may call any method from one, except a Session's `receive`, `start_turn` and `take_output`.
 """
 
 cimport cython
@@ -21,6 +21,8 @@ cpdef enum:
     MAX_STREAMS = 1024
     MAX_HEADER_BYTES = 16 * 1024
     MAX_RESETS = 5000
+    # New calls and messages. Those that fail at once fill no window, so only this makes a connection give way.
+    STEPS_PER_TURN = 256
 
 cdef enum:
     PREFIX_BYTES = 5
@@ -68,9 +70,15 @@ cdef class Session:
     cdef Handle *handle
     cdef object on_call, on_output
     cdef readonly dict streams
-    cdef readonly bint has_greeted
+    cdef readonly bint has_preface
     cdef public Py_ssize_t resets_left
+    cdef public bint has_received
+    cdef readonly Py_ssize_t backlog_bytes, sent_bytes
     cdef Stream opening  # whose headers are arriving
+    # Once a turn's steps are spent, these wait for the next: streams with a backlog, and input that is not parsed yet.
+    cdef Py_ssize_t steps_left
+    cdef dict deferred
+    cdef string unparsed
     cdef bint has_output, has_failed
     # While output is being taken: the finished pieces, the bytes after them, and the size of both.
     cdef list pieces
@@ -81,6 +89,7 @@ cdef class Session:
         if callbacks == NULL or h2.session_server_new2(&self.handle, callbacks, <void *>self, options):
             raise RuntimeError("libnghttp2 is not loaded, or has no memory")
         self.on_call, self.on_output, self.streams, self.resets_left = on_call, on_output, {}, MAX_RESETS
+        self.steps_left, self.deferred = STEPS_PER_TURN, {}
         cdef Setting[5] settings = [
             Setting(h2.NGHTTP2_SETTINGS_MAX_CONCURRENT_STREAMS, MAX_STREAMS),
             Setting(h2.NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, STREAM_WINDOW_BYTES),
@@ -100,20 +109,33 @@ cdef class Session:
         """Whether the connection should be closed, once the output that was taken has been written."""
         return self.has_failed or not (h2.session_want_read(self.handle) or h2.session_want_write(self.handle))
 
+    @property
+    def is_turn_spent(self):
+        return self.steps_left <= 0
+
     def receive(self, bytearray data not None, size_t size_bytes):
-        """Reads the first bytes of `data`, and keeps no reference to it."""
+        """Reads the first bytes of `data`, and keeps no reference to it. Returns whether any input has to wait."""
         if size_bytes > <size_t>PyByteArray_GET_SIZE(data):
             raise ValueError("the size is past the end of the data")
-        if self.has_failed:
-            return
-        # The library must not be given more after an error, and that includes a handler's exception.
-        self.has_failed = True
-        self.has_failed = h2.session_mem_recv(self.handle, <Bytes>PyByteArray_AS_STRING(data), size_bytes) < 0
-        if self.is_over or h2.session_want_write(self.handle):
-            self.announce_output()
+        self.parse(<Bytes>PyByteArray_AS_STRING(data), size_bytes)
+        self.has_received = self.has_preface
+        return self.steps_left <= 0 or self.backlog_bytes > 0
+
+    def start_turn(self):
+        """Allows STEPS_PER_TURN again, and goes on with the input that waited for that. Returns as `receive` does."""
+        cdef string unparsed
+        cdef bint was_spent = self.steps_left <= 0
+        self.steps_left = STEPS_PER_TURN
+        if was_spent:
+            while self.deferred and self.steps_left > 0:
+                (<Stream>self.deferred.pop(next(iter(self.deferred)))).read_backlog()
+            unparsed.swap(self.unparsed)
+            # Even if it is empty: the library may have stopped just short of the end of a frame.
+            self.parse(<Bytes>unparsed.data(), unparsed.size())
+        return self.steps_left <= 0 or self.backlog_bytes > 0
 
     def take_output(self):
-        """What to write next. If that is not all there is, `on_output` is called again."""
+        """What to write next. If there is more, or the turn is spent, `on_output` is called again."""
         cdef Bytes data
         cdef ssize_t size = 1
         self.pieces, self.output_bytes, self.has_output = [], 0, True
@@ -126,7 +148,7 @@ cdef class Session:
         self.end_piece()
         self.text.shrink_to_fit()
         pieces, self.pieces, self.has_output = self.pieces, None, False
-        if self.output_bytes >= OUTPUT_ROUND_BYTES:
+        if self.output_bytes >= OUTPUT_ROUND_BYTES or self.steps_left <= 0:
             self.announce_output()
         return pieces
 
@@ -150,6 +172,21 @@ cdef class Session:
         self.on_call = self.on_output = self.opening = None
         while self.streams:
             (<Stream>self.streams.popitem()[1]).close()
+
+    cdef int parse(self, Bytes data, size_t size) except -1:
+        cdef ssize_t used = 0
+        if self.has_failed:
+            return 0
+        if self.steps_left > 0:
+            # The library must not be given more after an error, and that includes a handler's exception.
+            self.has_failed = True
+            used = h2.session_mem_recv(self.handle, data, size)
+            self.has_failed = used < 0
+        if self.steps_left <= 0 and not self.has_failed:
+            self.unparsed.append(<const char *>data + used, size - used)
+        if self.steps_left <= 0 or self.is_over or h2.session_want_write(self.handle):
+            self.announce_output()
+        return 0
 
     cdef int announce_output(self) except -1:
         if not self.has_output and self.on_output is not None:
@@ -184,9 +221,11 @@ cdef class Stream:
     # The message that is arriving. `message` is None until its prefix is whole, and may be shorter than `size`.
     cdef uint8_t[PREFIX_BYTES] prefix
     cdef bytes message
+    cdef bint is_set_aside
     cdef size_t size, filled, skipped
     cdef size_t partial_steps  # as of the last `on_partial`
-    cdef string backlog  # what came while it was paused
+    cdef string backlog  # what came while it was paused or the turn was spent, and has been read up to `backlog_start`
+    cdef size_t backlog_start
 
     cdef list outbox  # of bytes, the first of which has been sent up to `offset`
     cdef size_t offset
@@ -195,6 +234,10 @@ cdef class Stream:
     @property
     def is_finished(self):
         return self.code is not None
+
+    @property
+    def is_window_shut(self):
+        return h2.session_get_stream_remote_window_size(self.session.handle, self.id) <= 0
 
     def send(self, chunks):
         """Queues one message."""
@@ -252,8 +295,9 @@ cdef class Stream:
         """Drops what has come of the next message, and all later input."""
         self.is_reading = self.is_paused = False
         self.message = None
-        self.backlog.clear()
-        self.backlog.shrink_to_fit()
+        if not self.backlog.empty():
+            self.session.deferred.pop(self.id, None)
+            self.drop_backlog(self.backlog.size() - self.backlog_start)
 
     def skip_message(self):
         """Drops the message that is arriving, if there is one, and returns what had come of it."""
@@ -268,19 +312,49 @@ cdef class Stream:
         self.is_paused = self.is_reading
 
     def resume(self):
-        cdef string backlog
         cdef bint was_paused = self.is_paused
         self.is_paused = False
         if was_paused and not self.is_within_read:
-            backlog.swap(self.backlog)
-            self.read(<Bytes>backlog.data(), backlog.size())
-            self.check_end()
-            self.session.announce_output()
+            self.read_backlog()
 
-    cdef int read(self, Bytes data, size_t size) except -1:
+    cdef int take_data(self, Bytes data, size_t size) except -1:
+        cdef size_t used = self.read(data, size) if self.backlog.empty() else 0
+        if used < size:
+            self.backlog.append(<const char *>data + used, size - used)
+            self.session.backlog_bytes += size - used
+            self.defer()
+        return 0
+
+    cdef int read_backlog(self) except -1:
+        cdef size_t size = self.backlog.size() - self.backlog_start
+        size = self.read(<Bytes>self.backlog.data() + self.backlog_start, size)
+        if self.is_reading:
+            self.drop_backlog(size)
+            self.defer()
+            self.check_end()
+        return self.session.announce_output()
+
+    cdef int drop_backlog(self, size_t size) except -1:
+        cdef string rest
+        self.session.backlog_bytes -= size
+        self.backlog_start += size
+        # Only once half has been read, so that the copies add up to no more than the input.
+        if 2 * self.backlog_start >= self.backlog.size():
+            rest.append(self.backlog.data() + self.backlog_start, self.backlog.size() - self.backlog_start)
+            self.backlog.swap(rest)
+            self.backlog_start = 0
+        return 0
+
+    cdef int defer(self) except -1:
+        if not self.backlog.empty() and not self.is_paused:
+            self.session.deferred[self.id] = self
+        return 0
+
+    cdef Py_ssize_t read(self, Bytes data, size_t size) except -1:
+        """Returns how much it used or dropped. The rest has to wait."""
         cdef size_t part, used = 0
         self.is_within_read = True
-        while used < size and self.is_reading and not self.is_paused:
+        while used < size and self.is_reading and not self.is_paused and self.session.steps_left > 0:
             if part := min(size - used, self.skipped):
                 self.skipped -= part
                 used += part
@@ -292,27 +366,28 @@ cdef class Stream:
                     self.begin_message()
             else:
                 used += self.fill(data + used, min(size - used, self.size - self.filled))
-            if self.message is not None and self.filled == self.size:
-                message, self.message, self.filled, self.partial_steps = self.message, None, 0, 0
+            if self.message is None:
+                continue
+            if self.filled == self.size:
+                message, self.message, self.filled = self.message, None, 0
+                self.session.steps_left -= 1
                 self.handler.on_message(message, self.prefix[0])
+            elif not self.is_set_aside and self.filled // PARTIAL_STEP_BYTES != self.partial_steps:
+                self.partial_steps = self.filled // PARTIAL_STEP_BYTES
+                self.handler.on_partial(self.filled)
         self.is_within_read = False
         self.moved_bytes += used
-        if self.is_paused:
-            self.backlog.append(<const char *>data + used, size - used)
-        h2.session_consume_stream(self.session.handle, self.id, used if self.is_paused else size)
-        part = self.filled + self.backlog.size()
-        if self.is_reading and part // PARTIAL_STEP_BYTES != self.partial_steps:
-            self.partial_steps = part // PARTIAL_STEP_BYTES
-            self.handler.on_partial(part)
-        return 0
+        used = used if self.is_reading else size
+        h2.session_consume_stream(self.session.handle, self.id, used)
+        return used
 
     cdef int begin_message(self) except -1:
-        self.size, self.filled = 0, 0
+        self.size = self.filled = self.partial_steps = 0
         for byte in self.prefix[1:PREFIX_BYTES]:
             self.size = self.size << 8 | byte
-        cdef bint is_set_aside = self.handler.on_prefix(self.size)
+        self.is_set_aside = self.handler.on_prefix(self.size)
         if self.is_reading:
-            self.message = PyBytes_FromStringAndSize(NULL, self.size if is_set_aside else 0)
+            self.message = PyBytes_FromStringAndSize(NULL, self.size if self.is_set_aside else 0)
         return 0
 
     cdef Py_ssize_t fill(self, Bytes data, size_t size) except -1:
@@ -326,7 +401,7 @@ cdef class Stream:
 
     cdef int check_end(self) except -1:
         cdef bint is_cut_off = self.message is not None or self.filled or self.skipped
-        if self.has_input_ended and self.is_reading and not self.is_paused:
+        if self.has_input_ended and self.is_reading and not self.is_paused and self.backlog.empty():
             self.stop_reading()
             self.handler.on_end(is_cut_off)
         return 0
@@ -373,6 +448,10 @@ cdef inline Stream find(void *session, int32_t stream_id):
     return (<Session>session).streams.get(stream_id)
 
 
+cdef inline int pause_if_spent(void *session) noexcept:
+    return h2.NGHTTP2_ERR_PAUSE if (<Session>session).steps_left <= 0 else 0
+
+
 cdef int on_begin_headers(Handle *_handle, const Frame *frame, void *session) except -902:
     cdef Stream stream = None
     # A caller's trailers mean nothing in gRPC.
@@ -395,25 +474,26 @@ cdef int on_header(Handle *handle, const Frame *_frame, Bytes name, size_t name_
             stream.headers[(<char *>name)[:name_size]] = from_base64(text) if is_binary else text
         elif stream.header_bytes > 16 * MAX_HEADER_BYTES:
             h2.session_terminate_session(handle, h2.NGHTTP2_ENHANCE_YOUR_CALM)
-    return 0
+    return pause_if_spent(session)
 
 
 cdef int on_data(Handle *handle, uint8_t _flags, int32_t stream_id, Bytes data, size_t size, void *session) except -902:
     h2.session_consume_connection(handle, size)
     cdef Stream stream = find(session, stream_id)
     if stream is not None:
-        stream.read(data, size)
-    return 0
+        stream.take_data(data, size)
+    return pause_if_spent(session)
 
 
 cdef int on_frame_received(Handle *_handle, const Frame *frame, void *user_data) except -902:
     cdef Session session = <Session>user_data
     cdef Stream stream = find(user_data, frame.stream_id)
-    session.has_greeted = True
+    session.has_preface = True
     if stream is None or frame.type not in (h2.NGHTTP2_DATA, h2.NGHTTP2_HEADERS):
         return 0
     if stream is session.opening and frame.type == h2.NGHTTP2_HEADERS:
         session.opening, stream.is_reading = None, True
+        session.steps_left -= 1
         session.on_call(stream)
     if frame.flags & h2.NGHTTP2_FLAG_END_STREAM:
         stream.has_input_ended = True
@@ -468,6 +548,7 @@ cdef int write_data(Handle *_handle, Frame *frame, Bytes head, size_t size, Sour
     session.add_bytes(head, FRAME_HEAD_BYTES)
     stream.unsent_bytes -= size
     stream.moved_bytes += size
+    session.sent_bytes += size
     while size:
         chunk = stream.outbox[done]
         part = min(size, len(chunk) - stream.offset)

@@ -59,6 +59,7 @@ using Bytes = const uint8_t *;
     X(int, session_resume_data, Session, int32_t)                                                           \
     X(int, session_consume_connection, Session, size_t)                                                     \
     X(int, session_consume_stream, Session, int32_t, size_t)                                                \
+    X(int32_t, session_get_stream_remote_window_size, Session, int32_t)                                     \
     X(int, session_set_local_window_size, Session, uint8_t, int32_t, int32_t)                               \
     X(int, session_terminate_session, Session, uint32_t)                                                    \
     X(int, submit_settings, Session, uint8_t, const nghttp2_settings_entry *, size_t)                       \

@@ -58,6 +58,7 @@ cdef extern from "nghttp2_api.h" namespace "h2":
     int session_resume_data(Handle *, int32_t)
     int session_consume_connection(Handle *, size_t)
     int session_consume_stream(Handle *, int32_t, size_t)
+    int32_t session_get_stream_remote_window_size(Handle *, int32_t)
     int session_set_local_window_size(Handle *, uint8_t flags, int32_t, int32_t size)
     int session_terminate_session(Handle *, uint32_t error_code)
     int submit_settings(Handle *, uint8_t flags, Setting *, size_t)

@@ -12,7 +12,7 @@ cdef Py_ssize_t LARGE_BYTES, _COMPRESS_FROM_BYTES
 @cython.freelist(128)
 cdef class Exchange:
     cdef object _context, _respond, _on_answer, _pending
-    cdef bint _is_parked
+    cdef bint _is_parked, _is_inflated
     cdef Router _engine
     cdef Endpoint _endpoint
     cdef Call _call
@@ -20,6 +20,8 @@ cdef class Exchange:
 
     cpdef start(self, on_answer=*)
     cdef _decode(self, body, model)
+    cdef _release_inflated(self)
+    @cython.locals(job=Job)
     cpdef _submit(self, InferRequest request)
     @cython.locals(reply=Reply)
     cpdef _on_done(self, Job job)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from traceback import clear_frames
 from typing import Any
 
 from edge._native.batcher import Job
@@ -35,7 +36,7 @@ class Exchange:
         self._job: Job | None = None
         self._pending: asyncio.Future[Any] | None = None
         self._on_answer: Callable[[Call, int], None] | None = None
-        self._is_parked = False
+        self._is_parked = self._is_inflated = False
 
     def start(self, on_answer: Callable[[Call, int], None] | None = None) -> None:
         """`on_answer` is for a transport that replies in order and at its reader's pace. It is told the size of the
@@ -60,6 +61,7 @@ class Exchange:
 
     def cancel(self) -> None:
         """The caller has left. After the reply, this does nothing."""
+        self._release_inflated()
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.cancel()
@@ -87,6 +89,9 @@ class Exchange:
     def _decode(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> None:
         call = self._call
         if call.content_encoding or (len(body) > LARGE_BYTES and not self._endpoint.is_quick_to_decode(call, body)):
+            if call.content_encoding.strip().lower() not in (b"", b"identity"):
+                self._is_inflated = True
+                self._context.bodies.expect_inflated(call)
             decoding = self._context.codec_threads.run(partial(self._inflate_and_decode, body, model))
             self._after(decoding, self._submit if model is None else partial(self._submit_if_current, body, model))
             return
@@ -98,8 +103,20 @@ class Exchange:
             self._submit(request)
 
     def _inflate_and_decode(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest:
-        body = inflate(body, self._call.content_encoding, self._context.settings.http_max_input_size)
-        return self._endpoint.decode(self._call, body, model)
+        """Tensors are views that keep all of the inflated body alive, so it counts until the reply or the cancel."""
+        call, limit_bytes = self._call, self._context.settings.http_max_input_size
+        try:
+            body = self._context.bodies.hold_inflated(call, inflate(body, call.content_encoding, limit_bytes))
+        except EdgeError as error:
+            # The error may wait for the loop, and its frames hold what was inflated and not counted.
+            clear_frames(error.__traceback__)
+            raise
+        return self._endpoint.decode(call, body, model)
+
+    def _release_inflated(self) -> None:
+        if self._is_inflated:
+            self._is_inflated = False
+            self._context.bodies.release_inflated(self._call)
 
     def _submit_if_current(self, body: bytes, model: tuple[ModelSpec, ModelFacts], request: InferRequest) -> None:
         """A reload or a new default version can come while a thread decodes, and the body is then read again."""
@@ -116,16 +133,18 @@ class Exchange:
         request.method = self._endpoint.method
         request.headers = self._call.headers
         try:
-            self._job = self._engine.submit(request, self._on_done)
+            job = self._engine.submit(request, self._on_done)
         except Exception as error:
             self._fail(error)
+        else:
+            self._job = job if job.error is None else None
 
     def _on_done(self, job: Job) -> None:
         self._job = job
         if job.error is not None:
             reply = self._endpoint.encode_error(self._call, job.error)
             job.error = reply.error
-            self._respond(self._call, reply)
+            self._send_error(reply)
         elif self._on_answer is None:
             self._answer(job)
         else:
@@ -157,11 +176,17 @@ class Exchange:
         return reply
 
     def _send(self, reply: Reply) -> None:
+        self._release_inflated()
         try:
             self._respond(self._call, reply)
         finally:
             if self._job is not None and self._job.is_held:
                 self._engine.outcomes.release(self._job, None)
+
+    def _send_error(self, reply: Reply) -> None:
+        # On a stream the error may wait for its turn, and must not keep the request's body that long.
+        self._job = None
+        self._send(reply)
 
     def _hold(self, job: Job) -> None:
         """Keeps the outcome from being recorded until it is known what the caller got."""
@@ -187,7 +212,7 @@ class Exchange:
             error = InternalError()
         reply = self._endpoint.encode_error(self._call, error)
         self._record(reply.error or error)
-        self._respond(self._call, reply)
+        self._send_error(reply)
 
     def _record(self, error: EdgeError) -> None:
         """For a failure outside the engine: before the request was submitted, or while its answer was held."""

@@ -1,5 +1,6 @@
 """`--unix-socket`."""
 
+import contextlib
 import socket
 import ssl
 import tempfile
@@ -12,6 +13,7 @@ import tritonclient.grpc as triton
 
 from tests.support import graphs
 from tests.support.certificates import make_certificate
+from tests.support.grpc_calls import RawCaller
 from tests.support.raw_http import read_reply, request
 from tests.support.server import Server, outputs_of, tensor
 
@@ -52,6 +54,13 @@ def test_one_socket_serves_both_protocols_with_keys_and_without_tls(model, path,
             for byte in request("/predictions/echo", b"[[3]]", **KEY):
                 connection.sendall(bytes([byte]))
             assert read_reply(replies)[::2] == (200, [[3]])
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.bind("")  # To an abstract address.
+            connection.settimeout(60)
+            connection.connect(str(path))
+            with contextlib.closing(RawCaller(connection)) as caller:
+                connection.sendall(caller.call("ServerLive", bytes(5)))
+                assert caller.wait_for_codes(1) == [0]
         assert server.stop() == 0
     assert not path.exists()
 

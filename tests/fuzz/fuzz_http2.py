@@ -89,6 +89,7 @@ def one_input(data):
             has_ended = kind == 3
             give(h2.frame(h2.DATA, has_ended, stream_id, payload))
         elif kind == 4:
+            session.start_turn()
             list(h2.split_frames(b"".join(session.take_output())))
         elif kind == 5 and handlers:
             ACTS[len(payload) % len(ACTS)](handlers[sum(payload) % len(handlers)].stream)

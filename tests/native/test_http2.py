@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from edge._native.http2 import MAX_HEADER_BYTES, MAX_RESETS, MAX_STREAMS, Session, load_library
+from edge._native.http2 import MAX_HEADER_BYTES, MAX_RESETS, MAX_STREAMS, STEPS_PER_TURN, Session, load_library
 from tests.support import http2_frames as h2
 
 NATIVE = Path(__file__).parents[2] / "native"
@@ -52,6 +52,7 @@ class Caller:
         self.give(h2.frame(h2.SETTINGS, h2.ACK, 0))
 
     def give(self, data):
+        self.session.start_turn()
         self.session.receive(bytearray(data + b"unused"), len(data))
 
     def open(self, headers=None):
@@ -128,7 +129,7 @@ def test_messages_are_whole_however_frames_cut_them(caller, sets_aside):
         caller.send(data[:size_bytes])
         data = data[size_bytes:]
     caller.send(b"", h2.END_STREAM)
-    assert call.events == [*messages, "end"]
+    assert call.events == [*messages, "end"] and bool(call.partial_bytes) != sets_aside
     assert (call.stream.headers[b":path"], call.stream.headers[b"x-request-id"]) == (b"/a/b", b"7")
 
 
@@ -172,13 +173,42 @@ def test_a_paused_stream_gets_no_message_and_no_window_until_it_resumes(caller):
     call, large = caller.open(), bytes(1_500_000)
     call.pauses = True
     caller.send(h2.message(b"a") + h2.message(large))
-    assert call.events == [b"a"] and call.partial_bytes > len(large) and caller.take() == []
+    assert call.events == [b"a"] and caller.session.backlog_bytes == len(large) + 5 and caller.take() == []
     call.stream.resume()
     assert [kind for kind, _ in caller.take()] == [h2.WINDOW_UPDATE]
     caller.send(b"", h2.END_STREAM)
     assert call.events == [b"a", large]
     call.stream.resume()
     assert call.events[-1] == "end"
+
+
+def test_a_backlog_is_read_in_order_one_message_at_a_time(caller):
+    call, messages = caller.open(), [b"%05d" % n for n in range(50_000)]
+    call.pauses = True
+    caller.send(b"".join(map(h2.message, messages)), h2.END_STREAM)
+    for left in reversed(range(len(messages))):
+        assert caller.session.backlog_bytes == 10 * left
+        caller.session.start_turn()
+        call.stream.resume()
+    assert call.events == [*messages, "end"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, STEPS_PER_TURN - 1, 1000])
+def test_a_turn_takes_only_so_many_calls_and_messages_and_later_turns_take_the_rest(caller, count):
+    def steps():
+        return sum(1 + call.events.count(b"a") for call in caller.calls)
+
+    ids, data = range(1, 2 * (2048 // (count + 1)), 2)[:512], h2.message(b"a") * count
+    heads = [h2.frame(h2.HEADERS, h2.END_HEADERS, each, h2.header_block("/a/b")) for each in ids]
+    caller.give(
+        b"".join(head + h2.frame(h2.DATA, h2.END_STREAM, each, data) for each, head in zip(ids, heads, strict=True))
+    )
+    turns = 1
+    while caller.session.is_turn_spent:
+        assert steps() == turns * STEPS_PER_TURN
+        caller.session.start_turn()
+        turns += 1
+    assert turns > 1 and [call.events for call in caller.calls] == [[b"a"] * count + ["end"]] * len(ids)
 
 
 def test_a_large_reply_is_not_copied_and_waits_for_the_callers_window(caller):
@@ -221,7 +251,7 @@ def test_pings_are_answered_and_bytes_that_are_not_http2_end_the_session(caller)
     assert caller.take() == [(h2.PING, b"12345678")]
     other = Session(print, lambda: None)
     other.receive(bytearray(b"GET / HTTP/1.1\r\n"), 16)
-    assert other.is_over and not other.has_greeted
+    assert other.is_over and not other.has_preface
 
 
 def test_binary_metadata_is_decoded(caller):

@@ -59,6 +59,60 @@ def open_stream(stub, **options):
         replies.cancel()
 
 
+class RawCaller:
+    """A connection with many calls. It sends what it is told to at once, and gives back no window by itself."""
+
+    def __init__(self, connected):
+        self.socket, self._reader, self._headers, self._id = connected, connected.makefile("rb"), h2.HeaderReader(), -1
+        #: By stream: the bytes of its replies, and its status code.
+        self.replies, self.codes = {}, {}
+        self.socket.sendall(h2.PREFACE + h2.frame(h2.SETTINGS, 0, 0, b"\0\4" + (1 << 30).to_bytes(4)))
+        self.ping()
+        self.socket.sendall(h2.frame(h2.SETTINGS, h2.ACK, 0))
+        self.ping()
+
+    def call(self, method, data, headers=None, ends=True):
+        """The frames of a new call."""
+        self._id += 2
+        head = h2.frame(h2.HEADERS, h2.END_HEADERS, self._id, h2.header_block(f"{SERVICE}/{method}", headers))
+        return head + h2.frame(h2.DATA, ends, self._id, data)
+
+    def allow(self, size_bytes):
+        self.socket.sendall(h2.frame(h2.WINDOW_UPDATE, 0, 0, size_bytes.to_bytes(4)))
+
+    def ping(self):
+        """Reads up to the answer, which shows that the server has parsed all that was sent before."""
+        self.socket.sendall(h2.frame(h2.PING, 0, 0, bytes(8)))
+        while self._receive_frame() != (h2.PING, h2.ACK):
+            pass
+
+    def wait_for_codes(self, count):
+        while len(self.codes) < count:
+            self._receive_frame()
+        return list(self.codes.values())
+
+    def close(self):
+        self._reader.close()
+        self.socket.close()
+
+    def _receive_frame(self):
+        head = self._reader.read(9)
+        ((kind, flags, stream, payload),) = h2.split_frames(head + self._reader.read(int.from_bytes(head[:3])))
+        if kind == h2.DATA:
+            self.replies[stream] += payload
+        elif kind == h2.HEADERS:
+            self.replies.setdefault(stream, b"")
+            if code := self._headers.read(payload).get(b"grpc-status"):
+                self.codes[stream] = int(code)
+        return kind, flags
+
+
+def connect_raw(server):
+    connected = socket.create_connection(("127.0.0.1", server.ports["grpc"]), timeout=60)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return contextlib.closing(RawCaller(connected))
+
+
 class Upload:
     """A call on a connection of its own whose message never ends, as from a caller whose link has stalled."""
 

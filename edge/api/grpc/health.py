@@ -8,7 +8,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from edge.api.grpc.control import SERVICE
 from edge.core.errors import NotFound, Unavailable, quoted
-from edge.front.http2.rpc import SHUTTING_DOWN, Calls
+from edge.front.http2.rpc import SHUTTING_DOWN, Dispatcher
 from edge.serving.health import why_not_ready
 from edge.wire.protobuf import parse_message
 
@@ -19,8 +19,8 @@ _WATCH_EVERY_S = 0.2
 class Health:
     """The service's two methods."""
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
 
     async def check(self, request: Any) -> Any:
         status = self._status(request.service)
@@ -34,12 +34,12 @@ class Health:
             if (status := self._status(service)) != told:
                 told = status
                 yield HealthCheckResponse(status=status).SerializeToString()
-            if self._calls.is_closing:
+            if self._dispatcher.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
             await asyncio.sleep(_WATCH_EVERY_S)
 
     def _status(self, service: str) -> Any:
-        context = self._calls.context
+        context = self._dispatcher.context
         if service not in ("", SERVICE):
             return HealthCheckResponse.SERVICE_UNKNOWN
         if why_not_ready(context.engine, context.settings.strict_readiness):

@@ -7,7 +7,7 @@ from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, NotFound, quoted
 from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, InferRequest, Outcome
 from edge.front.codec_threads import LARGE_BYTES
-from edge.front.http2.rpc import Calls, error_text
+from edge.front.http2.rpc import Dispatcher, error_text
 from edge.serving.engine import Engine
 from edge.wire.oip import QUICK_BINARY_BYTES
 from edge.wire.protobuf import decode_request, encode_response, encode_stream_error
@@ -18,9 +18,9 @@ _STARTS_AS_A_NUMBER = re.compile(r"\s*\+?[0-9]")
 class GrpcEndpoint(Endpoint):
     """Translates the one message of a unary call, or each of a stream, where an error is a message too."""
 
-    def __init__(self, calls: Calls, is_streamed: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, is_streamed: bool) -> None:
         self.method = GRPC_STREAM_INFER if is_streamed else GRPC_INFER
-        self._calls = calls
+        self._dispatcher = dispatcher
         self._is_streamed = is_streamed
 
     def decode(self, call: Call, body: bytes, model: object) -> InferRequest:
@@ -38,14 +38,14 @@ class GrpcEndpoint(Endpoint):
         chunks = encode_response(outcome.request, outcome.version, outcome.outputs, signature, self._is_streamed)
         reply = Reply(200, b"", chunks)
         # A stream has checked each answer as it came.
-        if self._calls.unsent_bytes and not self._is_streamed:
-            self._calls.check_room(reply.size_bytes())
+        if self._dispatcher.unsent_bytes and not self._is_streamed:
+            self._dispatcher.check_room(reply.size_bytes())
         return reply
 
     def encode_error(self, call: Call, error: EdgeError) -> Reply:
         try:
             if isinstance(error, NotFound):
-                check_version(self._calls.context.engine, call.model, call.version)
+                check_version(self._dispatcher.context.engine, call.model, call.version)
         except BadRequest as refusal:
             error = refusal.with_traceback(None)
         chunks = [encode_stream_error(call.id, error_text(error))] if self._is_streamed else []

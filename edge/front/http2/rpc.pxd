@@ -14,7 +14,7 @@ cdef class Method:
 
 
 @cython.final
-cdef class Calls:
+cdef class Dispatcher:
     cdef readonly object context, loop, start_task
     cdef public dict methods
     cdef public bint is_closing
@@ -27,24 +27,25 @@ cdef class Calls:
 
 
 cdef class Rpc:
-    cdef readonly Calls calls
+    cdef readonly Dispatcher dispatcher
     cdef readonly object stream
     cdef readonly Method method
     cdef readonly Call call
     cdef public Py_ssize_t taken_bytes, partial_bytes, parked_bytes, max_message_bytes
     cdef public bint awaits_message
     cdef object _client, _deadline
-    cdef Py_ssize_t _reserved_bytes, _counted_bytes, _moved_bytes
+    cdef Py_ssize_t _reserved_bytes, _counted_bytes, _moved_bytes, _waited_bytes
     cdef double _moved_at
 
     cpdef take(self, bytes message, bytes encoding)
-    @cython.locals(calls=Calls, key=str)
+    @cython.locals(dispatcher=Dispatcher, key=str)
     cpdef start(self, bint is_surplus)
     cpdef on_prefix(self, Py_ssize_t size_bytes)
     cpdef on_partial(self, Py_ssize_t size_bytes)
     cpdef on_message(self, bytes message, int flags)
     cpdef finish(self, error)
     cpdef hold(self, Py_ssize_t partial_bytes)
+    cpdef hold_taken(self, Py_ssize_t size_bytes)
     @cython.locals(size_bytes=Py_ssize_t)
     cpdef count_unsent(self)
     cpdef log(self, Call call, error)

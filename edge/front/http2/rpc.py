@@ -62,7 +62,7 @@ class Method:
         self.is_streamed = is_streamed
 
 
-class Calls:
+class Dispatcher:
     """Opens calls, and keeps the totals over all connections."""
 
     def __init__(self, context: Context, start_task: Callable[[Any], "asyncio.Task[None]"]) -> None:
@@ -107,21 +107,23 @@ class Rpc:
     A kind of call implements `take`, `refuse` and `cancel`.
     """
 
-    def __init__(self, calls: Calls, stream: Stream, method: Method, client: str) -> None:
-        self.calls = calls
+    def __init__(self, dispatcher: Dispatcher, stream: Stream, method: Method, client: str) -> None:
+        self.dispatcher = dispatcher
         self.stream = stream
         self.method = method
         #: Holds the whole stream's share of the budget for bodies.
         self.call = Call(stream.headers, "", "")
-        #: Of large messages that have been taken and not answered, and of input that has not been taken yet.
+        #: Of large messages that have been taken and not answered, and of the one that is arriving.
         self.taken_bytes = self.partial_bytes = 0
         #: Of answers that wait for their turn.
         self.parked_bytes = 0
-        self.max_message_bytes = calls.max_input_bytes
+        self.max_message_bytes = dispatcher.max_input_bytes
         self.awaits_message = not method.is_streamed
         self._client = client
         self._deadline: asyncio.TimerHandle | None = None
         self._reserved_bytes = self._counted_bytes = self._moved_bytes = 0
+        #: What the connection has written since `_moved_at`, while this call's replies waited for their turn.
+        self._waited_bytes = 0
         self._moved_at = 0.0
 
     def take(self, message: bytes, encoding: bytes) -> None:
@@ -141,21 +143,23 @@ class Rpc:
         self.refuse(error)
 
     def start(self, is_surplus: bool) -> None:
-        calls, headers, key = self.calls, self.call.headers, self.method.key
+        dispatcher, headers, key = self.dispatcher, self.call.headers, self.method.key
         self.stream.handler = self
-        calls.open_count += 1
-        if calls.logs_access:
+        dispatcher.open_count += 1
+        if dispatcher.logs_access:
             self.call.started = monotonic()
         try:
             if key == "change":
-                calls.context.access.check_change(headers)
-            elif calls.needs_key and key == "use":
-                calls.context.access.check_use(headers)
-            if is_surplus or calls.open_count > calls.max_calls:
+                dispatcher.context.access.check_change(headers)
+            elif dispatcher.needs_key and key == "use":
+                dispatcher.context.access.check_use(headers)
+            if is_surplus or dispatcher.open_count > dispatcher.max_calls:
                 is_health_check = key == "none" and not self.method.is_streamed
-                if not is_health_check or calls.open_count > calls.max_calls + MAX_SURPLUS:
-                    raise Unavailable(f"too many gRPC connections or calls (--max-connections is {calls.max_calls})")
-            if calls.is_closing:
+                if not is_health_check or dispatcher.open_count > dispatcher.max_calls + MAX_SURPLUS:
+                    raise Unavailable(
+                        f"too many gRPC connections or calls (--max-connections is {dispatcher.max_calls})"
+                    )
+            if dispatcher.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
             if (timeout := headers.get(b"grpc-timeout")) is not None:
                 self._set_deadline(timeout)
@@ -166,10 +170,10 @@ class Rpc:
         self.awaits_message = True
         self._unreserve()
         if size_bytes > self.max_message_bytes:
-            is_set = self.max_message_bytes == self.calls.max_input_bytes
+            is_set = self.max_message_bytes == self.dispatcher.max_input_bytes
             source = "--http-max-input-size" if is_set else "only an inference request may be larger"
             self.refuse(TooLarge(f"the message is over the limit of {self.max_message_bytes} bytes ({source})"))
-        elif size_bytes > LARGE_BYTES and self.calls.context.bodies.reserve(size_bytes):
+        elif size_bytes > LARGE_BYTES and self.dispatcher.context.bodies.reserve(size_bytes):
             self._reserved_bytes = size_bytes
         return size_bytes <= LARGE_BYTES or self._reserved_bytes > 0
 
@@ -187,12 +191,9 @@ class Rpc:
         if flags and (flags > 1 or encoding not in (b"gzip", b"deflate")):
             shown = quoted(encoding.decode("latin-1"))
             self.refuse(Unsupported(f"a message is compressed, with grpc-encoding {shown}; use gzip or deflate"))
-        elif len(message) > LARGE_BYTES and (error := self.hold(len(message))) is not None:
-            self.hold(0)
+        elif len(message) > LARGE_BYTES and (error := self.hold_taken(len(message))) is not None:
             self.refuse_message(error, message)
         else:
-            if len(message) > LARGE_BYTES:
-                self.taken_bytes += len(message)
             if self.partial_bytes:
                 self.hold(0)
             self.take(message, encoding)
@@ -204,7 +205,7 @@ class Rpc:
         self.count_unsent()
 
     def on_close(self) -> None:
-        self.calls.open_count -= 1
+        self.dispatcher.open_count -= 1
         if self._deadline is not None:
             self._deadline.cancel()
         if not self.stream.is_finished:
@@ -225,17 +226,27 @@ class Rpc:
         self.cancel(error)
         self._release()
 
-    def sweep(self, now: float) -> None:
-        """Ends a call whose caller has stalled in sending or in reading. An idle stream has not stalled."""
-        settings, stream = self.calls.context.settings, self.stream
-        is_moving = stream.moved_bytes - self._moved_bytes >= MIN_BYTES_PER_S * (now - self._moved_at)
-        is_callers_turn = stream.unsent_bytes or (self.awaits_message and not stream.is_paused)
+    def sweep(self, now: float, written_bytes: int, is_reading: bool) -> None:
+        """Ends a call whose caller has stalled in sending or in reading. An idle stream has not stalled.
+
+        `written_bytes` is the connection's progress since the last sweep, and `is_reading` whether it takes input.
+        """
+        settings, stream = self.dispatcher.context.settings, self.stream
+        # Replies share the connection, so one whose own window is open only waits for its turn.
+        is_queued = stream.unsent_bytes and not stream.is_window_shut
+        if is_queued:
+            self._waited_bytes += written_bytes
+        waited_s = now - self._moved_at
+        is_moving = stream.moved_bytes - self._moved_bytes + self._waited_bytes >= MIN_BYTES_PER_S * waited_s
+        is_callers_turn = stream.unsent_bytes or (self.awaits_message and is_reading and not stream.is_paused)
+        is_over_budget = self.dispatcher.unsent_bytes > max(settings.max_body_bytes, self._counted_bytes)
         if is_moving or not self._moved_at or not is_callers_turn:
-            self._moved_at, self._moved_bytes = now, stream.moved_bytes
-        elif now - self._moved_at >= settings.http_idle_timeout_secs:
+            self._moved_at, self._moved_bytes, self._waited_bytes = now, stream.moved_bytes, 0
+        elif waited_s >= settings.http_idle_timeout_secs:
             what = "the replies were not read" if stream.unsent_bytes else "the request did not arrive"
             self.abort(RequestTimeout(f"{what} within {settings.http_idle_timeout_secs:g} s"))
-        elif stream.unsent_bytes and self.calls.unsent_bytes > max(settings.max_body_bytes, self._counted_bytes):
+        # A slow link takes bytes from the socket in bursts, which can be several sweeps apart.
+        elif stream.unsent_bytes and is_over_budget and (not is_queued or waited_s >= settings.http_read_timeout_secs):
             self.abort(Unavailable("the replies were not read, and the server holds too many (--max-body-bytes)"))
 
     def hold(self, partial_bytes: int) -> EdgeError | None:
@@ -243,18 +254,27 @@ class Rpc:
         self.partial_bytes = partial_bytes
         self.call.size_bytes = self.taken_bytes + partial_bytes
         try:
-            self.calls.context.bodies.hold(self.call)
+            self.dispatcher.context.bodies.hold(self.call)
         except Unavailable as error:
             return error
         return None
 
+    def hold_taken(self, size_bytes: int) -> EdgeError | None:
+        """Counts a whole message in place of its parts. Returns the refusal if there is no room for it."""
+        self.taken_bytes += size_bytes
+        error = self.hold(0)
+        if error is not None:
+            self.taken_bytes -= size_bytes
+            self.hold(0)
+        return error
+
     def count_unsent(self) -> None:
         size_bytes = self.stream.unsent_bytes + self.parked_bytes
-        self.calls.unsent_bytes += size_bytes - self._counted_bytes
+        self.dispatcher.unsent_bytes += size_bytes - self._counted_bytes
         self._counted_bytes = size_bytes
 
     def log(self, call: Call, error: EdgeError | None) -> None:
-        if self.calls.logs_access:
+        if self.dispatcher.logs_access:
             fields = {
                 "status": error.grpc_code if error else "OK",
                 "ms": round((monotonic() - call.started) * 1000, 3),
@@ -269,14 +289,14 @@ class Rpc:
         found = _TIMEOUT.fullmatch(timeout)
         if found is None:
             raise BadRequest(f"grpc-timeout is {quoted(timeout.decode('latin-1'))}, not a number and a unit")
-        self._deadline = self.calls.loop.call_later(int(found[1]) * _UNIT_S[found[2]], self._on_deadline)
+        self._deadline = self.dispatcher.loop.call_later(int(found[1]) * _UNIT_S[found[2]], self._on_deadline)
 
     def _on_deadline(self) -> None:
         self.abort(RequestTimeout("the call's deadline has passed"))
 
     def _unreserve(self) -> None:
         if self._reserved_bytes:
-            self.calls.context.bodies.unreserve(self._reserved_bytes)
+            self.dispatcher.context.bodies.unreserve(self._reserved_bytes)
             self._reserved_bytes = 0
 
     def _release(self) -> None:
@@ -284,14 +304,14 @@ class Rpc:
         self._unreserve()
         self.count_unsent()
         if self.call.held_bytes:
-            self.calls.context.bodies.release(self.call)
+            self.dispatcher.context.bodies.release(self.call)
 
 
 class UnaryInfer(Rpc):
     """One message into one exchange. The method's action is its `Endpoint`."""
 
-    def __init__(self, calls: Calls, stream: Stream, method: Method, client: str) -> None:
-        Rpc.__init__(self, calls, stream, method, client)
+    def __init__(self, dispatcher: Dispatcher, stream: Stream, method: Method, client: str) -> None:
+        Rpc.__init__(self, dispatcher, stream, method, client)
         self._exchange: Exchange | None = None
         self._has_begun = False
 
@@ -314,7 +334,7 @@ class UnaryInfer(Rpc):
     def _begin(self) -> None:
         self._has_begun = True
         self.stream.stop_reading()
-        exchange = self._exchange = Exchange(self.calls.context, self.method.action, self.call, self._respond)
+        exchange = self._exchange = Exchange(self.dispatcher.context, self.method.action, self.call, self._respond)
         exchange.start()
 
     def _respond(self, call: Call, reply: Reply) -> None:

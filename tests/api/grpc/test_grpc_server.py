@@ -1,4 +1,7 @@
 import contextlib
+import gzip
+import json
+import re
 import signal
 import socket
 import subprocess
@@ -12,11 +15,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import InferenceServerClient, service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
+from edge._native.http2 import STEPS_PER_TURN
 from tests.support import graphs
-from tests.support.grpc_calls import OPTIONS, Upload, answer, connect, failure, open_stream, request
+from tests.support import http2_frames as h2
+from tests.support.grpc_calls import OPTIONS, Upload, answer, connect, connect_raw, failure, open_stream, request
 from tests.support.model_folders import write
 from tests.support.scrape import metric
-from tests.support.server import Server
+from tests.support.server import Server, tensor, wait_until
 
 ROW = [[1, 2, 3, 4]]
 MIB = 1024 * 1024
@@ -56,6 +61,21 @@ def impatient(root):
 
 def pending(server):
     return metric(server, "nv_inference_pending_request_count", model="held")
+
+
+@contextlib.contextmanager
+def suspended(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    try:
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        process.resume()
+
+
+def framed(model, x):
+    return h2.message(request(model, x).SerializeToString())
 
 
 def test_only_inference_takes_a_large_message(guarded):
@@ -172,6 +192,76 @@ def test_large_requests_are_refused_while_others_fill_the_budget_and_small_ones_
         assert [reply.error_message for reply in replies] == [""] * 10
 
 
+def test_a_compressed_request_counts_as_inflated_until_its_reply_or_its_cancel(tight):
+    def padded(model, x=ROW):
+        message = request(model, x)
+        message.parameters["note"].string_param = "a" * 600_000
+        return message
+
+    def post(padding=b" "):
+        body = json.dumps({"inputs": [tensor("x", np.float32(ROW))]}).encode() + padding * 600_000
+        headers = {"content-encoding": "gzip"}
+        return tight.client.post("/v2/models/echo/infer", content=gzip.compress(body), headers=headers).status_code
+
+    zipped = {"compression": grpc.Compression.Gzip}
+    with connect(tight) as stub:
+        filling = stub.ModelInfer.future(padded("held"), **zipped)
+        tight.wait_until(lambda: pending(tight) == 1)
+        for options in (zipped, {}):
+            assert "--max-body-bytes" in failure(stub.ModelInfer, padded("echo"), **options)[1]
+        assert "--max-body-bytes" in next(stub.ModelStreamInfer(iter([padded("echo")]), **zipped)).error_message
+        control = service_pb2.ModelMetadataRequest(name="m" * 600_000)
+        assert "--max-body-bytes" in failure(stub.ModelMetadata, control, **zipped)[1]
+        assert post() == 503
+        filling.cancel()
+        tight.wait_until(lambda: pending(tight) == 0)
+        # Two do not fit, so each of these shows that the one before it has been released.
+        assert failure(stub.ModelInfer, padded("nope"), **zipped)[0] == "NOT_FOUND"
+        assert failure(stub.ModelInfer, padded("echo", [1]), **zipped)[0] == "INVALID_ARGUMENT"
+        assert not next(stub.ModelStreamInfer(iter([padded("echo")]), **zipped)).error_message
+        assert [post(b"x"), post(), post()] == [400, 200, 200]
+
+
+def test_a_stream_of_small_requests_is_not_refused_for_its_backlog(tight):
+    with connect(tight) as stub, connect_raw(tight) as caller:
+        filling = stub.ModelInfer.future(request("held", np.ones((1, MIB // 4))))
+        tight.wait_until(lambda: pending(tight) == 1)
+        caller.allow(8 * MIB)
+        caller.socket.sendall(caller.call("ModelStreamInfer", framed("echo", np.ones((1, 256))) * 800))
+        assert caller.wait_for_codes(1) == [0]
+        assert caller.replies[1].count(np.ones(256, np.float32).tobytes()) == 800
+        filling.cancel()
+        tight.wait_until(lambda: pending(tight) == 0)
+
+
+def test_a_connection_is_not_read_while_backlogs_are_over_their_limit(tight):
+    # The empty messages wait behind the first and fill the stream's window, so that the rest is backlog.
+    data = framed("echo", ROW) + h2.message(b"") * 255 + h2.message(bytes(2_000_000))
+    with connect_raw(tight) as caller, suspended(*tight.worker_pids("echo")):
+        caller.socket.sendall(b"".join(caller.call("ModelStreamInfer", data, {"grpc-timeout": "1S"}) for _ in range(6)))
+        caller.ping()
+        # Only the end of a call made room to read on.
+        assert set(caller.codes.values()) == {4}
+
+
+@pytest.mark.parametrize("flood", ["messages", "calls"])
+def test_a_connection_whose_requests_fail_at_once_gives_way_to_others(guarded, flood):
+    headers = {"x-request-id": flood}
+    with connect_raw(guarded) as caller, connect_raw(guarded) as other:
+        if flood == "messages":
+            frames = [caller.call("ModelStreamInfer", h2.message(b"") * 600, headers | dict(USER))]
+        else:
+            frames = [caller.call("ModelInfer", b"", headers) for _ in range(600)]
+        # Both are then there to be read in one turn.
+        with suspended(guarded.process.pid):
+            caller.socket.sendall(b"".join(frames))
+            other.socket.sendall(other.call("ModelInfer", b"", {"x-request-id": f"after-{flood}"}))
+        caller.allow(MIB)
+        caller.wait_for_codes(len(frames))
+    guarded.wait_until(lambda: len(re.findall(rf"gRPC .* request_id=(after-)?{flood}", guarded.log)) == 601)
+    assert re.findall(rf"gRPC .* request_id=(after-)?{flood}", guarded.log).index("after-") <= STEPS_PER_TURN
+
+
 @pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
 def test_messages_that_never_finish_arriving_cannot_fill_the_memory(root, method):
     bounds = {"max-body-bytes": MIB, "http-max-input-size": 8 * MIB, "max-queued-bytes": MIB}
@@ -206,6 +296,23 @@ def test_a_stream_whose_replies_are_not_read_gives_back_its_share_of_the_budget(
         impatient.wait_for_log("ModelStreamInfer status=DEADLINE_EXCEEDED")
         assert stub.ModelInfer(large).raw_output_contents == large.raw_input_contents
         assert failure(list, replies)[0] == "DEADLINE_EXCEEDED"
+
+
+def test_replies_that_wait_for_their_turn_on_a_connection_that_is_read_have_not_stalled(impatient):
+    def read_a_little():
+        caller.allow(1024)
+        caller.ping()
+
+    with connect_raw(impatient) as caller:
+        # Together they are over the budget.
+        caller.socket.sendall(b"".join(caller.call("ModelInfer", framed("echo", [[1] * 15_000])) for _ in range(40)))
+        impatient.wait_until(lambda: read_a_little() or len(caller.replies) == 40)
+        # The end of a call that does stall shows that the timeout has passed.
+        caller.socket.sendall(caller.call("ModelInfer", b"", ends=False))
+        impatient.wait_until(lambda: read_a_little() or 81 in caller.codes)
+        assert caller.codes.pop(81) == 4 and len(caller.codes) < 40
+        caller.allow(8 * MIB)
+        assert caller.wait_for_codes(40) == [0] * 40
 
 
 def test_shutdown_answers_what_was_accepted_and_waits_for_no_idle_caller(root):
