@@ -32,17 +32,24 @@ class Buffer {
   public:
     Buffer() { view.obj = nullptr; }
     Buffer(const Buffer &) = delete;
-    ~Buffer() { PyBuffer_Release(&view); }
+    ~Buffer() { release(); }
 
     int hold(PyObject *owner) {
-        PyBuffer_Release(&view);
-        return PyObject_GetBuffer(owner, &view, PyBUF_SIMPLE);
+        release();
+        if (!PyBytes_CheckExact(owner)) return PyObject_GetBuffer(owner, &view, PyBUF_SIMPLE);
+        view.obj = Py_NewRef(owner), view.buf = PyBytes_AS_STRING(owner), view.len = PyBytes_GET_SIZE(owner);
+        return 0;
     }
     size_t size() const { return view.len; }
     std::string_view text() const { return {static_cast<const char *>(view.buf), size()}; }
 
   private:
     Py_buffer view;
+
+    void release() {
+        if (view.obj && PyBytes_CheckExact(view.obj)) Py_CLEAR(view.obj);
+        if (view.obj) PyBuffer_Release(&view);
+    }
 };
 
 inline void scan_body(const Buffer &body, std::string &envelope) {

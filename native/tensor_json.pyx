@@ -17,7 +17,7 @@ from edge.core.errors import BadRequest, quoted
 
 cdef extern from "tensor_json.h" namespace "tensor_json":
     enum Datatype:
-        BYTES
+        FP32, BYTES
 
     const char **DATATYPE_NAMES
     const size_t *ITEM_BYTES
@@ -46,10 +46,12 @@ cdef extern from "tensor_json.h" namespace "tensor_json":
 
 
 cdef dict DATATYPES = {DATATYPE_NAMES[code].decode(): code for code in range(<int>BYTES + 1)}
+# The commonest name needs no lookup where it is interned, as it is in every schema and signature.
+cdef str FP32_NAME = "FP32"
 
 
 cdef inline Datatype datatype_code(str name) except *:
-    return <Datatype><int>DATATYPES[name]
+    return FP32 if name is FP32_NAME else <Datatype><int>DATATYPES[name]
 
 
 cdef int read_shape(tuple dims, Shape &shape) except -1:

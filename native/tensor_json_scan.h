@@ -1,6 +1,8 @@
 // Checks a body's JSON syntax and lifts the tensors' `data` out of it.
 #pragma once
 
+#include <utility>
+
 #include "tensor_json_number.h"
 
 namespace tensor_json {
@@ -71,15 +73,28 @@ class Scanner {
 
     bool in_tensor() const { return depth == 3 && levels[0].key <= EXPECTED && levels[1].closer == ']'; }
 
-    void key(Level &level) {
-        if (cursor.next() != '"') cursor.expected("a key in double quotes", cursor.at);
-        const char *start = cursor.at;
+    // Each known key is first tried as it is plainly spelled, which compiles to a comparison or two of whole words.
+    template <size_t... INDEXES>
+    Key read_key(std::index_sequence<INDEXES...>) {
+        Key found = OTHER;
+        auto is_at = [&](std::string_view key) __attribute__((always_inline)) {
+            const char *at = cursor.at + 1;
+            if (size_t(cursor.end - at) <= key.size() || std::memcmp(at, key.data(), key.size())) return false;
+            return at[key.size()] == '"' && (cursor.at = at + key.size() + 1);
+        };
+        if (((is_at(KEYS[INDEXES]) && (found = Key(INDEXES), true)) || ...)) return found;
         char text[16];
         Sink sink{text, sizeof text};
         cursor.string(sink);
-        level.key = OTHER;
-        if (sink.size <= sizeof text && (depth == 1 || in_tensor()))
-            level.key = Key(std::find(KEYS, KEYS + OTHER, std::string_view(text, sink.size)) - KEYS);
+        if (sink.size > sizeof text) return OTHER;
+        return Key(std::find(KEYS, KEYS + OTHER, std::string_view(text, sink.size)) - KEYS);
+    }
+
+    void key(Level &level) {
+        if (cursor.next() != '"') cursor.expected("a key in double quotes", cursor.at);
+        const char *start = cursor.at;
+        level.key = read_key(std::make_index_sequence<OTHER>());
+        if (depth != 1 && !in_tensor()) level.key = OTHER;
         // Decoders disagree on which of two equal keys counts, so neither is chosen.
         if (level.key != OTHER && level.seen & 1u << level.key)
             cursor.fail("the key '" + std::string(KEYS[level.key]) + "' is repeated", start);
@@ -167,12 +182,16 @@ class Scanner {
         typedef uint64_t Words __attribute__((vector_size(16)));
         const char *at = cursor.at, *end = cursor.end;
         size_t commas = 0;
-        for (; end - at >= 16; at += 16) {
-            Block block = load<Block>(at), folded = block | 0x20;
-            Words stops = Words((folded == '{') | (folded == '}') | (block == '"'));
-            if (stops[0] | stops[1]) break;
-            Words ones = Words((block == ',') & 1);
-            commas += (ones[0] + ones[1]) * 0x0101010101010101 >> 56;
+        for (bool is_clear = true; is_clear && end - at >= 16;) {
+            // Each byte counts the commas in its place, and is emptied before the sum of eight could overflow.
+            Block counts = {};
+            for (const char *last = at + std::min<ptrdiff_t>(end - at - 16, 30 * 16); at <= last; at += 16) {
+                Block block = load<Block>(at), folded = block | 0x20;
+                Words stops = Words((folded == '{') | (folded == '}') | (block == '"'));
+                if (!(is_clear = !(stops[0] | stops[1]))) break;
+                counts -= Block(block == ',');
+            }
+            commas += (Words(counts)[0] * 0x0101010101010101 >> 56) + (Words(counts)[1] * 0x0101010101010101 >> 56);
         }
         for (; at < end && *at != '"' && (*at | 0x20) != '{' && (*at | 0x20) != '}'; ++at) commas += *at == ',';
         cursor.at = at;

@@ -132,7 +132,7 @@ def encode_response(
         outputs = select_outputs(request, outputs, signature)
         are_binary = [output.binary for output in wanted]
     else:
-        are_binary = [request.binary_outputs] * len(outputs)
+        are_binary = [request.binary_outputs for _ in outputs]
     chunks: list[Bytes] = [write_response(request.model, version, request.id, outputs, are_binary)]
     for index, is_binary in enumerate(are_binary):
         if is_binary and (data := outputs[index].data):

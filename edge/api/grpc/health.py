@@ -8,7 +8,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from edge.api.grpc.control import SERVICE
 from edge.core.errors import NotFound, Unavailable, quoted
-from edge.front.http2.rpc import SHUTTING_DOWN, Dispatcher
+from edge.front.http2.rpc import SHUTTING_DOWN, OpenRpcs
 from edge.serving.health import why_not_ready
 from edge.wire.protobuf import parse_message
 
@@ -19,7 +19,7 @@ _WATCH_EVERY_S = 0.2
 class Health:
     """The service's two methods."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: OpenRpcs) -> None:
         self._dispatcher = dispatcher
 
     async def check(self, request: Any) -> Any:

@@ -7,7 +7,7 @@ from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, NotFound, quoted
 from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, InferRequest, Outcome
 from edge.front.codec_threads import LARGE_BYTES
-from edge.front.http2.rpc import Dispatcher, error_text
+from edge.front.http2.rpc import OpenRpcs, error_text
 from edge.serving.engine import Engine
 from edge.wire.oip import QUICK_BINARY_BYTES
 from edge.wire.protobuf import decode_request, encode_response, encode_stream_error
@@ -18,7 +18,7 @@ _STARTS_AS_A_NUMBER = re.compile(r"\s*\+?[0-9]")
 class GrpcEndpoint(Endpoint):
     """Translates the one message of a unary call, or each of a stream, where an error is a message too."""
 
-    def __init__(self, dispatcher: Dispatcher, is_streamed: bool) -> None:
+    def __init__(self, dispatcher: OpenRpcs, is_streamed: bool) -> None:
         self.method = GRPC_STREAM_INFER if is_streamed else GRPC_INFER
         self._dispatcher = dispatcher
         self._is_streamed = is_streamed

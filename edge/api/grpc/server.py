@@ -13,7 +13,7 @@ from edge.api.grpc.reflection import ReflectionRequest, reflect
 from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER
 from edge.front.context import Context
 from edge.front.http2.connection import GrpcServer
-from edge.front.http2.rpc import Dispatcher, Method, UnaryInfer
+from edge.front.http2.rpc import Method, OpenRpcs, UnaryInfer
 from edge.front.http2.streams import ControlRpc, StreamInfer
 from edge.wire.protobuf import parse_message
 from edge.wire.triton_messages import service_pb2
@@ -23,7 +23,7 @@ def create_server(context: Context, tls: ssl.SSLContext | None) -> GrpcServer:
     return GrpcServer(context, tls, _methods)
 
 
-def _methods(dispatcher: Dispatcher) -> Iterator[Method]:
+def _methods(dispatcher: OpenRpcs) -> Iterator[Method]:
     yield Method(GRPC_INFER, UnaryInfer, GrpcEndpoint(dispatcher, is_streamed=False))
     yield Method(GRPC_STREAM_INFER, StreamInfer, GrpcEndpoint(dispatcher, is_streamed=True), is_streamed=True)
     for name, (answer, key) in control_methods(dispatcher.context).items():

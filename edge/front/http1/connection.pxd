@@ -5,19 +5,23 @@ from edge.core.call cimport Call, Reply
 from edge.front.exchange cimport Exchange
 from edge.front.http1.reader cimport HttpCall, Reader
 
-cdef Py_ssize_t LARGE_BYTES
-cdef object write_reply
+cdef Py_ssize_t LARGE_BYTES, FIRST_READ_BYTES, _CALLS_PER_TURN
+cdef object send_now, write_reply
 
 
 @cython.final
 cdef class Connection:
     cdef object _context, _server, _app, _areas, _known_host, _known_key, _work, _pipeline
-    cdef object _transport, _write, _is_closing
+    cdef object _transport, _is_closing, _on_reply
+    cdef int _plain_fd
+    cdef bytes _date_line
+    cdef Py_ssize_t _calls_left_in_turn
     cdef bint _checks_host, _needs_key, _is_express, _logs_access, _is_surplus, _write_paused, _advancing
+    cdef bint _may_have_queued
     cdef dict _status_lines
     cdef Reader _reader
     cdef HttpCall _call
-    cdef double _last_reply, _lingering_since, _send_by
+    cdef double _now, _last_reply, _lingering_since, _send_by
     cdef readonly Py_ssize_t unsent_bytes
 
     @cython.locals(headers=HeaderLines)
@@ -27,4 +31,6 @@ cdef class Connection:
     cdef _begin(self, HttpCall call)
     @cython.locals(keep_alive=bint, is_head=bint, is_whole=bint, lines=bytes)
     cpdef _respond(self, Call answered, Reply reply)
+    @cython.locals(sent_bytes=Py_ssize_t)
+    cdef _write(self, bytes text)
     cdef _log(self, HttpCall call, int status, Py_ssize_t size_bytes)

@@ -8,14 +8,14 @@ from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
-from edge._native.http_text import write_reply
+from edge._native.http_text import send_now, write_reply
 from edge.core.call import Call, Reply
 from edge.core.errors import EdgeError, NotFound, Unavailable, quoted
 from edge.core.inference import Headers
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http1.asgi import run_app
-from edge.front.http1.reader import HttpCall, Reader
+from edge.front.http1.reader import FIRST_READ_BYTES, HttpCall, Reader
 from edge.front.routing import Area, RouteTable, Target
 from edge.front.server import MIN_BYTES_PER_S, Server
 from edge.host.logs import log
@@ -24,6 +24,8 @@ _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.en
 #: How every reply begins, so it can be sent before the status is known.
 _REPLY_START = b"HTTP/1.1 "
 _STATUS_LINE_ENDS = {status: line.removeprefix(_REPLY_START) for status, line in _STATUS_LINES.items()}
+# So that a pipeline of calls that are answered at once leaves the loop to other connections.
+_CALLS_PER_TURN = 64
 _RESET_CHECK_RANGE_S = (0.001, 0.25)
 
 
@@ -51,20 +53,27 @@ class Connection:
         #: What to cancel if the caller leaves.
         self._work: Exchange | asyncio.Task[None] | None = None
         self._pipeline: deque[HttpCall] = deque()
-        self._is_surplus = self._write_paused = self._advancing = False
-        self._last_reply = server.now
+        self._is_surplus = self._write_paused = self._may_have_queued = self._advancing = False
+        #: The server's clock and date as of the last sweep, kept here because each reply reads them.
+        self._now = self._last_reply = server.now
+        self._date_line = server.date_header
+        self._calls_left_in_turn = _CALLS_PER_TURN
+        self._on_reply: Any = self._respond
         self._lingering_since = 0.0
         #: As of the last sweep: bytes that the caller has yet to take, and by when it must have taken more.
         self.unsent_bytes = 0
         self._send_by = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:
-        self._transport, self._write, self._is_closing = transport, transport.write, transport.is_closing
+        self._transport, self._is_closing = transport, transport.is_closing
+        is_plain = transport.get_extra_info("sslcontext") is None and not transport.is_closing()
+        self._plain_fd = transport.get_extra_info("socket").fileno() if is_plain else -1
         self._is_surplus = self._server.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
         self._reader.detach()
+        self._on_reply = None
         call, work, self._call, self._work = self._call, self._work, None, None
         # A change to a model is finished even if nobody waits for the answer.
         if call and work and call.target.route.area != "management":
@@ -78,6 +87,9 @@ class Connection:
 
     def buffer_updated(self, size_bytes: int, /) -> None:
         self._reader.take(size_bytes)
+        # The loop reads again at once after a read that fills its buffer, and that is the same turn.
+        if size_bytes < FIRST_READ_BYTES:
+            self._calls_left_in_turn = _CALLS_PER_TURN
 
     def eof_received(self) -> bool:
         """A caller that has left and one that has only finished sending look alike, until they are sent something.
@@ -101,7 +113,7 @@ class Connection:
         self._advance()
 
     def sweep(self, now: float) -> None:
-        settings = self._context.settings
+        self._now, self._date_line, settings = now, self._server.date_header, self._context.settings
         timeout_s = settings.http_idle_timeout_secs
         stall_s = settings.http_read_timeout_secs
         unsent_bytes = self._transport.get_write_buffer_size()
@@ -166,11 +178,14 @@ class Connection:
             self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _accept(self, call: HttpCall) -> None:
-        if self._call is None and not self._pipeline and not self._write_paused:
+        if self._call is None and not self._pipeline and not self._write_paused and self._calls_left_in_turn:
+            self._calls_left_in_turn -= 1
             self._begin(call)
         else:
+            if not self._pipeline:
+                self._transport.pause_reading()
+                self._advance_soon()
             self._pipeline.append(call)
-            self._transport.pause_reading()
 
     def _begin(self, call: HttpCall) -> None:
         self._call, endpoint = call, call.endpoint if call.error is None else call.target.endpoint
@@ -178,7 +193,7 @@ class Connection:
             call.started = monotonic()
         if endpoint is not None and (self._is_express or call.error is not None):
             # The express lane: the exchange that the app's route would run, without the cost of getting there.
-            exchange = self._work = Exchange(self._context, endpoint, call, self._respond)
+            exchange = self._work = Exchange(self._context, endpoint, call, self._on_reply)
             exchange.start()
         elif call.error is not None:
             self._respond(call, call.target.route.encode_error(call.error))
@@ -190,13 +205,11 @@ class Connection:
         if call is not answered:
             return
         self._call = self._work = None
-        self._last_reply = server.now
+        self._last_reply = self._now
         if call.held_bytes:
             self._context.bodies.release(call)
-        if self._is_closing():
-            return
         keep_alive = call.keep_alive and server.keeps_connections
-        lines = server.date_header
+        lines = self._date_line
         if not keep_alive:
             lines += b"connection: close\r\n"
         elif call.has_connection_header:
@@ -207,26 +220,49 @@ class Connection:
         text = write_reply(self._status_lines[reply.status], lines, call.request_id, reply, is_whole)
         if is_whole or is_head:
             self._write(text)
-        else:
+        elif not self._is_closing():
+            self._may_have_queued = True
             self._transport.writelines([text, *reply.chunks])
         if call.started:
             self._log(call, reply.status, size_bytes)
+        if (not keep_alive or self._pipeline) and self._is_closing():
+            return
         if not keep_alive:
             self._linger()
         elif self._pipeline:
             self._advance()
 
+    def _write(self, text: bytes) -> None:
+        """Sends straight to a plain socket that has nothing queued. The transport gets what is left, and any error."""
+        # Once the transport is closing, the descriptor may be another connection's.
+        if self._is_closing():
+            return
+        sent_bytes = 0
+        if self._plain_fd >= 0 and not (self._may_have_queued and self._transport.get_write_buffer_size()):
+            sent_bytes = send_now(self._plain_fd, text)
+        self._may_have_queued = sent_bytes < len(text)
+        if self._may_have_queued:
+            self._transport.write(text[sent_bytes:])
+
+    def _advance_soon(self) -> None:
+        asyncio.get_running_loop().call_soon(self._advance)
+
     def _advance(self) -> None:
-        # A loop, because calls that are refused at once would otherwise nest as deep as the pipeline is long.
+        """Begins the calls that wait. Those that are refused at once must neither nest nor keep the loop."""
         if self._advancing or not self._pipeline:
             return
         self._advancing = True
         try:
-            while self._pipeline and self._call is None and not self._write_paused:
+            for _ in range(_CALLS_PER_TURN):
+                if not self._pipeline or self._call is not None or self._write_paused or self._is_closing():
+                    break
                 self._begin(self._pipeline.popleft())
+            else:
+                self._advance_soon()
         finally:
             self._advancing = False
         if not self._pipeline and not self._is_closing():
+            self._calls_left_in_turn = _CALLS_PER_TURN
             self._transport.resume_reading()
 
     def _watch_for_reset(self, delay_s: float) -> None:
@@ -254,11 +290,12 @@ class Connection:
             self._transport.write_eof()
 
     def _log(self, call: HttpCall, status: int, size_bytes: int) -> None:
+        peer = self._transport.get_extra_info("peername")
         fields = {
             "status": status,
             "ms": round((monotonic() - call.started) * 1000, 3),
             "bytes": size_bytes,
-            "client": (self._transport.get_extra_info("peername") or [""])[0],
+            "client": peer[0] if isinstance(peer, tuple) else "",
             "request_id": call.request_id.decode(),
         }
         log.info("%s %s", call.method.decode(), quoted(call.target.path, 200), extra={"fields": fields})

@@ -11,8 +11,8 @@ from edge.front.codec_threads import LARGE_BYTES
 from edge.front.routing import UNREADABLE, RouteTable, Target
 from edge.front.server import MIN_BYTES_PER_S, Server
 
-# A first read takes no more, because the start of a large body is copied and the rest is not.
-_FIRST_READ_BYTES = 24 * 1024
+#: A first read takes no more, because the start of a large body is copied and the rest is not.
+FIRST_READ_BYTES = 24 * 1024
 # Smaller pieces of a body are joined, because each object takes memory that no budget counts.
 _JOINED_BYTES = 1024
 _REQUEST_ID = re.compile(rb"[\x21-\x7e]{1,128}")
@@ -60,7 +60,7 @@ class Reader:
         self._max_input_bytes = server.context.settings.http_max_input_size
         self._parser: Parser | None = Parser()
         self._call: HttpCall | None = None
-        self._buffer, self._first_buffer = server.buffer, memoryview(server.buffer)[:_FIRST_READ_BYTES]
+        self._buffer, self._first_buffer = server.buffer, memoryview(server.buffer)[:FIRST_READ_BYTES]
         #: The part of a large body that is still to come, in the block that will be decoded.
         self._unfilled: memoryview | None = None
         self._route(b"", b"", UNREADABLE)

@@ -10,7 +10,7 @@ from edge._native.http2 import MAX_RESETS, Session
 from edge.core.errors import Unavailable
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.context import Context
-from edge.front.http2.rpc import SHUTTING_DOWN, Dispatcher, Method, Rpc
+from edge.front.http2.rpc import SHUTTING_DOWN, Method, Rpc, OpenRpcs
 from edge.front.server import Server
 
 # A few streams may always fill their windows, however small `--max-body-bytes` is.
@@ -21,7 +21,7 @@ class GrpcServer(Server):
     """The gRPC port. It has its own count of connections, and shares the budget for bodies with HTTP."""
 
     def __init__(
-        self, context: Context, tls: ssl.SSLContext | None, table: Callable[[Dispatcher], Iterable[Method]]
+        self, context: Context, tls: ssl.SSLContext | None, table: Callable[[OpenRpcs], Iterable[Method]]
     ) -> None:
         super().__init__(context, tls)
         if tls:
@@ -29,7 +29,7 @@ class GrpcServer(Server):
         #: The input that streams hold and have not read yet, over all connections.
         self.backlog_bytes = 0
         self.max_backlog_bytes = max(context.settings.max_body_bytes, _MIN_BACKLOG_LIMIT_BYTES)
-        self.dispatcher = Dispatcher(context, self.start_task)
+        self.dispatcher = OpenRpcs(context, self.start_task)
         self.dispatcher.methods = {f"/{method.name}".encode(): method for method in table(self.dispatcher)}
 
     def new_connection(self) -> "Connection":

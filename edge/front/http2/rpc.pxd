@@ -14,7 +14,7 @@ cdef class Method:
 
 
 @cython.final
-cdef class Dispatcher:
+cdef class OpenRpcs:
     cdef readonly object context, loop, start_task
     cdef public dict methods
     cdef public bint is_closing
@@ -27,7 +27,7 @@ cdef class Dispatcher:
 
 
 cdef class Rpc:
-    cdef readonly Dispatcher dispatcher
+    cdef readonly OpenRpcs dispatcher
     cdef readonly object stream
     cdef readonly Method method
     cdef readonly Call call
@@ -38,7 +38,7 @@ cdef class Rpc:
     cdef double _moved_at
 
     cpdef take(self, bytes message, bytes encoding)
-    @cython.locals(dispatcher=Dispatcher, key=str)
+    @cython.locals(dispatcher=OpenRpcs, key=str)
     cpdef start(self, bint is_surplus)
     cpdef on_prefix(self, Py_ssize_t size_bytes)
     cpdef on_partial(self, Py_ssize_t size_bytes)

@@ -62,7 +62,7 @@ class Method:
         self.is_streamed = is_streamed
 
 
-class Dispatcher:
+class OpenRpcs:
     """Opens calls, and keeps the totals over all connections."""
 
     def __init__(self, context: Context, start_task: Callable[[Any], "asyncio.Task[None]"]) -> None:
@@ -107,7 +107,7 @@ class Rpc:
     A kind of call implements `take`, `refuse` and `cancel`.
     """
 
-    def __init__(self, dispatcher: Dispatcher, stream: Stream, method: Method, client: str) -> None:
+    def __init__(self, dispatcher: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
         self.dispatcher = dispatcher
         self.stream = stream
         self.method = method
@@ -310,7 +310,7 @@ class Rpc:
 class UnaryInfer(Rpc):
     """One message into one exchange. The method's action is its `Endpoint`."""
 
-    def __init__(self, dispatcher: Dispatcher, stream: Stream, method: Method, client: str) -> None:
+    def __init__(self, dispatcher: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
         Rpc.__init__(self, dispatcher, stream, method, client)
         self._exchange: Exchange | None = None
         self._has_begun = False

@@ -11,7 +11,7 @@ from edge.core.call import Call, Reply
 from edge.core.errors import Cancelled, EdgeError, InternalError, Unavailable
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
-from edge.front.http2.rpc import Dispatcher, Method, Rpc
+from edge.front.http2.rpc import Method, Rpc, OpenRpcs
 from edge.host.logs import log
 from edge.wire.compression import inflate
 
@@ -38,7 +38,7 @@ class _Request(Call):
 class StreamInfer(Rpc):
     """Each message goes into an exchange as it comes, so that they can share batches. Replies keep their order."""
 
-    def __init__(self, dispatcher: Dispatcher, stream: Stream, method: Method, client: str) -> None:
+    def __init__(self, dispatcher: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
         super().__init__(dispatcher, stream, method, client)
         self._window_bytes = min(_WINDOW_BYTES, dispatcher.context.settings.max_body_bytes // 4 + 1)
         self._errors_end_it = stream.headers.get(b"triton_grpc_error") == b"true"
@@ -175,7 +175,7 @@ class StreamInfer(Rpc):
 class ControlRpc(Rpc):
     """Runs the method's action, an async generator from a message to its replies. The next message waits for that."""
 
-    def __init__(self, dispatcher: Dispatcher, stream: Stream, method: Method, client: str) -> None:
+    def __init__(self, dispatcher: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
         super().__init__(dispatcher, stream, method, client)
         # A call that needs no key gets one small message, so that it takes nothing from the budget for bodies.
         is_open = method.key == "none"

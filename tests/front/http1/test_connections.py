@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import select
+import signal
 import socket
 from pathlib import Path
 
@@ -62,6 +63,24 @@ def test_pipelined_calls_are_answered_in_order_whichever_lane_takes_them(server)
 def test_a_long_pipeline_of_refusals_does_not_nest(server):
     with talk(server, request(INFER, body(1)) + request(INFER) * 1500) as (_, replies):
         assert [echoed(replies) for _ in range(1501)] == [1] + [400] * 1500
+
+
+def test_a_pipeline_of_refusals_leaves_the_loop_to_other_callers(model):
+    with Server(model, "--no-allow-grpc", "--access-log") as server, talk(server) as (other, other_replies):
+        other.sendall(request("/v2", method="GET"))
+        assert read_reply(other_replies)[0] == 200
+        with talk(server) as (connection, replies):
+            connection.sendall(request("/v2", method="GET"))
+            assert read_reply(replies)[0] == 200
+            # Both are waiting when the server next reads, and the pipeline is first.
+            server.process.send_signal(signal.SIGSTOP)
+            connection.sendall(b"POST /v2/models/no/infer HTTP/1.1\r\n\r\n" * 600)
+            other.sendall(request("/v2/models/other/infer"))
+            server.process.send_signal(signal.SIGCONT)
+            assert [read_reply(replies)[0] for _ in range(600)] == [400] * 600
+        assert read_reply(other_replies)[0] == 400
+        server.wait_until(lambda: len(re.findall(r"POST '/v2/models/(\w+)", server.log)) == 601)
+        assert re.findall(r"POST '/v2/models/(\w+)", server.log).index("other") < 300
 
 
 def test_a_request_may_arrive_a_byte_at_a_time(server):
