@@ -52,9 +52,16 @@ class Buffer {
     }
 };
 
-inline void scan_body(const Buffer &body, std::string &envelope) {
-    GilReleased released(body.size());
-    Scanner(body.text().data(), body.size(), envelope).run();
+inline PyObject *scan_body(const Buffer &body) {
+    // Each thread keeps its room for the next body, which is at most a little over MAX_ENVELOPE_BYTES.
+    static thread_local std::string kept;
+    std::string &envelope = kept;
+    envelope.clear();
+    {
+        GilReleased released(body.size());
+        Scanner(body.text().data(), body.size(), envelope).run();
+    }
+    return PyBytes_FromStringAndSize(envelope.data(), envelope.size());
 }
 
 inline size_t parse_span(const Buffer &body, size_t start, size_t end, Datatype datatype, const Shape &shape,

@@ -8,7 +8,6 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t
-from libcpp.string cimport string
 
 from edge.core.slots cimport Tensor, TensorSpec
 
@@ -38,7 +37,7 @@ cdef extern from "tensor_json.h" namespace "tensor_json":
         void text(const char *utf8, size_t size)
         void values(const Buffer &data, Datatype datatype) except +
 
-    void scan_body(const Buffer &body, string &envelope) except +
+    bytes scan_body(const Buffer &body) except +
     size_t parse_span(const Buffer &body, size_t start, size_t end, Datatype, const Shape &, char *, size_t) except +
     size_t json_size_bound(Datatype datatype, size_t size)
     void check_values(const Buffer &data, Datatype datatype, size_t elements) except +
@@ -69,10 +68,8 @@ def scan(body, /):
     Raises OverflowError if the envelope would be over 1 MiB.
     """
     cdef Buffer text
-    cdef string envelope
     text.hold(body)
-    scan_body(text, envelope)
-    return PyBytes_FromStringAndSize(envelope.data(), envelope.size())
+    return scan_body(text)
 
 
 def parse(body, list span not None, str datatype, tuple dims not None, /):
@@ -106,8 +103,11 @@ def write(data, str datatype, /):
 
 
 def write_response(str model not None, str version not None, str id not None, list tensors not None,
-                   list are_binary not None, /):
-    """The JSON of an InferenceResponse, in which a binary tensor has only its size. Raises BadRequest."""
+                   are_binary not None, /):
+    """The JSON of an InferenceResponse, in which a binary tensor has only its size. Raises BadRequest.
+
+    `are_binary` has a flag for each tensor, or is empty if none is binary.
+    """
     cdef Buffer values
     cdef Writer writer
     cdef Py_ssize_t index
@@ -115,10 +115,11 @@ def write_response(str model not None, str version not None, str id not None, li
     cdef size_t room = 64 + 6 * (len(model) + len(version) + len(id))
     cdef Tensor tensor
     cdef tuple shape
+    cdef bint has_flags = len(are_binary)
     for index, tensor in enumerate(tensors):
         room += 112 + 6 * len(tensor.name) + 21 * len(tensor.shape)
         values.hold(tensor.data)
-        room += json_size_bound(datatype_code(tensor.datatype), 0 if are_binary[index] is True else values.size())
+        room += json_size_bound(datatype_code(tensor.datatype), 0 if has_flags and are_binary[index] is True else values.size())
     writer.open(room)
     write_field(writer, '{"model_name":', model)
     write_field(writer, ',"model_version":', version)
@@ -132,7 +133,7 @@ def write_response(str model not None, str version not None, str id not None, li
             writer.word("," if axis else "")
             writer.number(shape[axis])
         values.hold(data)
-        if are_binary[index] is True:
+        if has_flags and are_binary[index] is True:
             writer.word('],"parameters":{"binary_data_size":')
             writer.number(values.size())
             writer.word("}}")

@@ -21,7 +21,6 @@ class Scanner {
         cursor.begin_text();
         copied = cursor.at;
         if (cursor.next() != '{') cursor.expected("a JSON object", cursor.at);
-        envelope.reserve(256);
         open();
         for (bool first = true; depth > 0;) {
             check_size();

@@ -10,6 +10,7 @@ from edge.api.oip import UNSUPPORTED, ControlRequest, IndexRequest, Metadata, Re
 from edge.api.pages import Pages
 from edge.api.torchserve.management import ManagementRoutes
 from edge.api.torchserve.management_forms import Registration, Scaling
+from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
 from edge.front.context import Context
 from edge.front.routing import Doc, Route
 from edge.wire import predictions
@@ -70,9 +71,9 @@ def route_table(context: Context) -> list[Route]:
     versions = ("/models/{model}", "/models/{model}/{version}")
     # fmt: off
     routes += [
-        Route(POST, _model("/infer"), InferEndpoint(), _INFER, "inference"),
+        Route(POST, _model("/infer"), InferEndpoint(HTTP_INFER), _INFER, "inference"),
         torchserve(POST + PUT, ("/predictions/{model}", "/predictions/{model}/{version}"),
-                   predictions.PredictionsEndpoint(), _PREDICT, "inference"),
+                   predictions.PredictionsEndpoint(HTTP_PREDICTIONS), _PREDICT, "inference"),
 
         probe(("/v2/health/live",), health.live, Doc("Health", "The front is running")),
         probe(("/v2/health/ready",), health.ready, _question("The server can infer now", 503)),

@@ -28,6 +28,8 @@ cdef class Reply:
 
 
 cdef class Endpoint:
+    cdef readonly str method
+
     cpdef decode(self, Call call, body, model)
     cpdef Reply encode(self, Call call, outcome)
     cpdef bint needs_model(self, Call call) except -1

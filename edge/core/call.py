@@ -70,8 +70,9 @@ class Endpoint:
     those two and `encode_error`. The last two methods are hints that most can leave as they are.
     """
 
-    #: As `InferRequest.method`.
-    method = ""
+    def __init__(self, method: str) -> None:
+        #: The dialect's name in payloads and logs, as `InferRequest.method`.
+        self.method = method
 
     def decode(self, call: Call, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest:
         """`body` has been decompressed. `model` is given if `needs_model` asked for it."""

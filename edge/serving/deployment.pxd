@@ -16,6 +16,8 @@ cdef class Deployment:
     cdef readonly Counters counters
     cdef readonly bint has_answered
     cdef public bint has_loaded_worker
+    cdef bint _has_quarantined
+    cdef str _version
     cdef Batcher _batcher
     cdef Dispatcher _dispatcher
     cdef Outcomes _outcomes

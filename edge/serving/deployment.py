@@ -36,6 +36,7 @@ class Deployment:
         settings = spec.settings
         self.spec = spec
         self.counters = counters
+        self._version = spec.version
         #: The loaded model's signature and batching; batching can be turned off later.
         self.facts: ModelFacts | None = None
         #: A request has succeeded with these files. The counters cannot tell, because they outlive a reload.
@@ -44,6 +45,7 @@ class Deployment:
         self.has_loaded_worker = False
         self.max_output_bytes = max(DEFAULT_MAX_OUTPUT_BYTES, shared.max_model_queue_bytes)
         self.quarantine = Quarantine()
+        self._has_quarantined = False
         budget = Budget(settings.job_queue_size, shared.max_model_queue_bytes)
         delay_s = settings.max_batch_delay_ms / 1000
         self._batcher = Batcher(budget, shared.budget, delay_s, settings.preferred_batch_sizes)
@@ -58,12 +60,12 @@ class Deployment:
 
     def admit(self, job: Job) -> None:
         request, facts = job.request, self.facts
-        job.owner, job.version, job.facts = self, self.spec.version, facts
+        job.owner, job.version, job.facts = self, self._version, facts
         if facts is None:
             tensors, alone = request.inputs, True
         else:
             tensors = check_request(request, facts.signature)
-            if self.quarantine.known and (error := self.quarantine.find(request)):
+            if self._has_quarantined and self.quarantine.known and (error := self.quarantine.find(request)):
                 raise error
             if self._padding is not None and padding.is_cheap(tensors, self._padding):
                 tensors, job.true_length = padding.pad(tensors, self._padding)
@@ -160,6 +162,7 @@ class Deployment:
         if verdict.error:
             self.cancel(batch[0], verdict.error)
         if verdict.error and verdict.remember:
+            self._has_quarantined = True
             self.quarantine.add(batch[0].request, verdict.error, monotonic())
             # Its caller's own retries may be waiting already.
             for job in self._batcher.all_waiting():

@@ -5,7 +5,7 @@ from edge.core.call cimport Call, Endpoint, Reply
 from edge.core.slots cimport InferRequest, ModelFacts
 from edge.wire.schema_slots cimport InferenceRequest
 
-cdef object read_envelope, read_tensors, write_response, _REQUEST, _LENGTH_HEADER
+cdef object read_envelope, read_tensors, write_response, _REQUEST, _LENGTH_HEADER, _JSON_TYPE
 
 
 cdef class InferEndpoint(Endpoint):
@@ -18,5 +18,5 @@ cdef class InferEndpoint(Endpoint):
 @cython.locals(envelope=InferenceRequest, request=InferRequest)
 cpdef decode_request(body, header_length, model, version)
 
-@cython.locals(are_binary=list, chunks=list, index=Py_ssize_t)
+@cython.locals(chunks=list, index=Py_ssize_t)
 cpdef tuple encode_response(InferRequest request, version, list outputs, signature)

@@ -4,13 +4,14 @@ Every function here raises only EdgeError, and is safe to call from any thread.
 """
 
 import math
+from collections.abc import Sequence
 
 import msgspec
 
 from edge._native.tensor_json import write_response
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, quoted
-from edge.core.inference import HTTP_INFER, InferRequest, ModelFacts, Outcome
+from edge.core.inference import InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
 from edge.core.tensors import ITEM_BYTES, Shape, Signature, Tensor, TensorSpec, pack_strings
 from edge.wire.framing import (
@@ -36,8 +37,6 @@ QUICK_BINARY_BYTES = 4 << 20
 
 class InferEndpoint(Endpoint):
     """`/v2/models/NAME/infer`: JSON, with or without binary tensors after it, or one raw tensor."""
-
-    method = HTTP_INFER
 
     def decode(self, call: Call, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest:
         if model is not None:
@@ -128,11 +127,12 @@ def encode_response(
     request: InferRequest, version: str, outputs: list[Tensor], signature: Signature
 ) -> tuple[list[bytes | memoryview], int | None]:
     """The reply's chunks, and the length of its JSON if binary tensors follow. `outputs` are as in `Outcome`."""
+    are_binary: Sequence[bool]
     if wanted := request.outputs:
         outputs = select_outputs(request, outputs, signature)
         are_binary = [output.binary for output in wanted]
     else:
-        are_binary = [request.binary_outputs for _ in outputs]
+        are_binary = [True] * len(outputs) if request.binary_outputs else ()
     chunks: list[Bytes] = [write_response(request.model, version, request.id, outputs, are_binary)]
     for index, is_binary in enumerate(are_binary):
         if is_binary and (data := outputs[index].data):

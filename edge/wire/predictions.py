@@ -7,7 +7,7 @@ import multipart  # type: ignore[import-untyped]
 
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, ModelNotFound, VersionNotFound, quoted
-from edge.core.inference import HTTP_PREDICTIONS, InferRequest, ModelFacts, Outcome
+from edge.core.inference import InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
 from edge.core.tensors import Signature, Tensor, pack_strings
 from edge.handler import Field
@@ -27,8 +27,6 @@ _NO_HANDLER = (
 
 class PredictionsEndpoint(Endpoint):
     """`/predictions/NAME`. The reply is written in the form that the request had."""
-
-    method = HTTP_PREDICTIONS
 
     def decode(self, call: Call, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest:
         assert model is not None

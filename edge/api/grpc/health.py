@@ -19,8 +19,8 @@ _WATCH_EVERY_S = 0.2
 class Health:
     """The service's two methods."""
 
-    def __init__(self, dispatcher: OpenRpcs) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, rpcs: OpenRpcs) -> None:
+        self._rpcs = rpcs
 
     async def check(self, request: Any) -> Any:
         status = self._status(request.service)
@@ -34,12 +34,12 @@ class Health:
             if (status := self._status(service)) != told:
                 told = status
                 yield HealthCheckResponse(status=status).SerializeToString()
-            if self._dispatcher.is_closing:
+            if self._rpcs.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
             await asyncio.sleep(_WATCH_EVERY_S)
 
     def _status(self, service: str) -> Any:
-        context = self._dispatcher.context
+        context = self._rpcs.context
         if service not in ("", SERVICE):
             return HealthCheckResponse.SERVICE_UNKNOWN
         if why_not_ready(context.engine, context.settings.strict_readiness):

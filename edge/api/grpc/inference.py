@@ -18,9 +18,9 @@ _STARTS_AS_A_NUMBER = re.compile(r"\s*\+?[0-9]")
 class GrpcEndpoint(Endpoint):
     """Translates the one message of a unary call, or each of a stream, where an error is a message too."""
 
-    def __init__(self, dispatcher: OpenRpcs, is_streamed: bool) -> None:
-        self.method = GRPC_STREAM_INFER if is_streamed else GRPC_INFER
-        self._dispatcher = dispatcher
+    def __init__(self, rpcs: OpenRpcs, is_streamed: bool) -> None:
+        super().__init__(GRPC_STREAM_INFER if is_streamed else GRPC_INFER)
+        self._rpcs = rpcs
         self._is_streamed = is_streamed
 
     def decode(self, call: Call, body: bytes, model: object) -> InferRequest:
@@ -38,14 +38,14 @@ class GrpcEndpoint(Endpoint):
         chunks = encode_response(outcome.request, outcome.version, outcome.outputs, signature, self._is_streamed)
         reply = Reply(200, b"", chunks)
         # A stream has checked each answer as it came.
-        if self._dispatcher.unsent_bytes and not self._is_streamed:
-            self._dispatcher.check_room(reply.size_bytes())
+        if self._rpcs.unsent_bytes and not self._is_streamed:
+            self._rpcs.check_room(reply.size_bytes())
         return reply
 
     def encode_error(self, call: Call, error: EdgeError) -> Reply:
         try:
             if isinstance(error, NotFound):
-                check_version(self._dispatcher.context.engine, call.model, call.version)
+                check_version(self._rpcs.context.engine, call.model, call.version)
         except BadRequest as refusal:
             error = refusal.with_traceback(None)
         chunks = [encode_stream_error(call.id, error_text(error))] if self._is_streamed else []

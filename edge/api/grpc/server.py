@@ -23,12 +23,12 @@ def create_server(context: Context, tls: ssl.SSLContext | None) -> GrpcServer:
     return GrpcServer(context, tls, _methods)
 
 
-def _methods(dispatcher: OpenRpcs) -> Iterator[Method]:
-    yield Method(GRPC_INFER, UnaryInfer, GrpcEndpoint(dispatcher, is_streamed=False))
-    yield Method(GRPC_STREAM_INFER, StreamInfer, GrpcEndpoint(dispatcher, is_streamed=True), is_streamed=True)
-    for name, (answer, key) in control_methods(dispatcher.context).items():
+def _methods(rpcs: OpenRpcs) -> Iterator[Method]:
+    yield Method(GRPC_INFER, UnaryInfer, GrpcEndpoint(rpcs, is_streamed=False))
+    yield Method(GRPC_STREAM_INFER, StreamInfer, GrpcEndpoint(rpcs, is_streamed=True), is_streamed=True)
+    for name, (answer, key) in control_methods(rpcs.context).items():
         yield _one_for_one(f"{SERVICE}/{name}", getattr(service_pb2, f"{name}Request"), answer, key)
-    health = Health(dispatcher)
+    health = Health(rpcs)
     yield _one_for_one(f"{HEALTH_SERVICE}/Check", HealthCheckRequest, health.check, "none")
     yield Method(f"{HEALTH_SERVICE}/Watch", ControlRpc, health.watch, "none", is_streamed=True)
     for version in ("v1", "v1alpha"):

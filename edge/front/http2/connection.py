@@ -10,7 +10,7 @@ from edge._native.http2 import MAX_RESETS, Session
 from edge.core.errors import Unavailable
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.context import Context
-from edge.front.http2.rpc import SHUTTING_DOWN, Method, Rpc, OpenRpcs
+from edge.front.http2.rpc import SHUTTING_DOWN, Method, OpenRpcs, Rpc
 from edge.front.server import Server
 
 # A few streams may always fill their windows, however small `--max-body-bytes` is.
@@ -29,15 +29,15 @@ class GrpcServer(Server):
         #: The input that streams hold and have not read yet, over all connections.
         self.backlog_bytes = 0
         self.max_backlog_bytes = max(context.settings.max_body_bytes, _MIN_BACKLOG_LIMIT_BYTES)
-        self.dispatcher = OpenRpcs(context, self.start_task)
-        self.dispatcher.methods = {f"/{method.name}".encode(): method for method in table(self.dispatcher)}
+        self.open_rpcs = OpenRpcs(context, self.start_task)
+        self.open_rpcs.methods = {f"/{method.name}".encode(): method for method in table(self.open_rpcs)}
 
     def new_connection(self) -> "Connection":
         return Connection(self)
 
     async def close(self, deadline: float) -> None:
         """For after the engine has drained: sends the replies that are left, and ends every stream."""
-        self.dispatcher.is_closing = True
+        self.open_rpcs.is_closing = True
         for connection in cast(list[Connection], list(self.connections)):
             connection.send_goaway()
             for rpc in connection.rpcs():
@@ -62,12 +62,12 @@ class Connection(asyncio.BufferedProtocol):
         self.unsent_bytes = self._written_bytes = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport, dispatcher = cast(asyncio.Transport, transport), self._server.dispatcher
+        self._transport, open_rpcs = cast(asyncio.Transport, transport), self._server.open_rpcs
         self._is_surplus = self._server.register(self)
         peer = transport.get_extra_info("peername")
         client = peer[0] if isinstance(peer, tuple) else ""
         self._session = Session(
-            partial(dispatcher.open, client, self._is_surplus), partial(dispatcher.loop.call_soon, self._flush)
+            partial(open_rpcs.open, client, self._is_surplus), partial(open_rpcs.loop.call_soon, self._flush)
         )
         self._flush()
 
@@ -92,7 +92,7 @@ class Connection(asyncio.BufferedProtocol):
         self._is_write_paused, self._heard_at = False, self._server.now
         self._pace_reading()
         # A whole turn later, so that input is read during a long reply too.
-        call_soon = self._server.dispatcher.loop.call_soon
+        call_soon = self._server.open_rpcs.loop.call_soon
         call_soon(call_soon, self._flush)
 
     def rpcs(self) -> list[Rpc]:

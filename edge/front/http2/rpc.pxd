@@ -27,7 +27,7 @@ cdef class OpenRpcs:
 
 
 cdef class Rpc:
-    cdef readonly OpenRpcs dispatcher
+    cdef readonly OpenRpcs open_rpcs
     cdef readonly object stream
     cdef readonly Method method
     cdef readonly Call call
@@ -38,7 +38,7 @@ cdef class Rpc:
     cdef double _moved_at
 
     cpdef take(self, bytes message, bytes encoding)
-    @cython.locals(dispatcher=OpenRpcs, key=str)
+    @cython.locals(open_rpcs=OpenRpcs, key=str)
     cpdef start(self, bint is_surplus)
     cpdef on_prefix(self, Py_ssize_t size_bytes)
     cpdef on_partial(self, Py_ssize_t size_bytes)

@@ -107,8 +107,8 @@ class Rpc:
     A kind of call implements `take`, `refuse` and `cancel`.
     """
 
-    def __init__(self, dispatcher: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
-        self.dispatcher = dispatcher
+    def __init__(self, open_rpcs: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
+        self.open_rpcs = open_rpcs
         self.stream = stream
         self.method = method
         #: Holds the whole stream's share of the budget for bodies.
@@ -117,7 +117,7 @@ class Rpc:
         self.taken_bytes = self.partial_bytes = 0
         #: Of answers that wait for their turn.
         self.parked_bytes = 0
-        self.max_message_bytes = dispatcher.max_input_bytes
+        self.max_message_bytes = open_rpcs.max_input_bytes
         self.awaits_message = not method.is_streamed
         self._client = client
         self._deadline: asyncio.TimerHandle | None = None
@@ -143,23 +143,23 @@ class Rpc:
         self.refuse(error)
 
     def start(self, is_surplus: bool) -> None:
-        dispatcher, headers, key = self.dispatcher, self.call.headers, self.method.key
+        open_rpcs, headers, key = self.open_rpcs, self.call.headers, self.method.key
         self.stream.handler = self
-        dispatcher.open_count += 1
-        if dispatcher.logs_access:
+        open_rpcs.open_count += 1
+        if open_rpcs.logs_access:
             self.call.started = monotonic()
         try:
             if key == "change":
-                dispatcher.context.access.check_change(headers)
-            elif dispatcher.needs_key and key == "use":
-                dispatcher.context.access.check_use(headers)
-            if is_surplus or dispatcher.open_count > dispatcher.max_calls:
+                open_rpcs.context.access.check_change(headers)
+            elif open_rpcs.needs_key and key == "use":
+                open_rpcs.context.access.check_use(headers)
+            if is_surplus or open_rpcs.open_count > open_rpcs.max_calls:
                 is_health_check = key == "none" and not self.method.is_streamed
-                if not is_health_check or dispatcher.open_count > dispatcher.max_calls + MAX_SURPLUS:
+                if not is_health_check or open_rpcs.open_count > open_rpcs.max_calls + MAX_SURPLUS:
                     raise Unavailable(
-                        f"too many gRPC connections or calls (--max-connections is {dispatcher.max_calls})"
+                        f"too many gRPC connections or calls (--max-connections is {open_rpcs.max_calls})"
                     )
-            if dispatcher.is_closing:
+            if open_rpcs.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
             if (timeout := headers.get(b"grpc-timeout")) is not None:
                 self._set_deadline(timeout)
@@ -170,10 +170,10 @@ class Rpc:
         self.awaits_message = True
         self._unreserve()
         if size_bytes > self.max_message_bytes:
-            is_set = self.max_message_bytes == self.dispatcher.max_input_bytes
+            is_set = self.max_message_bytes == self.open_rpcs.max_input_bytes
             source = "--http-max-input-size" if is_set else "only an inference request may be larger"
             self.refuse(TooLarge(f"the message is over the limit of {self.max_message_bytes} bytes ({source})"))
-        elif size_bytes > LARGE_BYTES and self.dispatcher.context.bodies.reserve(size_bytes):
+        elif size_bytes > LARGE_BYTES and self.open_rpcs.context.bodies.reserve(size_bytes):
             self._reserved_bytes = size_bytes
         return size_bytes <= LARGE_BYTES or self._reserved_bytes > 0
 
@@ -205,7 +205,7 @@ class Rpc:
         self.count_unsent()
 
     def on_close(self) -> None:
-        self.dispatcher.open_count -= 1
+        self.open_rpcs.open_count -= 1
         if self._deadline is not None:
             self._deadline.cancel()
         if not self.stream.is_finished:
@@ -231,7 +231,7 @@ class Rpc:
 
         `written_bytes` is the connection's progress since the last sweep, and `is_reading` whether it takes input.
         """
-        settings, stream = self.dispatcher.context.settings, self.stream
+        settings, stream = self.open_rpcs.context.settings, self.stream
         # Replies share the connection, so one whose own window is open only waits for its turn.
         is_queued = stream.unsent_bytes and not stream.is_window_shut
         if is_queued:
@@ -239,7 +239,7 @@ class Rpc:
         waited_s = now - self._moved_at
         is_moving = stream.moved_bytes - self._moved_bytes + self._waited_bytes >= MIN_BYTES_PER_S * waited_s
         is_callers_turn = stream.unsent_bytes or (self.awaits_message and is_reading and not stream.is_paused)
-        is_over_budget = self.dispatcher.unsent_bytes > max(settings.max_body_bytes, self._counted_bytes)
+        is_over_budget = self.open_rpcs.unsent_bytes > max(settings.max_body_bytes, self._counted_bytes)
         if is_moving or not self._moved_at or not is_callers_turn:
             self._moved_at, self._moved_bytes, self._waited_bytes = now, stream.moved_bytes, 0
         elif waited_s >= settings.http_idle_timeout_secs:
@@ -254,7 +254,7 @@ class Rpc:
         self.partial_bytes = partial_bytes
         self.call.size_bytes = self.taken_bytes + partial_bytes
         try:
-            self.dispatcher.context.bodies.hold(self.call)
+            self.open_rpcs.context.bodies.hold(self.call)
         except Unavailable as error:
             return error
         return None
@@ -270,11 +270,11 @@ class Rpc:
 
     def count_unsent(self) -> None:
         size_bytes = self.stream.unsent_bytes + self.parked_bytes
-        self.dispatcher.unsent_bytes += size_bytes - self._counted_bytes
+        self.open_rpcs.unsent_bytes += size_bytes - self._counted_bytes
         self._counted_bytes = size_bytes
 
     def log(self, call: Call, error: EdgeError | None) -> None:
-        if self.dispatcher.logs_access:
+        if self.open_rpcs.logs_access:
             fields = {
                 "status": error.grpc_code if error else "OK",
                 "ms": round((monotonic() - call.started) * 1000, 3),
@@ -289,14 +289,14 @@ class Rpc:
         found = _TIMEOUT.fullmatch(timeout)
         if found is None:
             raise BadRequest(f"grpc-timeout is {quoted(timeout.decode('latin-1'))}, not a number and a unit")
-        self._deadline = self.dispatcher.loop.call_later(int(found[1]) * _UNIT_S[found[2]], self._on_deadline)
+        self._deadline = self.open_rpcs.loop.call_later(int(found[1]) * _UNIT_S[found[2]], self._on_deadline)
 
     def _on_deadline(self) -> None:
         self.abort(RequestTimeout("the call's deadline has passed"))
 
     def _unreserve(self) -> None:
         if self._reserved_bytes:
-            self.dispatcher.context.bodies.unreserve(self._reserved_bytes)
+            self.open_rpcs.context.bodies.unreserve(self._reserved_bytes)
             self._reserved_bytes = 0
 
     def _release(self) -> None:
@@ -304,14 +304,14 @@ class Rpc:
         self._unreserve()
         self.count_unsent()
         if self.call.held_bytes:
-            self.dispatcher.context.bodies.release(self.call)
+            self.open_rpcs.context.bodies.release(self.call)
 
 
 class UnaryInfer(Rpc):
     """One message into one exchange. The method's action is its `Endpoint`."""
 
-    def __init__(self, dispatcher: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
-        Rpc.__init__(self, dispatcher, stream, method, client)
+    def __init__(self, open_rpcs: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
+        Rpc.__init__(self, open_rpcs, stream, method, client)
         self._exchange: Exchange | None = None
         self._has_begun = False
 
@@ -334,7 +334,7 @@ class UnaryInfer(Rpc):
     def _begin(self) -> None:
         self._has_begun = True
         self.stream.stop_reading()
-        exchange = self._exchange = Exchange(self.dispatcher.context, self.method.action, self.call, self._respond)
+        exchange = self._exchange = Exchange(self.open_rpcs.context, self.method.action, self.call, self._respond)
         exchange.start()
 
     def _respond(self, call: Call, reply: Reply) -> None:

@@ -11,7 +11,7 @@ from edge.core.call import Call, Reply
 from edge.core.errors import Cancelled, EdgeError, InternalError, Unavailable
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
-from edge.front.http2.rpc import Method, Rpc, OpenRpcs
+from edge.front.http2.rpc import Method, OpenRpcs, Rpc
 from edge.host.logs import log
 from edge.wire.compression import inflate
 
@@ -38,9 +38,9 @@ class _Request(Call):
 class StreamInfer(Rpc):
     """Each message goes into an exchange as it comes, so that they can share batches. Replies keep their order."""
 
-    def __init__(self, dispatcher: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
-        super().__init__(dispatcher, stream, method, client)
-        self._window_bytes = min(_WINDOW_BYTES, dispatcher.context.settings.max_body_bytes // 4 + 1)
+    def __init__(self, open_rpcs: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
+        super().__init__(open_rpcs, stream, method, client)
+        self._window_bytes = min(_WINDOW_BYTES, open_rpcs.context.settings.max_body_bytes // 4 + 1)
         self._errors_end_it = stream.headers.get(b"triton_grpc_error") == b"true"
         self._unanswered: deque[_Request] = deque()
         self._has_input_ended = self._is_sending = False
@@ -61,7 +61,7 @@ class StreamInfer(Rpc):
             return
         self._has_input_ended, self._ending = True, error
         self.stream.stop_reading()
-        if self.dispatcher.is_closing:
+        if self.open_rpcs.is_closing:
             self._advance()
         else:
             # It counts as one failed inference.
@@ -103,18 +103,18 @@ class StreamInfer(Rpc):
         self._begin(request)
 
     def _begin(self, request: _Request) -> None:
-        if self.dispatcher.logs_access:
+        if self.open_rpcs.logs_access:
             request.started = monotonic()
-        request.exchange = Exchange(self.dispatcher.context, self.method.action, request, self._respond)
+        request.exchange = Exchange(self.open_rpcs.context, self.method.action, request, self._respond)
         self._unanswered.append(request)
-        self.dispatcher.streamed_count += 1
+        self.open_rpcs.streamed_count += 1
         request.exchange.start(self._on_answer)
         if self._is_full():
             self.stream.pause()
 
     def _on_answer(self, request: Any, size_bytes: int) -> None:
         try:
-            self.dispatcher.check_room(size_bytes)
+            self.open_rpcs.check_room(size_bytes)
         except Unavailable as error:
             request.exchange.resume(error)
         else:
@@ -147,7 +147,7 @@ class StreamInfer(Rpc):
             stream.resume()
 
     def _is_full(self) -> bool:
-        window = _BUSY_WINDOW_REQUESTS if self.dispatcher.streamed_count >= _BUSY_FROM_REQUESTS else _WINDOW_REQUESTS
+        window = _BUSY_WINDOW_REQUESTS if self.open_rpcs.streamed_count >= _BUSY_FROM_REQUESTS else _WINDOW_REQUESTS
         held_bytes = self.taken_bytes + self.parked_bytes + self.stream.unsent_bytes
         return len(self._unanswered) >= window or held_bytes >= self._window_bytes
 
@@ -167,7 +167,7 @@ class StreamInfer(Rpc):
 
     def _forget(self, request: _Request, error: EdgeError | None) -> None:
         self.log(request, error)
-        self.dispatcher.streamed_count -= 1
+        self.open_rpcs.streamed_count -= 1
         # The two refer to each other, and tensors must not wait for the garbage collector.
         del request.exchange
 
@@ -175,8 +175,8 @@ class StreamInfer(Rpc):
 class ControlRpc(Rpc):
     """Runs the method's action, an async generator from a message to its replies. The next message waits for that."""
 
-    def __init__(self, dispatcher: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
-        super().__init__(dispatcher, stream, method, client)
+    def __init__(self, open_rpcs: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
+        super().__init__(open_rpcs, stream, method, client)
         # A call that needs no key gets one small message, so that it takes nothing from the budget for bodies.
         is_open = method.key == "none"
         self.max_message_bytes = min(self.max_message_bytes, LARGE_BYTES if is_open else _MAX_CONTROL_BYTES)
@@ -189,7 +189,7 @@ class ControlRpc(Rpc):
             self.stream.pause()
         else:
             self.stream.stop_reading()
-        self._task = self.dispatcher.start_task(self._answer(message, encoding))
+        self._task = self.open_rpcs.start_task(self._answer(message, encoding))
 
     def refuse(self, error: EdgeError) -> None:
         if self._task is None or self._takes_many:
