@@ -34,6 +34,7 @@ def gather(list batch not None, slot):
     cdef Py_ssize_t index, start, at = 0, rows = 0, inputs = len(first.tensors)
     cdef Py_ssize_t size_bytes = inputs * ALIGNMENT
     cdef Buffer source
+    cdef const char *data
     cdef Tensor tensor
     for job in batch:
         rows += job.rows
@@ -47,11 +48,15 @@ def gather(list batch not None, slot):
         start = at = (at + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
         for job in batch:
             tensor = job.tensors[index]
-            source = borrow(tensor.data)
-            if source.size > target.size - at:
+            if type(tensor.data) is bytes:
+                data, size_bytes = PyBytes_AS_STRING(tensor.data), len(<bytes>tensor.data)
+            else:
+                source = borrow(tensor.data)
+                data, size_bytes = source.start, source.size
+            if size_bytes > target.size - at:
                 raise ValueError("the slot is too small for the batch")
-            copy(target.start + at, source.start, source.size)
-            at += source.size
+            copy(target.start + at, data, size_bytes)
+            at += size_bytes
         shape = tensor.shape if len(batch) == 1 else (rows, *tensor.shape[1:])
         placements.append((tensor.name, shape, start, at - start))
     return placements, rows
@@ -84,7 +89,7 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
         raise ValueError("the count of outputs is not the signature's")
     for job in batch:
         rows += job.rows
-    cdef list answers = [[] for _ in batch]
+    cdef list answers = [[None] * len(specs) for _ in batch]
     for output in range(len(specs)):
         spec = specs[output]
         name, shape, offset, size_bytes = placements[output]
@@ -108,7 +113,7 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
             at = end
             if sliced and own_shape[0] != job.rows:
                 own_shape = (job.rows, *shape[1:])
-            (<list>answers[index]).append(Tensor(name, datatype, own_shape, data))
+            (<list>answers[index])[output] = Tensor(name, datatype, own_shape, data)
         if at != limit:
             raise ValueError("a tensor is longer than its shape")
     if first.whole is not None:

@@ -119,7 +119,8 @@ def write_response(str model not None, str version not None, str id not None, li
     for index, tensor in enumerate(tensors):
         room += 112 + 6 * len(tensor.name) + 21 * len(tensor.shape)
         values.hold(tensor.data)
-        room += json_size_bound(datatype_code(tensor.datatype), 0 if has_flags and are_binary[index] is True else values.size())
+        if not (has_flags and are_binary[index] is True):
+            room += json_size_bound(datatype_code(tensor.datatype), values.size())
     writer.open(room)
     write_field(writer, '{"model_name":', model)
     write_field(writer, ',"model_version":', version)

@@ -32,9 +32,8 @@ struct Number {
         if (count == 0 || (count > 1 && *digits == '0')) return false;
         if (at < limit && *at == '.') {
             const char *fraction = ++at;
-            int taken = 8;
-            while (taken == 8 && limit - at >= 8) at += taken = take_digits(at);
-            for (; taken == 8 && at < limit && is_digit(*at); ++at) mantissa = mantissa * 10 + (*at - '0');
+            for (; limit - at >= 8 && count_digits(at) == 8; at += 8) add_digits(at, 8);
+            for (; at < limit && is_digit(*at); ++at) mantissa = mantissa * 10 + (*at - '0');
             if (at == fraction) return false;
             count += at - fraction;
             exponent = -int(std::min(at - fraction, MAX_NUMBER_BYTES));
@@ -58,24 +57,30 @@ struct Number {
     // The most that `read_usual` looks at.
     static constexpr ptrdiff_t USUAL_BYTES = 32;
 
-    // Moves past an optional space, a number with one to three digits before its point and no exponent, and a comma,
-    // if that is what comes and the estimate settles its value.
+    // Moves past an optional space, a number with one to three whole digits and no exponent, and a comma, if that is
+    // what comes and its first 16 decimals settle its value. No branch depends on the count of decimals.
     __attribute__((always_inline)) static bool read_usual(const char *&from, float &value) {
         Number number;
-        const char *at = from + (*from == ' ');
+        const char *at = from;
+        if (*at == ' ') ++at;
         at += number.negative = *at == '-';
         const char *first = at;
         for (; at < first + 3 && is_digit(*at); ++at) number.mantissa = number.mantissa * 10 + (*at - '0');
-        if (at == first || *at != '.' || (*first == '0' && at > first + 1)) return false;
-        int leading = number.mantissa ? int(at - first) : 0, count = number.take_digits(++at);
-        if (count == 8) count += number.take_digits(at + 8);
-        if (count == 16) count += number.take_digits(at + 16);
-        if (count == 0 || leading + count > 19 || at[count] != ',') return false;
-        number.exponent = -count;
+        if (at == first || (*first == '0' && at > first + 1)) return false;
+        if (*at == ',') return value = float(number.estimate()), from = at + 1, true;
+        if (*at != '.') return false;
+        int high = count_digits(++at), low = count_digits(at + 8) & -(high >> 3);
+        int ignored = count_digits(at + 16) & -(low >> 3);
+        number.add_digits(at, high);
+        number.add_digits(at + 8, low);
+        number.exponent = -(high + low);
+        at += high + low + ignored;
+        // The ignored digits are then under 2^-40 of the value, which is 2^13 units in the last place at most.
+        bool is_close = (ignored == 0) | (number.mantissa >> 40 != 0);
         double estimate = number.estimate();
-        if (!settles_float(estimate)) return false;
+        if (!((high != 0) & (*at == ',') & is_close & settles_float(estimate, 1 << 14))) return false;
         value = float(estimate);
-        from = at + count + 1;
+        from = at + 1;
         return true;
     }
 
@@ -96,29 +101,32 @@ struct Number {
     // A double that rounds to the same float as `to_double` does.
     double to_float_precision() const {
         if (!can_estimate()) return convert();
+        // The estimate is off by two units in the last place at most.
         double value = estimate();
-        return settles_float(value) ? value : to_double();
+        return settles_float(value, 4) ? value : to_double();
     }
 
   private:
-    // The estimate is off by two units in the last place at most. That changes the float only if the 29 bits that a
-    // float lacks are next to half way. No estimate is small enough to be a subnormal float.
-    static bool settles_float(double estimate) {
-        return (load<uint64_t>(&estimate) & ((1 << 29) - 1)) - ((1 << 28) - 4) > 8;
+    // An error of this many units in the last place changes the float only if the 29 bits that a float lacks are
+    // that near half way. No estimate is small enough to be a subnormal float.
+    static bool settles_float(double estimate, uint64_t error) {
+        return (load<uint64_t>(&estimate) & ((1 << 29) - 1)) - ((1 << 28) - error) > 2 * error;
     }
 
-    // Adds to the mantissa the digits that eight bytes begin with, and returns their count. It does not branch,
-    // because the lengths of real numbers cannot be predicted.
-    int take_digits(const char *at) {
+    // How many digits eight bytes begin with.
+    static int count_digits(const char *at) {
+        uint64_t word = load<uint64_t>(at);
+        uint64_t others = ((word + 0x4646464646464646) | (word - 0x3030303030303030)) & 0x8080808080808080;
+        return (__builtin_ctzll(others >> 7 | uint64_t(1) << 63) + 1) >> 3;
+    }
+
+    // Puts the first `count` of eight bytes, which are digits, after those of the mantissa.
+    void add_digits(const char *at, int count) {
         static constexpr uint32_t SCALES[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
-        uint64_t word = load<uint64_t>(at), digits = word - 0x3030303030303030;
-        uint64_t others = ((word + 0x4646464646464646) | digits) & 0x8080808080808080;
-        int count = (__builtin_ctzll(others >> 7 | uint64_t(1) << 63) + 1) / 8;
-        digits = digits << (32 - 4 * count) << (32 - 4 * count);
-        uint64_t pairs = (digits * 10 + (digits >> 8)) & 0x00FF00FF00FF00FF;
-        uint64_t fours = (pairs * 100 + (pairs >> 16)) & 0x0000FFFF0000FFFF;
-        mantissa = mantissa * SCALES[count] + ((fours * 10000 + (fours >> 32)) & 0xFFFFFFFF);
-        return count;
+        uint64_t digits = (load<uint64_t>(at) & 0x0F0F0F0F0F0F0F0F) << (32 - 4 * count) << (32 - 4 * count);
+        uint64_t pairs = (digits * (1 + (10 << 8)) >> 8) & 0x00FF00FF00FF00FF;
+        uint64_t fours = (pairs * (1 + (100 << 16)) >> 16) & 0x0000FFFF0000FFFF;
+        mantissa = mantissa * SCALES[count] + (fours * (1 + (uint64_t(10000) << 32)) >> 32);
     }
 
     bool can_estimate() const { return fits && exponent >= -22 && exponent <= 22; }

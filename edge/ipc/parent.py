@@ -17,6 +17,8 @@ _READ_BYTES = 64 * 1024
 
 
 class Parent:
+    """The front, as a child sees it: a socket for messages, a row of the state table, and inherited descriptors."""
+
     def __init__(self, socket_fd: int, row: Row, fds: Sequence[int]) -> None:
         self.row = row
         #: Descriptors for the role. A model worker gets its channel's, then pairs of an input and an output slot.

@@ -62,7 +62,7 @@ def serve(role: str, preload: Callable[[], None], front_pid: int, socket_fd: int
         preload()
         # A thread's locks would be copied without the thread that releases them.
         if len(os.listdir("/proc/self/task")) > 1:
-            raise RuntimeError("an import has started a thread")
+            raise RuntimeError("an import has started a thread, as numpy does if OPENBLAS_NUM_THREADS is over 1")
     except Exception as error:
         print(error, flush=True)
         os._exit(UNFIT)

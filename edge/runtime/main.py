@@ -15,7 +15,7 @@ from edge.ipc.slot import Slot
 
 
 def preload() -> None:
-    """For the fork server."""
+    """Does, in the fork server, the imports that all workers share."""
     from edge.runtime import preloading
 
     preloading.preload()

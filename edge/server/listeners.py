@@ -22,7 +22,7 @@ from edge.telemetry.metrics import Metrics
 
 
 def create_context(settings: Settings, engine: Engine, catalog: Catalog, metrics: Metrics) -> Context:
-    threads = CodecThreads(max(1, min(8, engine.machine.cores - 1)), settings.max_body_bytes)
+    threads = CodecThreads(min(8, engine.machine.cores), settings.max_body_bytes)
     access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
     return Context(settings, engine, catalog, access, metrics, threads, BodyBudget(settings.max_body_bytes))
 

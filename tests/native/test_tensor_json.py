@@ -332,3 +332,15 @@ def test_threads_do_not_disturb_each_other():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(round_trip, range(16)))
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 7, 8, 9, 15, 16, 17, 20, 23, 24, 30])
+def test_floats_next_to_half_way_round_as_through_a_double_at_any_length(decimals):
+    """A long flat array takes the parser's quick way, which reads only the first 16 decimals."""
+    rng = np.random.default_rng(decimals)
+    low = (rng.standard_normal(4000) * 10.0 ** rng.integers(-7, 4, 4000)).astype(np.float32)
+    half_way = (low.astype(np.float64) + np.nextafter(low, np.float32(np.inf))) / 2
+    texts = [f"{value:.{decimals}f}" for value in half_way * (1 + rng.integers(-2, 3, 4000) * 2.0**-45)]
+    expected = np.float32([float(text) for text in texts])
+    for separator in (",", ", "):
+        assert read(f"[{separator.join(texts)}]".encode(), "FP32", expected.shape) == expected.tobytes()
