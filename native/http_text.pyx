@@ -1,4 +1,4 @@
-"""The small steps of HTTP/1.1 that are too slow in Python: a reply's text and its send, ids, and a body's block."""
+"""The small steps of HTTP/1.1 that are too slow in Python: a reply's text, request ids, and a body's block."""
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
@@ -20,18 +20,6 @@ cdef extern from "<charconv>" namespace "std":
         char *ptr
 
     to_chars_result to_chars(char *start, char *end, uint64_t number)
-
-
-cdef extern from "<sys/socket.h>":
-    enum:
-        MSG_DONTWAIT, MSG_NOSIGNAL
-
-    ssize_t send(int fd, const void *data, size_t size, int flags)
-
-
-def send_now(int fd, bytes text not None, /):
-    """How many bytes a socket takes at once. An error counts as none, and is left for the next write to meet."""
-    return max(0, send(fd, PyBytes_AS_STRING(text), len(text), MSG_DONTWAIT | MSG_NOSIGNAL))
 
 
 def server_timing(double queue_s, double run_s, /):

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from edge._native.http_text import RequestIds
+from edge._native.sockets import ReadySet
 from edge.front.context import Context
 
 _SWEEP_EVERY_S = 0.5
@@ -55,6 +56,8 @@ class Server:
         self.next_request_id = RequestIds().next
         self._tls = tls
         self._loop = asyncio.get_running_loop()
+        self.ready_set = ReadySet()
+        self._loop.add_reader(self.ready_set.fd, self.ready_set.run)
         self._listeners: list[asyncio.Server] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._sweep()

@@ -6,7 +6,7 @@ from edge.front.exchange cimport Exchange
 from edge.front.http1.reader cimport HttpCall, Reader
 
 cdef Py_ssize_t LARGE_BYTES, FIRST_READ_BYTES, _CALLS_PER_TURN
-cdef object send_now, write_reply
+cdef object receive_now, send_now, write_reply
 
 
 @cython.final
@@ -17,13 +17,15 @@ cdef class Connection:
     cdef bytes _date_line
     cdef Py_ssize_t _calls_left_in_turn
     cdef bint _checks_host, _needs_key, _is_express, _logs_access, _is_surplus, _write_paused, _advancing
-    cdef bint _may_have_queued
+    cdef bint _may_have_queued, _has_replied
     cdef dict _status_lines
     cdef Reader _reader
     cdef HttpCall _call
     cdef double _now, _last_reply, _lingering_since, _send_by
     cdef readonly Py_ssize_t unsent_bytes
 
+    @cython.locals(size_bytes=Py_ssize_t)
+    cpdef _read_directly(self)
     @cython.locals(headers=HeaderLines)
     cpdef _check_head(self, HttpCall call)
     cpdef _accept(self, HttpCall call)

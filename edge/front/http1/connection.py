@@ -8,7 +8,8 @@ from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
-from edge._native.http_text import send_now, write_reply
+from edge._native.http_text import write_reply
+from edge._native.sockets import receive_now, send_now
 from edge.core.call import Call, Reply
 from edge.core.errors import EdgeError, NotFound, Unavailable, quoted
 from edge.core.inference import Headers
@@ -53,7 +54,7 @@ class Connection:
         #: What to cancel if the caller leaves.
         self._work: Exchange | asyncio.Task[None] | None = None
         self._pipeline: deque[HttpCall] = deque()
-        self._is_surplus = self._write_paused = self._may_have_queued = self._advancing = False
+        self._is_surplus = self._write_paused = self._may_have_queued = self._advancing = self._has_replied = False
         #: The server's clock and date as of the last sweep, kept here because each reply reads them.
         self._now = self._last_reply = server.now
         self._date_line = server.date_header
@@ -72,6 +73,7 @@ class Connection:
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
+        self._server.ready_set.discard(self._plain_fd, self._read_directly)
         self._reader.detach()
         self._on_reply = None
         call, work, self._call, self._work = self._call, self._work, None, None
@@ -90,6 +92,9 @@ class Connection:
         # The loop reads again at once after a read that fills its buffer, and that is the same turn.
         if size_bytes < FIRST_READ_BYTES:
             self._calls_left_in_turn = _CALLS_PER_TURN
+        # A caller that keeps its connection is worth reading directly.
+        if self._has_replied and self._plain_fd >= 0 and not self._pipeline and self._transport.is_reading():
+            self._start_reading_directly()
 
     def eof_received(self) -> bool:
         """A caller that has left and one that has only finished sending look alike, until they are sent something.
@@ -147,6 +152,33 @@ class Connection:
     def abort(self) -> None:
         self._transport.abort()
 
+    def _start_reading_directly(self) -> None:
+        """From now until `_pause_reading` or `_resume_reading`, the transport only writes."""
+        if self._server.ready_set.add(self._plain_fd, self._read_directly):
+            self._transport.pause_reading()
+
+    def _read_directly(self) -> None:
+        size_bytes = 0 if self._is_closing() else receive_now(self._plain_fd, self._reader.next_buffer())
+        if size_bytes > 0:
+            self._calls_left_in_turn = _CALLS_PER_TURN
+            try:
+                self._reader.take(size_bytes)
+            except Exception:
+                self.abort()
+                raise
+        elif size_bytes == 0:
+            self._resume_reading()
+
+    def _pause_reading(self) -> None:
+        self._server.ready_set.discard(self._plain_fd, self._read_directly)
+        self._transport.pause_reading()
+
+    def _resume_reading(self) -> None:
+        """Through the transport, which also meets the end of the input."""
+        self._server.ready_set.discard(self._plain_fd, self._read_directly)
+        if not self._is_closing():
+            self._transport.resume_reading()
+
     def _check_head(self, call: HttpCall) -> None:
         """Refuses a call for its port, its host name or its key, before its body is held."""
         if self._areas is not None and call.target.route.area not in self._areas:
@@ -183,7 +215,7 @@ class Connection:
             self._begin(call)
         else:
             if not self._pipeline:
-                self._transport.pause_reading()
+                self._pause_reading()
                 self._advance_soon()
             self._pipeline.append(call)
 
@@ -205,7 +237,7 @@ class Connection:
         if call is not answered:
             return
         self._call = self._work = None
-        self._last_reply = self._now
+        self._last_reply, self._has_replied = self._now, True
         if call.held_bytes:
             self._context.bodies.release(call)
         keep_alive = call.keep_alive and server.keeps_connections
@@ -263,7 +295,7 @@ class Connection:
             self._advancing = False
         if not self._pipeline and not self._is_closing():
             self._calls_left_in_turn = _CALLS_PER_TURN
-            self._transport.resume_reading()
+            self._resume_reading()
 
     def _watch_for_reset(self, delay_s: float) -> None:
         """The transport reads no more after the end of the input, so it would not notice one."""
@@ -285,7 +317,7 @@ class Connection:
             self._transport.close()
             return
         self._lingering_since = self._server.now
-        self._transport.resume_reading()
+        self._resume_reading()
         if self._transport.can_write_eof():
             self._transport.write_eof()
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 import ssl
 import time
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support import graphs
@@ -44,6 +47,17 @@ def single(value):
     return request("/v2/models/waits/infer", json.dumps({"inputs": [tensor("x", np.float32([value]))]}).encode(), **KEY)
 
 
+def is_read_directly(server, connection):
+    """Whether the server's end is in an epoll set that is not the loop's, which has the listener."""
+    sockets = {each.raddr[1:]: each.fd for each in psutil.Process(server.process.pid).net_connections()}
+    for path in Path(f"/proc/{server.process.pid}/fdinfo").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            watched = set(map(int, re.findall(r"tfd: *(\d+)", path.read_text())))
+            if sockets[connection.getsockname()[1:]] in watched and sockets[()] not in watched:
+                return True
+    return False
+
+
 @contextlib.contextmanager
 def caller(server):
     with server.connect() as connection, connection.makefile("rb") as replies:
@@ -52,6 +66,9 @@ def caller(server):
             connection.sendall(data)
             return [read_reply(replies) for _ in range(count)]
 
+        ask(request("/v2/health/live", method="GET"))
+        ask(request("/v2/health/live", method="GET"))
+        server.wait_until(lambda: is_read_directly(server, connection))
         yield ask
 
 
@@ -99,11 +116,17 @@ def test_a_request_sent_behind_one_in_flight_is_answered_after_it(server):
         assert first_values(ask(b"", count=2)) == [21, 12]
 
 
-def test_a_caller_that_leaves_takes_its_request_with_it(server):
+@pytest.mark.parametrize("unread", [0, 1], ids=["closes", "resets"])
+def test_a_caller_that_leaves_takes_its_request_with_it(server, unread):
+    def cancelled():
+        return metric(server, "nv_inference_request_failure", model="waits", reason="CANCELED")
+
+    before = cancelled()
     with caller(server) as ask:
-        ask(single(10), count=0)
+        # Closing with a reply unread sends a reset.
+        ask(request("/v2/health/live", method="GET") * unread + single(10), count=0)
         server.wait_until(lambda: waiting(server) == 1)
-    server.wait_until(lambda: metric(server, "nv_inference_request_failure", model="waits", reason="CANCELED") == 1)
+    server.wait_until(lambda: cancelled() == before + 1)
     assert waiting(server) == 0
 
 
