@@ -5,7 +5,7 @@ import math
 from edge.core.errors import BadRequest, quoted
 from edge.core.inference import InferRequest
 from edge.core.tensors import Signature, Tensor, TensorSpec, pack_strings, to_array
-from edge.wire.validate import output_position
+from edge.wire.validate import requested_specs
 
 MAX_CLASSIFICATION_ELEMENTS = 1_000_000
 
@@ -15,11 +15,11 @@ def select_outputs(request: InferRequest, outputs: list[Tensor], signature: Sign
     if not request.outputs:
         return outputs
     selected, computed = [], {tensor.name: tensor for tensor in outputs}
-    for wanted in request.outputs:
-        position = output_position(wanted, request.model, signature)
+    specs = requested_specs(request, signature)
+    for index, wanted in enumerate(request.outputs):
         tensor = computed[wanted.name]
         if wanted.classification:
-            tensor = classify(tensor, signature.outputs[position], wanted.classification, signature.denies_batch_axis)
+            tensor = classify(tensor, specs[index], wanted.classification, signature.denies_batch_axis)
         selected.append(tensor)
     return selected
 

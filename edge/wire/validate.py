@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from edge._native.tensor_json import check_text, conforms
 from edge.core.errors import BadRequest, quoted
-from edge.core.inference import InferRequest, RequestedOutput
+from edge.core.inference import InferRequest
 from edge.core.tensors import Shape, Signature, Tensor, TensorSpec
 
 
@@ -23,7 +23,7 @@ def check_request(request: InferRequest, signature: Signature) -> list[Tensor]:
             except ValueError as error:
                 raise BadRequest(f"input {quoted(tensor.name)} takes text, but {error}") from None
     if request.outputs:
-        _check_outputs(request, signature)
+        requested_specs(request, signature)
     return inputs
 
 
@@ -69,45 +69,41 @@ def _match_inputs(request: InferRequest, signature: Signature) -> list[Tensor]:
 
 def _check_rows(inputs: list[Tensor], model: str, signature: Signature) -> None:
     first = None
+    # The inputs are in signature order, so each search goes on from where the last one ended.
+    specs = iter(signature.inputs)
     for tensor in inputs:
         if first is not None and tensor.shape[:1] == first.shape[:1]:
             continue
-        for spec in signature.inputs:
-            if spec.name == tensor.name and not spec.optional:
-                if first is not None:
-                    raise BadRequest(
-                        f"input {quoted(tensor.name)} batch size does not match other inputs for {quoted(model)}: its "
-                        f"shape is {_dims(tensor.shape)}, and that of {quoted(first.name)} is {_dims(first.shape)}"
-                    )
-                first = tensor
-                break
-
-
-def output_position(wanted: RequestedOutput, model: str, signature: Signature) -> int:
-    """Where a requested output is in the signature, if the model can give it in that form."""
-    for position, spec in enumerate(signature.outputs):
-        if spec.name == wanted.name:
-            if wanted.classification and spec.datatype in ("BYTES", "BOOL"):
-                raise BadRequest(
-                    f"class result not available for output {quoted(spec.name)} due to unsupported type "
-                    f"'{spec.datatype}': classification needs a numeric output"
-                )
-            return position
-    raise BadRequest(
-        f"unexpected inference output {quoted(wanted.name)} for model {quoted(model)}; "
-        f"the outputs are {_names(signature.outputs)}"
-    )
-
-
-def _check_outputs(request: InferRequest, signature: Signature) -> None:
-    seen = set()
-    for wanted in request.outputs:
-        position = output_position(wanted, request.model, signature)
-        if position in seen:
+        spec = next(specs)
+        while spec.name != tensor.name:
+            spec = next(specs)
+        if spec.optional:
+            continue
+        if first is not None:
             raise BadRequest(
-                f"output {quoted(wanted.name)} already exists in request; the outputs are {_names(signature.outputs)}"
+                f"input {quoted(tensor.name)} batch size does not match other inputs for {quoted(model)}: its "
+                f"shape is {_dims(tensor.shape)}, and that of {quoted(first.name)} is {_dims(first.shape)}"
             )
-        seen.add(position)
+        first = tensor
+
+
+def requested_specs(request: InferRequest, signature: Signature) -> list[TensorSpec]:
+    """The spec of each output that the request names, if the model can give them all in the form that is asked."""
+    unclaimed = {spec.name: spec for spec in signature.outputs}
+    specs: list[TensorSpec] = []
+    for wanted in request.outputs:
+        if (spec := unclaimed.pop(wanted.name, None)) is None:
+            problem = f"unexpected inference output {quoted(wanted.name)} for model {quoted(request.model)}"
+            if wanted.name in [each.name for each in specs]:
+                problem = f"output {quoted(wanted.name)} already exists in request"
+            raise BadRequest(f"{problem}; the outputs are {_names(signature.outputs)}")
+        if wanted.classification and spec.datatype in ("BYTES", "BOOL"):
+            raise BadRequest(
+                f"class result not available for output {quoted(spec.name)} due to unsupported type "
+                f"'{spec.datatype}': classification needs a numeric output"
+            )
+        specs.append(spec)
+    return specs
 
 
 def _names(specs: Iterable[TensorSpec]) -> str:

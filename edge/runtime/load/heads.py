@@ -30,7 +30,7 @@ _FAILED_NODE = re.compile(r"(\w+) node(?: '(.*?)')?:")
 class _Part(Struct):
     """The graph without what some outputs do not need."""
 
-    names: list[str]
+    names: frozenset[str]
     limits: Limits
     #: The kinds and the names of the nodes that it has, and the kinds of those that it lacks.
     kept: set[str]
@@ -48,9 +48,10 @@ class Heads:
         self._layout = Layout(start.facts.signature.inputs)
         self._part: _Part | None = None
 
-    def run(self, lane: Lane, placements: list[Placement], names: list[str], refusal: RunFailure) -> Done:
+    def run(self, lane: Lane, placements: list[Placement], wanted: list[str], refusal: RunFailure) -> Done:
         """Raises `refusal` again, or another RunFailure, if these outputs are not free of the fault."""
         inputs = self._layout.view(lane.inputs.readable(end_of(placements)), placements)
+        names = frozenset(wanted)
         try:
             if self._part is None or self._part.names != names:
                 self._part = None
@@ -68,7 +69,7 @@ class Heads:
         run_s = perf_counter() - began
         return Done(lane.write([(name, array.shape, array) for name, array in outputs.items()]), run_s)
 
-    def _describe(self, names: list[str]) -> _Part:
+    def _describe(self, names: frozenset[str]) -> _Part:
         model, dropped = _pruned(open_source(self._start), names)
         kept = {label for node in model.graph.node for label in (node.op_type, node.name)} - {""}
         return _Part(names, Limits(read_traits(model).index_ranges), kept, dropped)
@@ -85,7 +86,7 @@ class Heads:
         return Session(inner, spec, replace(source.signature, outputs=outputs), part.limits, CPU_TOLERANCE)
 
 
-def _pruned(source: Source, names: list[str]) -> tuple[Any, set[str]]:
+def _pruned(source: Source, names: frozenset[str]) -> tuple[Any, set[str]]:
     """The `ModelProto` for these outputs, and the kinds of node that it has lost."""
     model = source.read_model()
     graph, dropped = model.graph, set()
