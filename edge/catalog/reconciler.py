@@ -45,6 +45,8 @@ class Reconciler:
 
     def restore(self) -> None:
         """Reads the saved state. Raises StartupError."""
+        # First, because unpacking may need the room.
+        self.folder.remove_leftovers()
         self.state, problem = self.folder.restore()
         if problem:
             log.error("%s", problem)

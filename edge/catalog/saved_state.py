@@ -19,6 +19,8 @@ from edge.repository.names import safe_name
 FORMAT = 1
 _FILE_NAME = "state.json"
 _COPY_NAME = "state.copy.json"
+#: Of a file that is being written, and is renamed once it is whole.
+PARTIAL_PREFIX = f".{_FILE_NAME}-"
 
 
 class Registered(Struct, frozen=True, forbid_unknown_fields=True):
@@ -196,7 +198,7 @@ def _replace(paths: Sequence[Path], content: bytes) -> None:
     partials = []
     try:
         for _ in paths:
-            descriptor, partial = tempfile.mkstemp(dir=folder, prefix=f".{_FILE_NAME}-")
+            descriptor, partial = tempfile.mkstemp(dir=folder, prefix=PARTIAL_PREFIX)
             partials.append(partial)
             with open(descriptor, "wb") as file:
                 file.write(content)

@@ -8,13 +8,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from edge.catalog.saved_state import SavedState, StateFile, cannot_save
+from edge.catalog.saved_state import PARTIAL_PREFIX, SavedState, StateFile, cannot_save
 from edge.core.errors import EdgeError, StartupError
+from edge.repository.scratch import remove_abandoned
 
 # Two locks, as bytes of one file. POSIX locks end with their process, are not inherited by workers, and go from shared
 # to exclusive without being let go in between.
 _SAVING_BYTE = 0
 _ARCHIVES_BYTE = 1
+#: Where temporary folders are made, and how their names begin. Their makers lock them, as `scratch_folder` does.
+_SCRATCH_PREFIXES = {"archives": ".", "downloads": ".", "unsaved-downloads": ".", ".snapshots": "tmp"}
 
 
 class StateFolder:
@@ -32,6 +35,20 @@ class StateFolder:
         self._state_is_whole = True
         self._lock_descriptor: int | None = None
         self._opening = threading.Lock()
+
+    def remove_leftovers(self) -> None:
+        """Removes what killed servers were writing, whichever mode they ran in. It precedes this server's own saves."""
+        for name, prefix in _SCRATCH_PREFIXES.items():
+            remove_abandoned(self._directory / name, prefix)
+        with suppress(OSError):
+            if partials := list(self._directory.glob(f"{PARTIAL_PREFIX}*")):
+                # A writer holds the lock for life, so if it is free now, theirs is dead. It is only tested: taking it
+                # could turn away a server that is starting. This raises if it is held.
+                descriptor = self._open_lock()
+                os.lseek(descriptor, _SAVING_BYTE, os.SEEK_SET)
+                os.lockf(descriptor, os.F_TEST, 1)
+                for partial in partials:
+                    partial.unlink(missing_ok=True)
 
     def restore(self) -> tuple[SavedState, str | None]:
         """As `StateFile.load`. Raises StartupError if another server saves here."""
@@ -84,12 +101,16 @@ class StateFolder:
 
     def _lock(self, byte: int, mode: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> bool:
         """False if another process holds it."""
+        descriptor = self._open_lock()
+        try:
+            fcntl.lockf(descriptor, mode, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _open_lock(self) -> int:
         with self._opening:
             if self._lock_descriptor is None:
                 self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._lock_descriptor = os.open(self._directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.lockf(self._lock_descriptor, mode, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+            return self._lock_descriptor

@@ -9,7 +9,6 @@ import os
 import shutil
 import stat
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Generator, Iterator
@@ -22,6 +21,7 @@ import msgspec
 from edge.core.errors import LoadError, quoted
 from edge.repository.folders import MANIFEST_FILE
 from edge.repository.names import name_problem, stays_inside
+from edge.repository.scratch import scratch_folder
 from edge.repository.text_file import read_bytes
 
 UNPACKED_LIMIT_BYTES = 16 << 30
@@ -103,9 +103,8 @@ def unpack(archive: Path, unpack_dir: Path, limit_bytes: int) -> Path:
             before = os.fstat(file.fileno())
             target = unpack_dir / hashlib.file_digest(file, "sha256").hexdigest()[:40]
             if not (target / MANIFEST_FILE).exists():
-                unpack_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=unpack_dir, prefix=".unpacking-") as scratch:
-                    root = _extract(file, Path(scratch, "files"), limit_bytes)
+                with scratch_folder(unpack_dir, ".unpacking-") as scratch:
+                    root = _extract(file, scratch / "files", limit_bytes)
                     if os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
                         raise LoadError("it changed while it was being read")
                     _publish(root, target)

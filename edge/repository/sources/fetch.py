@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import os
 import re
-import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -18,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 from edge.core.errors import BadRequest, EdgeError, Forbidden, ModelNotFound, TooLarge, quoted
 from edge.repository import folders
 from edge.repository.names import safe_name, stays_inside
+from edge.repository.scratch import scratch_folder
 from edge.repository.sources.archive import archive_stem
 from edge.repository.sources.layout import ModelSource, registered_source, source_at
 
@@ -161,10 +161,9 @@ def _chunks(
 
 def _store(chunks: Iterator[bytes], url: str, download_dir: Path) -> Path:
     """Keeps a download under its content's hash, so that a later one never replaces a file that is being served."""
-    download_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     digest = hashlib.sha256()
-    with tempfile.TemporaryDirectory(dir=download_dir, prefix=".downloading-") as scratch:
-        partial = Path(scratch, "file")
+    with scratch_folder(download_dir, ".downloading-") as scratch:
+        partial = scratch / "file"
         with partial.open("w+b") as file:
             for chunk in chunks:
                 digest.update(chunk)
