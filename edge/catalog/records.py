@@ -12,7 +12,7 @@ from edge.core.spec import ModelSpec
 from edge.host.logs import log
 from edge.repository.config.settings import with_overrides
 from edge.repository.names import version_order
-from edge.repository.sources.archive import archive_stem
+from edge.repository.sources.archive import NoRoom, archive_stem
 from edge.repository.sources.layout import ModelSource, names_version, read_model, stamp
 
 
@@ -22,6 +22,8 @@ class VersionRecord(Struct, frozen=True):
     #: As the files have it, before any override. None if they cannot be read, and `problem` says why.
     spec: ModelSpec | None
     problem: str = ""
+    #: The problem is that the disk would not take its unpacked files, so it may pass with no change to the source.
+    lacks_room: bool = False
 
 
 class ModelRecord(Struct, frozen=True, kw_only=True):
@@ -43,6 +45,10 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     @property
     def problem(self) -> str:
         return "; ".join(dict.fromkeys(each.problem for each in self.versions.values() if each.problem))
+
+    @property
+    def lacks_room(self) -> bool:
+        return any(each.lacks_room for each in self.versions.values())
 
 
 def stamp_of(listed: ModelSource | None, registered: Sequence[Registered]) -> str:
@@ -74,7 +80,8 @@ class RecordReader:
             try:
                 versions = self.read_source(source, record.config_json) | versions
             except LoadError as error:
-                versions = dict.fromkeys(expected or ("",), VersionRecord(source, None, str(error))) | versions
+                unread = VersionRecord(source, None, str(error), isinstance(error, NoRoom))
+                versions = dict.fromkeys(expected or ("",), unread) | versions
         kept = {name: version for name, version in versions.items() if name not in choices.unregistered_versions}
         return structs.replace(record, versions=kept, stamp=new_stamp)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from time import monotonic
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from edge.catalog.reconciler import Reconciler
 from edge.catalog.records import ModelRecord, stamp_of
@@ -18,9 +18,29 @@ from edge.repository.sources.layout import ModelSource
 #: Files are read once they have not changed for this long, or for the poll interval if that is shorter.
 SETTLE_S = 2.0
 _MEND_CHECK_S = 1.0
-#: Files that could not be read are tried again this often even if they look the same: the disk may have been full.
+#: Files that could not be read are tried again this often even if they look the same.
 _REREAD_S = 60.0
+#: An archive that the disk would not take is tried again after this long, and then twice as long, up to `_REREAD_S`.
+_FIRST_BACKOFF_S = 1.0
 _GONE = ""
+
+
+class Failure(Struct, frozen=True):
+    """Files that could not be served, and when to try them again if they stay as they are."""
+
+    stamp: str
+    retry_at: float = math.inf
+    #: The length of that wait if the fault is the disk's, and otherwise 0.
+    backoff_s: float = 0.0
+
+
+def after_unreadable(record: ModelRecord, previous: Failure | None, now: float) -> Failure:
+    """When to read again a model whose record has a problem."""
+    if not record.lacks_room:
+        return Failure(record.stamp, now + _REREAD_S)
+    last_s = previous.backoff_s if previous and previous.stamp == record.stamp else 0.0
+    backoff_s = min(_REREAD_S, 2 * last_s or _FIRST_BACKOFF_S)
+    return Failure(record.stamp, now + backoff_s, backoff_s)
 
 
 class Watcher:
@@ -32,14 +52,17 @@ class Watcher:
         self._interval_s = poll_s or _MEND_CHECK_S
         #: By name: the stamps that the previous look found changed.
         self._changing: dict[str, str] = {}
-        #: By name: a stamp that failed, and when to try it again.
-        self._failed: dict[str, tuple[str, float]] = {}
+        self._failed: dict[str, Failure] = {
+            name: after_unreadable(record, None, monotonic())
+            for name, record in reconciler.records.items()
+            if record.lacks_room
+        }
         self._in_hand: set[str] = set()
 
     async def run(self) -> None:
         await self._reconciler.prune()
         while True:
-            await asyncio.sleep(min(self._interval_s, SETTLE_S) if self._changing else self._interval_s)
+            await asyncio.sleep(self._pause_s(monotonic()))
             try:
                 await self.look()
             except Exception:
@@ -62,16 +85,20 @@ class Watcher:
         for name, stamp in stamps.items():
             if name in self._in_hand or not self._is_news(name, stamp, held.get(name)):
                 continue
-            if previous.get(name) == stamp:
+            if previous.get(name) == stamp or (name in self._failed and self._failed[name].stamp == stamp):
                 self._in_hand.add(name)
                 reconciler.edit(name, partial(self._follow, watched[name], held.get(name), stamp))
             else:
                 self._changing[name] = stamp
 
+    def _pause_s(self, now: float) -> float:
+        """A long poll interval holds up neither files that are settling nor an archive that waits for room."""
+        retries = [max(_MEND_CHECK_S, each.retry_at - now) for each in self._failed.values() if each.backoff_s]
+        return min(self._interval_s, SETTLE_S if self._changing else math.inf, *retries)
+
     def _is_news(self, name: str, stamp: str, held: ModelRecord | None) -> bool:
-        if name in self._failed:
-            failed_stamp, retry_at = self._failed[name]
-            return stamp != failed_stamp or monotonic() >= retry_at
+        if failure := self._failed.get(name):
+            return stamp != failure.stamp or monotonic() >= failure.retry_at
         return held is None or stamp != held.stamp or bool(held.problem)
 
     def _needs_mending(self, record: ModelRecord) -> bool:
@@ -103,7 +130,7 @@ class Watcher:
 
     async def _follow(self, wanted: ModelRecord, seen: ModelRecord | None, stamp: str) -> None:
         reconciler, name = self._reconciler, wanted.name
-        retry_at = math.inf
+        failure = Failure(stamp)
         try:
             if reconciler.records.get(name) is not seen:
                 return  # A call has changed it since.
@@ -112,17 +139,21 @@ class Watcher:
             if record.stamp != stamp:
                 return
             if record.problem:
-                retry_at = monotonic() + _REREAD_S
+                failure = after_unreadable(record, self._failed.get(name), monotonic())
                 raise LoadError(record.problem)
             await reconciler.apply(record, choices, retry_failed=True)
             log.info("%s %s", name, "is unloaded: its files are gone" if stamp == _GONE else "follows its files")
             self._failed.pop(name, None)
             reconciler.forget_failures([name])
         except Exception as error:
-            self._failed[name] = (stamp, retry_at)
+            self._failed[name] = failure
+            # A disk's fault is logged once, though its text changes with the file at which the room ran out.
+            is_known = failure.backoff_s > _FIRST_BACKOFF_S or (
+                seen and seen.stamp == stamp and seen.problem == str(error)
+            )
             if not isinstance(error, EdgeError):
                 log.exception("%s could not follow its files", name)
-            elif not reconciler.closed and not (seen and seen.stamp == stamp and seen.problem == str(error)):
+            elif not reconciler.closed and not is_known:
                 reconciler.report_failure(name, str(error))
         finally:
             self._in_hand.discard(name)
