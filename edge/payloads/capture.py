@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -50,9 +51,10 @@ def _warn_of_stranded_spools(specs: Sequence[ProcessorSpec], state_dir: str) -> 
 def _prepare_folder(spec: ProcessorSpec) -> None:
     try:
         make_private_folder(spec.folder)
-        problem = None if os.access(spec.folder, os.R_OK | os.W_OK | os.X_OK) else "Permission denied"
+        if not os.access(spec.folder, os.R_OK | os.W_OK | os.X_OK):
+            # That gives no cause, and trying does.
+            os.scandir(spec.folder).close()
+            tempfile.TemporaryFile(dir=spec.folder).close()
     except OSError as error:
-        problem = error.strerror
-    if problem:
         place = spec.folder if spec.kind == "file" else f"its spool in --state-dir ({spec.folder})"
-        raise StartupError(f"--payload-processor {spec.label}: cannot write to {place}: {problem}")
+        raise StartupError(f"--payload-processor {spec.label}: cannot write to {place}: {error.strerror}") from None

@@ -55,7 +55,7 @@ class ForwardingSink(Sink):
             secret = unquote_to_bytes(f"{url.username}:{url.password or ''}")
             self._headers["Authorization"] = f"Basic {base64.b64encode(secret).decode()}"
         try:
-            self._spool = Spool(spec.folder, spec.max_bytes)
+            self._spool = Spool(spec.folder, spec.max_bytes, front.warn)
         except NewerFormat as error:
             raise ValueError(f"the spool in {spec.folder} {error}") from None
         #: Guards the spool and the tally, and is never held while posting.

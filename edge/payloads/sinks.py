@@ -70,10 +70,10 @@ class LogSink(Sink):
 
 
 class FileSink(Sink):
-    """Makes room by deleting its oldest file."""
+    """Makes room by deleting its oldest file, but deletes nothing for a call that would not fit even then."""
 
     def __init__(self, spec: ProcessorSpec, front: Front) -> None:
-        self._segments = Segments(spec.folder, spec.max_bytes)
+        self._segments = Segments(spec.folder, spec.max_bytes, front.warn)
         self._front = front
         self._is_mid_interval = False
 
@@ -89,13 +89,13 @@ class FileSink(Sink):
 
     def take(self, call: Call) -> None:
         segments, line = self._segments, to_line(call)
-        if len(line) > segments.max_bytes:
-            self._front.tell(Tally(dropped=1))
-            return
         self._begin_interval()
         if not segments.has_room(len(line)):
             segments.rescan()
-            while not segments.has_room(len(line)):
+            if len(line) > segments.capacity_bytes:
+                self._front.tell(Tally(dropped=1))
+                return
+            while segments.total_bytes + len(line) > segments.capacity_bytes:
                 segments.remove(next(iter(segments.sizes)))
         segments.append(line)
 

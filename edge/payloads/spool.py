@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -13,6 +13,8 @@ from edge.payloads.segments import Segments, list_files, lock_folder
 _CURSOR_NAME = "cursor.json"
 # Always this long and within one sector, so that one write replaces it whole.
 _CURSOR_BYTES = 256
+# Less than a capture leaves, so that on a disk that they share, old captures make way for unsent calls.
+_RESERVE_SHARE = 0.5
 
 
 class Cursor(Versioned, frozen=True):
@@ -42,8 +44,8 @@ def is_left_unsent(folder: Path) -> bool:
 class Spool:
     """The cursor marks the oldest unsent call. Losing it can only repeat calls. Not safe for two threads at once."""
 
-    def __init__(self, folder: str, max_bytes: int) -> None:
-        self._segments = Segments(folder, max_bytes)
+    def __init__(self, folder: str, max_bytes: int, warn: Callable[[str], None] | None = None) -> None:
+        self._segments = Segments(folder, max_bytes, warn, _RESERVE_SHARE)
         self._cursor_fd = os.open(os.path.join(folder, _CURSOR_NAME), os.O_RDWR | os.O_CREAT, 0o600)
         stored, cursor = os.read(self._cursor_fd, 4096), Cursor(FORMAT)
         with contextlib.suppress(ValueError):
@@ -65,9 +67,9 @@ class Spool:
         return self._cursor.request_sent
 
     def add(self, line: bytes) -> bool:
-        """False if it is full. What is already spooled is never given up for something newer."""
+        """False if it or its disk is full. What is already spooled is never given up for something newer."""
         if not self._segments.has_room(len(line)):
-            if self.waiting_bytes or len(line) > self._segments.max_bytes:
+            if self.waiting_bytes or len(line) > self._segments.capacity_bytes:
                 return False
             self._remove_sent()
         self._segments.append(line)

@@ -79,7 +79,7 @@ def test_a_capture_of_format_1_opens():
 
 
 class Reports(list):
-    tell = list.append
+    tell = warn = list.append
 
 
 def store(sink, numbers, at_once=1):
