@@ -57,7 +57,8 @@ def lines() -> Iterator[str]:
         value = "\\|".join(map(str, flag.kind.values)) if isinstance(flag.kind, inspect.LiteralType) else flag.metavar
         usage = f"{flag.names[0]} {value}{' ...' if isinstance(flag.kind, inspect.VarTupleType) else ''}".strip()
         aliases = "".join(f" Also `{name}`." for name in flag.names[1:])
-        yield f"| `{usage}` | {shown(flag.default)} | {flag.description}{aliases} |"
+        default = "" if "Default:" in flag.description else shown(flag.default)
+        yield f"| `{usage}` | {default} | {flag.description}{aliases} |"
     yield MODEL
     info = inspect.type_info(ModelSettings)
     assert isinstance(info, inspect.StructType)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "tensor_json.h"
@@ -129,7 +130,15 @@ class Reader {
         cursor.expected("a JSON value", cursor.at);
     }
 
+    std::unordered_map<std::string_view, Column *> by_name;  // Only where there are many.
+
     Column *find(std::string_view name) {
+        if (columns.size() > 16) {
+            if (by_name.empty())
+                for (Column &column : columns) by_name.emplace(column.name, &column);
+            auto found = by_name.find(name);
+            return found == by_name.end() ? nullptr : found->second;
+        }
         for (Column &column : columns)
             if (column.name == name) return &column;
         return nullptr;

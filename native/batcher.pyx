@@ -254,8 +254,17 @@ cdef class Batcher:
         job.done = True
         job.error = error
         job.outputs = []
-        job.tensors = job.split = None
+        job.tensors = job.split = job.charge = None
         return job
+
+    def withdraw(self, Job job not None):
+        """Ends a job with no outcome, if nothing of it has run. Returns whether it did."""
+        if type(job.waiting_in) is not Lane or job.split is not None:
+            return False
+        self.leave(job)
+        job.done = True
+        job.tensors = job.on_done = None
+        return True
 
     def expire(self, double now):
         """Removes and returns the waiting jobs whose deadline has come."""
@@ -334,6 +343,7 @@ cdef class Batcher:
             start = split.offsets[index]
             end = split.offsets[index] = end_of(data.start, start, data.size, prod(shape), ITEM_BYTES[tensor.datatype])
             part.tensors.append(Tensor(tensor.name, tensor.datatype, shape, memoryview(tensor.data)[start:end]))
+            part.size_bytes += end - start
         split.answers.append(None)
         split.rows_cut += part.rows
         # Its wait is over, but each further part queues behind what has arrived meanwhile.

@@ -30,11 +30,13 @@ def server_timing(double queue_s, double run_s, /):
 
 def write_reply(bytes status_line not None, bytes lines not None, bytes request_id not None, Reply reply not None,
                 bint with_body, /):
-    """A reply's head, with these further header lines, and its body too if that is wanted."""
+    """A reply's head, with these further header lines, and its body too if that is wanted. Pieces have no length."""
     cdef Py_ssize_t body_bytes = reply.size_bytes()
     cdef char own[OWN_TEXT_BYTES]
     cdef char *end = put_server_timing(own, reply.queue_s, reply.run_s) if reply.run_s >= 0 else own
-    end = put(put_number(put(end, "content-length: "), body_bytes), "\r\nx-request-id: ")
+    if reply.pieces is None:
+        end = put(put_number(put(end, "content-length: "), body_bytes), "\r\n")
+    end = put(end, "x-request-id: ")
     cdef Py_ssize_t size = len(status_line) + len(reply.header_lines) + len(lines) + end - own + len(request_id) + 4
     text = PyBytes_FromStringAndSize(NULL, size + body_bytes * with_body)
     cdef char *at = put_bytes(put_bytes(put_bytes(PyBytes_AS_STRING(text), status_line), reply.header_lines), lines)

@@ -26,12 +26,19 @@ cdef enum:
     INPUT = 5 * 8 + 2, REQUESTED_OUTPUT = 6 * 8 + 2, RAW_INPUT = 7 * 8 + 2
     OUTPUT = 5 * 8 + 2, RAW_OUTPUT = 6 * 8 + 2, STREAMED_RESPONSE = 2 * 8 + 2
     NAME = 1 * 8 + 2, DATATYPE = 2 * 8 + 2, SHAPE = 3 * 8 + 2
+    TYPED_CONTENTS = 5 * 8 + 2, FP32_CONTENTS = 6 * 8 + 2
+
+# The kinds of message in a request.
+cdef enum:
+    REQUEST, TENSOR, CONTENTS
 
 cdef enum:
     # Smaller tensors are cheaper to copy than to pass on by reference.
     COPIED_BYTES = 2048
     # Past this many fields or axes a message is unusual, so that none can make millions of objects here.
     MAX_PARTS = 4096
+    # What the protobuf library takes for a message, at most.
+    OBJECT_BYTES = 256
 
 
 cdef struct Span:
@@ -39,8 +46,9 @@ cdef struct Span:
     const char *end
 
 
-cdef inline bint read_varint(Span *span, uint64_t *value, int max_bytes) noexcept:
+cdef inline bint read_varint(Span *span, uint64_t *value, int max_bytes) noexcept nogil:
     cdef uint8_t byte
+    cdef int index
     value[0] = 0
     for index in range(min(max_bytes, span.end - span.start)):
         byte = span.start[index]
@@ -51,7 +59,7 @@ cdef inline bint read_varint(Span *span, uint64_t *value, int max_bytes) noexcep
     return False
 
 
-cdef inline int read_field(Span *span, Span *field) noexcept:
+cdef inline int read_field(Span *span, Span *field) noexcept nogil:
     """Takes the next field and returns its tag, if that is one byte and a length follows. Otherwise returns 0."""
     cdef uint64_t size
     if span.start == span.end or span.start[0] & 0x87 != 2:
@@ -88,6 +96,44 @@ def read_names(bytes message not None, /):
         elif not tag:
             break
     return tuple(names.values())
+
+
+def parsing_bytes(bytes message not None, /):
+    """The most memory that the protobuf library and the packing of typed contents can take for a request."""
+    cdef Span span = span_of(message)
+    cdef Py_ssize_t size_bytes
+    with nogil:
+        size_bytes = cost_of(span, REQUEST)
+    return size_bytes
+
+
+cdef Py_ssize_t cost_of(Span span, int kind) noexcept nogil:
+    """Two bytes of a message can become an object, and one byte of packed integers eight, in an array that doubles."""
+    cdef Span field
+    cdef Py_ssize_t size, count = 0, cost = 0
+    cdef int tag
+    while True:
+        tag = read_field(&span, &field)
+        if not tag:
+            # The rest is not packed, or is broken.
+            return cost + (span.end - span.start) * OBJECT_BYTES // (2 if kind != CONTENTS else 8)
+        size, count = field.end - field.start, count + 1
+        cost += OBJECT_BYTES // (4 if kind == CONTENTS else 1)
+        if kind == REQUEST and tag in (INPUT, REQUESTED_OUTPUT):
+            cost += cost_of(field, TENSOR)
+        elif kind == TENSOR and tag == TYPED_CONTENTS:
+            cost += cost_of(field, CONTENTS)
+        elif (kind == TENSOR and tag == SHAPE) or (kind == CONTENTS and tag < FP32_CONTENTS):
+            cost += 32 * count_varints(field)
+        elif not (kind == REQUEST and tag == RAW_INPUT and count <= MAX_PARTS):
+            cost += 4 * size
+
+
+cdef Py_ssize_t count_varints(Span span) noexcept nogil:
+    cdef Py_ssize_t index, count = 0
+    for index in range(span.end - span.start):
+        count += <uint8_t>span.start[index] < 128
+    return count
 
 
 def split_raw_contents(bytes message not None, /):

@@ -8,6 +8,7 @@ from edge._native.batcher cimport Buffer, Job, Split, borrow, end_of, is_wanted
 from edge.core.slots cimport Tensor
 
 import edge.core.tensors
+from edge._native.http_text import Unfilled
 
 
 cdef extern from "large_copy.h" nogil:
@@ -28,8 +29,11 @@ cdef inline void copy(char *target, const char *source, Py_ssize_t size) noexcep
         memcpy(target, source, size)
 
 
-def gather(list batch not None, slot):
-    """Copies a batch's inputs into a slot, row after row. Returns where each input lies, and the count of rows."""
+def gather(list batch not None, slot, list later=None):
+    """Copies a batch's inputs into a slot, row after row. Returns where each input lies, and the count of rows.
+
+    Given `later`, it leaves large copies to the caller, and appends the target and the source of each.
+    """
     cdef Job job, first = batch[0]
     cdef Py_ssize_t index, start, at = 0, rows = 0, inputs = len(first.tensors)
     cdef Py_ssize_t size_bytes = inputs * ALIGNMENT
@@ -55,7 +59,10 @@ def gather(list batch not None, slot):
                 data, size_bytes = source.start, source.size
             if size_bytes > target.size - at:
                 raise ValueError("the slot is too small for the batch")
-            copy(target.start + at, data, size_bytes)
+            if later is not None and size_bytes >= LARGE_COPY_BYTES:
+                later.append((slot.view[at:at + size_bytes], memoryview(tensor.data)))
+            else:
+                copy(target.start + at, data, size_bytes)
             at += size_bytes
         shape = tensor.shape if len(batch) == 1 else (rows, *tensor.shape[1:])
         placements.append((tensor.name, shape, start, at - start))
@@ -74,11 +81,12 @@ cdef Py_ssize_t count_elements(tuple shape, Py_ssize_t size_bytes) except -1:
     return elements
 
 
-def scatter(list batch not None, slot, list placements not None, tuple specs not None):
+def scatter(list batch not None, slot, list placements not None, tuple specs not None, list later=None):
     """Gives each job a copy of its own rows of the outputs.
 
     Returns False, giving nothing, if the outputs do not have one row for each input row. Raises ValueError if the
-    placements, which a worker wrote, do not describe the signature's outputs inside the slot.
+    placements, which a worker wrote, do not describe the signature's outputs inside the slot. `later` is as
+    for `gather`.
     """
     cdef Job job, first = batch[0]
     cdef bint sliced = len(batch) > 1 or first.whole is not None
@@ -108,8 +116,13 @@ def scatter(list batch not None, slot, list placements not None, tuple specs not
         for index in range(len(batch)):
             job = batch[index]
             end = end_of(source.start, at, limit, row_elements * (job.rows if sliced else 1), item_bytes)
-            data = PyBytes_FromStringAndSize(NULL, end - at)
-            copy(PyBytes_AS_STRING(data), source.start + at, end - at)
+            if later is not None and end - at >= LARGE_COPY_BYTES:
+                block = Unfilled(end - at)
+                data = block.content
+                later.append((block.view(), slot.view[at:end]))
+            else:
+                data = PyBytes_FromStringAndSize(NULL, end - at)
+                copy(PyBytes_AS_STRING(data), source.start + at, end - at)
             at = end
             if sliced and own_shape[0] != job.rows:
                 own_shape = (job.rows, *shape[1:])
@@ -152,7 +165,7 @@ def complete(list batch not None, double run_s, double held_s=0):
                 continue
             job.outputs = [join(pieces, job.rows) for pieces in zip(*split.answers)]
         job.done = True
-        job.tensors = job.split = None
+        job.tensors = job.split = job.charge = None
         finished.append(job)
     return finished
 

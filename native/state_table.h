@@ -17,9 +17,9 @@
 // writer that dies between two stores leaves nothing torn.
 enum Field {
     // Written by the supervisor.
-    PID, STATE, DEVICE, HAS_LOADED, RECOVERING_SINCE, RECALLED_RUN,
+    PID, STATE, DEVICE, HAS_LOADED, RECOVERING_SINCE, RECALLED_RUN, LOAD_LIMIT, ALLOWANCE,
     // Written by the child, and by the supervisor only while there is no child.
-    HEARTBEAT, BUSY_SINCE, RUNS_BEGUN, MEMORY_BYTES,
+    HEARTBEAT, BUSY_SINCE, RUNS_BEGUN, MEMORY_BYTES, LOAD_PEAK, APPLIED, TAKEN,
     FIELD_COUNT
 };
 
@@ -54,6 +54,9 @@ inline void mark_at_death(RowData *row) {
 }
 
 // It needs no GIL, so a silent heart means a frozen process and never a long call.
+//
+// It also ends a load that outgrows its limit. That goes by the pages in use, because libraries map much more than they
+// touch as they start, and a cap on mappings would fail loads that fit.
 inline void *beat(void *argument) {
     auto *row = static_cast<RowData *>(argument);
     sigset_t all;
@@ -61,13 +64,20 @@ inline void *beat(void *argument) {
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     mark_at_death(row);
     const int statm = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
-    for (;;) {
+    for (int64_t first_bytes = 0;;) {
         row->set(HEARTBEAT, monotonic_ns());
+        const int64_t limit_bytes = row->get(LOAD_LIMIT);
         char text[128] = {};
-        long long resident_pages;
-        if (pread(statm, text, sizeof text - 1, 0) > 0 && sscanf(text, "%*s %lld", &resident_pages) == 1)
-            row->set(MEMORY_BYTES, resident_pages * sysconf(_SC_PAGESIZE));
-        usleep(250000);
+        long long resident, shared;
+        if (pread(statm, text, sizeof text - 1, 0) > 0 && sscanf(text, "%*s %lld %lld", &resident, &shared) == 2) {
+            const int64_t page_bytes = sysconf(_SC_PAGESIZE), own_bytes = (resident - shared) * page_bytes;
+            row->set(MEMORY_BYTES, resident * page_bytes);
+            if (!first_bytes) first_bytes = own_bytes;
+            const int64_t grown_bytes = own_bytes - first_bytes;
+            if (limit_bytes && grown_bytes > row->get(LOAD_PEAK)) row->set(LOAD_PEAK, grown_bytes);
+            if (limit_bytes && grown_bytes > limit_bytes) _exit(1);
+        }
+        usleep(limit_bytes ? 4000 : 250000);
     }
 }
 

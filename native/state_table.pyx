@@ -26,6 +26,7 @@ cdef extern from "sealed_memory.h":
 cdef extern from "state_table.h":
     enum Field:
         PID, STATE, DEVICE, HAS_LOADED, RECOVERING_SINCE, RECALLED_RUN, HEARTBEAT, BUSY_SINCE, RUNS_BEGUN, MEMORY_BYTES
+        LOAD_LIMIT, ALLOWANCE, LOAD_PEAK, APPLIED, TAKEN
 
     cppclass RowData:
         int64_t get(Field field)
@@ -128,17 +129,34 @@ cdef class Row:
     def recovering_since(self, double value):
         self.data.set(RECOVERING_SINCE, <int64_t>(value * 1e9))
 
+    @property
+    def load_limit_bytes(self):
+        """The child exits if it grows by more. 0 is no limit."""
+        return self.data.get(LOAD_LIMIT)
+
+    @load_limit_bytes.setter
+    def load_limit_bytes(self, int64_t value):
+        self.data.set(LOAD_LIMIT, value)
+
+    @property
+    def allowance_bytes(self):
+        """What a worker may take for its runs. It follows that from its next batch, and ignores 0."""
+        return self.data.get(ALLOWANCE)
+
+    @allowance_bytes.setter
+    def allowance_bytes(self, int64_t value):
+        self.data.set(ALLOWANCE, value)
+
     def recall_run(self, int64_t number):
         """Asks the child to skip its run of this number. It may be too late."""
         self.data.set(RECALLED_RUN, number)
 
     def clear_child(self):
         """Forgets what a child wrote. Only for a row whose child is gone."""
-        self.data.set(HEARTBEAT, 0)
-        self.data.set(BUSY_SINCE, 0)
-        self.data.set(RUNS_BEGUN, 0)
-        self.data.set(RECALLED_RUN, 0)
-        self.data.set(MEMORY_BYTES, 0)
+        for field in (HEARTBEAT, BUSY_SINCE, RUNS_BEGUN, RECALLED_RUN, MEMORY_BYTES):
+            self.data.set(field, 0)
+        for field in (LOAD_LIMIT, ALLOWANCE, LOAD_PEAK, APPLIED, TAKEN):
+            self.data.set(field, 0)
         self.data.forget_life()
 
     # The child's fields.
@@ -164,6 +182,29 @@ cdef class Row:
     def memory_bytes(self):
         return self.data.get(MEMORY_BYTES)
 
+    @property
+    def load_peak_bytes(self):
+        """The most that it had grown by while it had a load limit."""
+        return self.data.get(LOAD_PEAK)
+
+    @property
+    def applied_bytes(self):
+        """The allowance in force."""
+        return self.data.get(APPLIED)
+
+    @applied_bytes.setter
+    def applied_bytes(self, int64_t value):
+        self.data.set(APPLIED, value)
+
+    @property
+    def taken_bytes(self):
+        """What its runs have left it with, in private memory."""
+        return self.data.get(TAKEN)
+
+    @taken_bytes.setter
+    def taken_bytes(self, int64_t value):
+        self.data.set(TAKEN, value)
+
     def start_heartbeat(self):
         self.data.set(HEARTBEAT, monotonic_ns())
         cdef int error = start_beating(self.data)
@@ -176,6 +217,10 @@ cdef class Row:
         self.data.set(BUSY_SINCE, monotonic_ns())
         self.data.set(RUNS_BEGUN, self.data.get(RUNS_BEGUN) + 1)
         return self.data.get(RUNS_BEGUN) != self.data.get(RECALLED_RUN)
+
+    def continue_run(self):
+        """The batch needs another run of the model, and the watchdog's clock starts again for it."""
+        self.data.set(BUSY_SINCE, monotonic_ns())
 
     def end_run(self):
         self.data.set(BUSY_SINCE, 0)

@@ -7,7 +7,9 @@ the GIL released.
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+from libcpp.string_view cimport string_view
 
 from edge.core.slots cimport Tensor, TensorSpec
 
@@ -28,6 +30,7 @@ cdef extern from "tensor_json.h" namespace "tensor_json":
     cppclass Buffer:
         int hold(object owner) except -1
         size_t size()
+        string_view text()
 
     cppclass Writer:
         int open(size_t room) except -1
@@ -100,6 +103,21 @@ def write(data, str datatype, /):
     writer.open(json_size_bound(datatype_code(datatype), values.size()))
     writer.values(values, datatype_code(datatype))
     return writer.close()
+
+
+def strings_end(data, size_t most_elements, size_t most_bytes, /):
+    """Where the first elements of BYTES data end: as many as there are within both bounds."""
+    cdef Buffer values
+    cdef uint32_t length
+    values.hold(data)
+    cdef size_t end = 0, limit = min(values.size(), most_bytes)
+    while most_elements and limit - end >= 4:
+        memcpy(&length, values.text().data() + end, 4)
+        if length > limit - end - 4:
+            break
+        end += 4 + <size_t>length
+        most_elements -= 1
+    return end
 
 
 def write_response(str model not None, str version not None, str id not None, list tensors not None,

@@ -19,16 +19,16 @@ cdef class Job:
     cdef public str version
     cdef public list outputs
     cdef public double deadline, queue_s, run_s
-    cdef public Py_ssize_t crashes, hangs, true_length
+    cdef public Py_ssize_t crashes, hangs, shortages, true_length
     cdef readonly bint done
-    cdef readonly Py_ssize_t rows
+    cdef readonly Py_ssize_t rows, size_bytes
     cdef readonly list tensors
     cdef readonly Job whole
     cdef public bint is_held  # its reply is made after `on_done` returns, and it is recorded then
+    cdef public object charge  # for the outputs of its parts, while it is being split
     cdef public object counters  # of the version that ran it, once one has
     cdef public double input_s, output_s, answered  # of that run
 
-    cdef Py_ssize_t size_bytes
     cdef double turn  # when it came to wait, for ordering
     cdef object waiting_in  # a Lane, a list of jobs to retry together, or None
     cdef Job ahead, behind  # in its Lane

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Final, final
 
+from edge._native.account import Charge
 from edge.core.errors import EdgeError
 from edge.core.inference import InferRequest, ModelFacts
 from edge.core.tensors import Tensor
@@ -30,12 +31,15 @@ class Job:
     answered: float
     crashes: int
     hangs: int
+    shortages: int
+    charge: Charge | None
     true_length: int
     is_held: bool
     request: Final[InferRequest]
     arrived: Final[float]
     done: Final[bool]
     rows: Final[int]
+    size_bytes: Final[int]
     tensors: Final[list[Tensor] | None]
     whole: Final[Job | None]
     def __init__(self, request: InferRequest, on_done: Callable[[Job], None] | None, arrived: float) -> None: ...
@@ -55,6 +59,7 @@ class Batcher:
     def retry(self, batches: list[list[Job]]) -> None: ...
     def unsplit(self, job: Job) -> None: ...
     def fail(self, job: Job, error: EdgeError) -> Job | None: ...
+    def withdraw(self, job: Job) -> bool: ...
     def expire(self, now: float) -> list[Job]: ...
     def all_waiting(self) -> list[Job]: ...
     def drain(self) -> list[Job]: ...

@@ -51,10 +51,12 @@ def _exchange_handler(context: Context, endpoint: Endpoint) -> Any:
         exchange = Exchange(context, endpoint, call, lambda _, made: None if reply.done() else reply.set_result(made))
         exchange.start()
         try:
-            return response_from(await reply)
+            made = await reply
         except asyncio.CancelledError:
             exchange.cancel()
             raise
+        request.scope["state"]["made"].append(made)
+        return response_from(made, has_body=False)
 
     return handle
 

@@ -16,10 +16,10 @@ def headers_of(request: HttpRequest) -> Headers:
     return dict(request.scope["headers"])
 
 
-def response_from(reply: Reply) -> Response[Any]:
+def response_from(reply: Reply, *, has_body: bool = True) -> Response[Any]:
     lines = reply.header_lines + (server_timing(reply.queue_s, reply.run_s) if reply.run_s >= 0 else b"")
     headers = dict(line.split(": ", 1) for line in lines.decode("latin-1").splitlines())
-    return Response(b"".join(reply.chunks), status_code=reply.status, headers=headers)
+    return Response(b"".join(reply.chunks) if has_body else b"", status_code=reply.status, headers=headers)
 
 
 def indented(body: object, status: int = 200) -> Response[Any]:

@@ -5,9 +5,9 @@ cimport cython
 cdef class Call:
     cdef public str model, version, id
     cdef public list chunks
-    cdef public Py_ssize_t size_bytes, held_bytes
+    cdef public Py_ssize_t size_bytes
     cdef public bytes content_encoding, accept_encoding
-    cdef public object headers, error, memo
+    cdef public object headers, error, memo, charge
     cdef public double started
 
     cpdef header(self, bytes name)
@@ -20,7 +20,7 @@ cdef class Call:
 cdef class Reply:
     cdef public int status
     cdef public bytes header_lines
-    cdef public object chunks, error
+    cdef public object chunks, error, pieces, charge
     cdef public double queue_s, run_s
 
     @cython.locals(total=Py_ssize_t)

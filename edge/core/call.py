@@ -1,6 +1,6 @@
 """What a transport and a dialect hand each other: a `Call` in, a `Reply` out, and the `Endpoint` that translates."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from edge.core.errors import EdgeError
@@ -21,8 +21,8 @@ class Call:
         #: The body, in the pieces in which it came.
         self.chunks: list[bytes] = []
         self.size_bytes = 0
-        #: Its share of the server's budget for bodies.
-        self.held_bytes = 0
+        #: The body's `Charge` on the account of memory, unless it is small and came at once.
+        self.charge: Any = None
         #: How the body is compressed, and how the reply may be, as HTTP's two headers spell it.
         self.content_encoding = self.accept_encoding = b""
         #: Why the transport refuses it. It is then answered with this, and goes no further.
@@ -55,6 +55,10 @@ class Reply:
         self.error = error
         #: Of an inference: its wait in the queue, and its batch's run. Negative for any other reply.
         self.queue_s = self.run_s = -1.0
+        #: In place of `chunks`, a long body that is made as it is sent. Any one thread at a time may take the next.
+        self.pieces: Iterator[bytes] | None = None
+        #: The `Charge` for its memory, if it is large. A transport keeps it for as long as it keeps that.
+        self.charge: Any = None
 
     def size_bytes(self) -> int:
         total = 0
@@ -67,7 +71,7 @@ class Endpoint:
     """One dialect's translation of a call into an `InferRequest`, and of the outcome into a reply.
 
     It keeps no state, raises only EdgeError, and `decode` and `encode` may run on any thread. A dialect implements
-    those two and `encode_error`. The last two methods are hints that most can leave as they are.
+    those two and `encode_error`. The last three methods are hints that most can leave as they are.
     """
 
     def __init__(self, method: str) -> None:
@@ -87,6 +91,10 @@ class Endpoint:
     def needs_model(self, call: Call) -> bool:
         """Whether the body can be read only with the model's signature, which may mean waiting for a load."""
         return False
+
+    def decoding_bytes(self, call: Call, body: bytes) -> int:
+        """For a large body: the most that decoding can take besides. By default, three copies of any JSON tensors."""
+        return 3 * (len(body) + 8 * body.count(b","))
 
     def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
         """For a large body: whether it is mostly tensors that are used where they lie, and so needs no thread."""

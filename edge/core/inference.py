@@ -69,6 +69,8 @@ class Batching(Struct, frozen=True):
     splits: bool = False
     #: `padding` is configured and the probe found that answers hold under it.
     pads: bool = False
+    #: Its rows cannot share a run, so each goes to a worker by itself and is answered as soon as it is done.
+    is_serial: bool = False
 
 
 class GraphTraits(Struct, frozen=True):

@@ -70,14 +70,34 @@ class Settings(Struct, frozen=True, kw_only=True):
         int, _flag("Largest request, after decompression; for gRPC too.", "BYTES", ge=1, le=2**31 - 1)
     ] = 64 * MIB
     max_connections: Annotated[int, _flag("Most HTTP connections.", "N", ge=1)] = 4096
+    memory_limit: Annotated[
+        int,
+        _flag(
+            "What the whole server may use. Default: the cgroup's limit, else the machine's memory.",
+            "BYTES",
+            ge=192 * MIB,
+            le=2**50,
+        ),
+    ] = 0
     max_body_bytes: Annotated[
         int,
-        _flag("Most bytes of large bodies held at once; likewise for outputs and unsent replies.", "BYTES", ge=1),
-    ] = 512 * MIB
+        _flag(
+            "Most bytes of large bodies held at once; likewise for unsent replies. "
+            "Default: a quarter of `--memory-limit`, up to 512 MiB.",
+            "BYTES",
+            ge=1,
+        ),
+    ] = 0
     max_queued_requests: Annotated[int, _flag("Most waiting requests, over all models.", "N", ge=1)] = 16384
     max_queued_bytes: Annotated[
-        int, _flag("Most bytes of waiting tensors; one model may hold half.", "BYTES", ge=1)
-    ] = 1024 * MIB
+        int,
+        _flag(
+            "Most bytes of waiting tensors; one model may hold half. "
+            "Default: a quarter of `--memory-limit`, up to 1 GiB.",
+            "BYTES",
+            ge=1,
+        ),
+    ] = 0
     http_read_timeout_secs: Annotated[
         float, _flag("Time for a request's headers, and longest stall of a body or a reply.", "SECS", gt=0)
     ] = 10

@@ -66,8 +66,12 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     ] = ()
     job_queue_size: Annotated[_Count, Meta(description="Most waiting requests.")] = 1024
     client_timeout_ms: Annotated[
-        _Duration, Meta(description="Longest wait in the queue, in milliseconds; 0 for no limit.")
-    ] = field(default=60000, name="clientTimeoutInMills")
+        _Duration | None,
+        Meta(
+            description="Longest wait in the queue, in milliseconds; 0 for no limit. "
+            "Default: twice `responseTimeout` and a minute, which outlasts a request that hangs."
+        ),
+    ] = field(default=None, name="clientTimeoutInMills")
     response_timeout_s: Annotated[_Timeout, Meta(description="Seconds that one run may take.")] = field(
         default=120, name="responseTimeout"
     )
@@ -78,6 +82,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_retry_timeout_s: Annotated[
         _Duration, Meta(description="Seconds for which a recovering worker still counts for `/ping`.")
     ] = field(default=300, name="maxRetryTimeoutInSec")
+    memory_limit_mb: Annotated[
+        _Count | None,
+        Meta(description="Cap on each worker's host memory, in MiB. Default: what `--memory-limit` has to spare."),
+    ] = field(default=None, name="memoryLimitMB")
     device_type: Annotated[
         Literal["auto", "cpu", "gpu"], Meta(description="`auto` falls back to the CPU and says so; `gpu` never does.")
     ] = "auto"
@@ -118,6 +126,13 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     @property
     def worker_limit(self) -> int:
         return self.max_workers or max(self.min_workers, 1)
+
+    @property
+    def queue_timeout_ms(self) -> float:
+        """A request that hangs holds a worker twice: once in its batch, and once alone."""
+        if self.client_timeout_ms is None:
+            return min((2 * self.response_timeout_s + 60) * 1000, LARGEST_NUMBER)
+        return self.client_timeout_ms
 
     @property
     def load_timeout_s(self) -> float:
@@ -204,5 +219,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     triton_config: bytes = b""
     #: Changes whenever one of this version's files does (names, sizes and times, not contents).
     stamp: str = ""
+    #: Of the graph and the weight files that are named after it, from which its memory is estimated.
+    size_bytes: int = 0
     #: Settings that were understood and ignored, for the log.
     warnings: tuple[str, ...] = ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import struct
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
@@ -68,7 +69,12 @@ class Signature(Struct, frozen=True):
 
 
 def pack_strings(elements: Iterable[bytes]) -> bytes:
-    return b"".join([part for element in elements for part in (_LENGTH.pack(len(element)), element)])
+    # `join` would hold over a hundred bytes for each element.
+    packed = io.BytesIO()
+    for element in elements:
+        packed.write(_LENGTH.pack(len(element)))
+        packed.write(element)
+    return packed.getvalue()
 
 
 def unpack_strings(data: bytes | memoryview) -> list[bytes]:

@@ -1,7 +1,6 @@
-"""The account of request bodies against `--max-body-bytes`."""
+"""Admits request bodies against `--max-body-bytes` and the account of memory."""
 
-import threading
-
+from edge._native.account import Account, Charge
 from edge.core.call import Call
 from edge.core.errors import Unavailable
 from edge.front.codec_threads import LARGE_BYTES
@@ -10,56 +9,45 @@ _NO_ROOM = "the server holds too many large requests (--max-body-bytes)"
 
 
 class BodyBudget:
-    """Bounds the large bodies that are held at once, over all transports, from their first byte to their reply.
+    """Bounds the bodies that are held at once, over all transports, from their first byte to their reply.
 
-    Small bodies are bounded by the count of connections, and never wait behind large ones.
+    Small bodies never wait behind large ones. Codec threads may call `charge`.
     """
 
-    def __init__(self, limit_bytes: int) -> None:
+    def __init__(self, account: Account, limit_bytes: int) -> None:
+        self._account = account
         self._limit_bytes = limit_bytes
-        self._held_bytes = self._reserved_bytes = 0
-        #: The sizes of inflated bodies, and their sum. Threads change these two, under the lock.
-        self._inflated: dict[Call, int] = {}
-        self._inflated_bytes = 0
-        self._lock = threading.Lock()
+        self._reserved_bytes = 0
 
     def hold(self, call: Call) -> None:
-        """Counts a body as far as it has come, or raises Unavailable. One body by itself always fits."""
-        self._held_bytes += call.size_bytes - call.held_bytes
-        call.held_bytes = call.size_bytes
-        if self._held_bytes + self._inflated_bytes > max(self._limit_bytes, call.held_bytes):
-            raise Unavailable(_NO_ROOM)
+        """Counts a body as far as it has come, until `release`. Raises TooLarge or Unavailable."""
+        if call.charge is None:
+            call.charge = Charge(self._account, is_body=True)
+        self.charge(call.charge, call.size_bytes, 0)
 
     def release(self, call: Call) -> None:
-        self._held_bytes -= call.held_bytes
-        call.held_bytes = 0
+        call.charge = None
 
-    def expect_inflated(self, call: Call) -> None:
-        """Allows one `hold_inflated`, until `release_inflated`. A thread can outlive the call that it works for."""
-        self.release_inflated(call)
-        self._inflated[call] = 0
-
-    def hold_inflated(self, call: Call, body: bytes) -> bytes:
-        """Counts and returns a body, or raises Unavailable. For the thread that inflated it: the loop may be busy."""
-        with self._lock:
-            if len(body) > LARGE_BYTES and call in self._inflated:
-                total_bytes = self._held_bytes + self._inflated_bytes + len(body)
-                if total_bytes > max(self._limit_bytes, call.size_bytes + len(body)):
-                    raise Unavailable(_NO_ROOM)
-                self._inflated[call] = len(body)
-                self._inflated_bytes += len(body)
-        return body
-
-    def release_inflated(self, call: Call) -> None:
-        with self._lock:
-            self._inflated_bytes -= self._inflated.pop(call, 0)
+    def charge(self, charge: Charge, size_bytes: int, own_bytes: int) -> None:
+        """Sets a charge for a body, or raises and leaves it. `own_bytes` are its call's other charges for one."""
+        account, growth_bytes = self._account, size_bytes - charge.size_bytes
+        others_bytes = account.body_bytes - charge.size_bytes - own_bytes
+        # One body by itself always fits this bound.
+        if size_bytes > LARGE_BYTES and growth_bytes > 0 and others_bytes > LARGE_BYTES:
+            if account.body_bytes + growth_bytes > self._limit_bytes:
+                account.refusals += 1
+                raise Unavailable(_NO_ROOM)
+            # Bodies leave as much as they take, or none of them would have room to be answered.
+            if account.body_bytes + 2 * growth_bytes > account.free_bytes():
+                raise account.refusal("this request", size_bytes)
+        charge.take(size_bytes, "this request")
 
     def reserve(self, size_bytes: int) -> bool:
         """Whether a body may have all of its memory before it has come.
 
         This has a small budget of its own, so that a caller who only announces a body takes nothing from the others.
         """
-        if self._reserved_bytes + size_bytes > self._limit_bytes // 4:
+        if self._reserved_bytes + size_bytes > min(self._limit_bytes, self._account.free_bytes()) // 4:
             return False
         self._reserved_bytes += size_bytes
         return True

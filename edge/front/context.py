@@ -2,11 +2,13 @@
 
 from msgspec import Struct
 
+from edge._native.account import Account
 from edge.catalog.catalog import Catalog
 from edge.core.settings import Settings
 from edge.front.access import Access
 from edge.front.body_budget import BodyBudget
 from edge.front.codec_threads import CodecThreads
+from edge.front.descriptors import Descriptors
 from edge.serving.engine import Engine
 from edge.telemetry.metrics import Metrics
 
@@ -18,4 +20,6 @@ class Context(Struct, frozen=True):
     access: Access
     metrics: Metrics
     codec_threads: CodecThreads
+    account: Account
     bodies: BodyBudget
+    descriptors: Descriptors

@@ -11,8 +11,8 @@ cdef Py_ssize_t LARGE_BYTES, _COMPRESS_FROM_BYTES
 @cython.final
 @cython.freelist(128)
 cdef class Exchange:
-    cdef object _context, _respond, _on_answer, _pending
-    cdef bint _is_parked, _is_inflated
+    cdef object _context, _respond, _on_answer, _pending, _postponed, _charges, _outputs
+    cdef bint _is_parked
     cdef Router _engine
     cdef Endpoint _endpoint
     cdef Call _call
@@ -20,11 +20,11 @@ cdef class Exchange:
 
     cpdef start(self, on_answer=*)
     cdef _decode(self, body, model)
-    cdef _release_inflated(self)
     @cython.locals(job=Job)
     cpdef _submit(self, InferRequest request)
     @cython.locals(reply=Reply)
     cpdef _on_done(self, Job job)
+    @cython.locals(size_bytes=Py_ssize_t)
     cdef _answer(self, Job job)
     @cython.locals(reply=Reply)
     cpdef Reply _encode(self, Job job)

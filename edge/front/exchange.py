@@ -6,18 +6,23 @@ from functools import partial
 from traceback import clear_frames
 from typing import Any
 
+from edge._native.account import Charge
 from edge._native.batcher import Job
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import Cancelled, EdgeError, InternalError
 from edge.core.inference import InferRequest, ModelFacts
 from edge.core.spec import ModelSpec
+from edge.front.body_budget import BodyBudget
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.context import Context
+from edge.front.costs import PIECE_BYTES, encoding_bytes, tensor_bytes
 from edge.host.logs import log
-from edge.wire.compression import choose_encoding, compress, inflate
+from edge.wire.compression import announced_size, choose_encoding, compress, inflate
 
 # Smaller replies fit one packet anyway.
 _COMPRESS_FROM_BYTES = 1024
+_WHOLE_COMPRESSED_BYTES = 4 << 20
+_REQUEST, _REPLY = "this request", "its reply"
 
 
 class Exchange:
@@ -25,6 +30,7 @@ class Exchange:
 
     `respond` is called once, on the loop and perhaps before `start` returns, unless `cancel` comes first. A small call
     runs on callbacks alone. A step that is large or must wait is a future, and at most one is pending.
+    Such a step is charged to the account of memory first, and the last charge goes to the transport with the reply.
     """
 
     def __init__(self, context: Context, endpoint: Endpoint, call: Call, respond: Callable[[Call, Reply], None]):
@@ -36,7 +42,11 @@ class Exchange:
         self._job: Job | None = None
         self._pending: asyncio.Future[Any] | None = None
         self._on_answer: Callable[[Call, int], None] | None = None
-        self._is_parked = self._is_inflated = False
+        self._is_parked = False
+        self._postponed: InferRequest | None = None
+        #: For the inflated body and the tensors, and for the outputs.
+        self._charges: tuple[Charge, Charge] | None = None
+        self._outputs: Charge | None = None
 
     def start(self, on_answer: Callable[[Call, int], None] | None = None) -> None:
         """`on_answer` is for a transport that replies in order and at its reader's pace. It is told the size of the
@@ -59,14 +69,24 @@ class Exchange:
             else:
                 self._fail(error)
 
+    def postpone(self) -> None:
+        """Takes the request out of its model's queue until `proceed`, if it is still there."""
+        job = self._job
+        if job is not None and job.owner is not None and job.owner.withdraw(job):
+            self._job, self._postponed = None, job.request
+
+    def proceed(self) -> None:
+        request, self._postponed = self._postponed, None
+        if request is not None:
+            self._submit(request)
+
     def cancel(self) -> None:
         """The caller has left. After the reply, this does nothing."""
-        self._release_inflated()
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.cancel()
-        if pending is not None or self._is_parked:
-            self._is_parked = False
+        if pending is not None or self._is_parked or self._postponed is not None:
+            self._is_parked, self._postponed = False, None
             self._record(Cancelled("the caller left"))
         elif self._job is not None:
             self._engine.cancel(self._job)
@@ -88,35 +108,47 @@ class Exchange:
 
     def _decode(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> None:
         call = self._call
-        if call.content_encoding or (len(body) > LARGE_BYTES and not self._endpoint.is_quick_to_decode(call, body)):
-            if call.content_encoding.strip().lower() not in (b"", b"identity"):
-                self._is_inflated = True
-                self._context.bodies.expect_inflated(call)
-            decoding = self._context.codec_threads.run(partial(self._inflate_and_decode, body, model))
-            self._after(decoding, self._submit if model is None else partial(self._submit_if_current, body, model))
-            return
         try:
-            request = self._endpoint.decode(call, body, model)
+            if call.content_encoding or len(body) > LARGE_BYTES:
+                request = self._decode_large(body, model)
+            else:
+                request = self._endpoint.decode(call, body, model)
         except Exception as error:
             self._fail(error)
         else:
-            self._submit(request)
+            if request is not None:
+                self._submit(request)
 
-    def _inflate_and_decode(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest:
-        """Tensors are views that keep all of the inflated body alive, so it counts until the reply or the cancel."""
-        call, limit_bytes = self._call, self._context.settings.http_max_input_size
+    def _decode_large(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest | None:
+        """None if a thread does it. That has the charges too, because it can outlive the call that it works for."""
+        call, context = self._call, self._context
+        inflated, decoded = self._charges = Charge(context.account, is_body=True), Charge(context.account)
+        if not call.content_encoding and self._endpoint.is_quick_to_decode(call, body):
+            request = self._endpoint.decode(call, body, model)
+            decoded.take(tensor_bytes(request), _REQUEST)
+            return request
+        # A compressed body that says how large it will be is refused before it waits for a thread.
+        limit_bytes = context.settings.http_max_input_size
+        context.bodies.charge(inflated, announced_size(body, call.content_encoding, limit_bytes), len(body))
+        decoding = context.codec_threads.run(partial(self._inflate_and_decode, body, model, inflated, decoded))
+        self._after(decoding, self._submit if model is None else partial(self._submit_if_current, body, model))
+        return None
+
+    def _inflate_and_decode(
+        self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None, inflated: Charge, decoded: Charge
+    ) -> InferRequest:
+        call, context = self._call, self._context
+        grow = partial(_grow, context.bodies, inflated, len(body))
         try:
-            body = self._context.bodies.hold_inflated(call, inflate(body, call.content_encoding, limit_bytes))
+            body = inflate(body, call.content_encoding, context.settings.http_max_input_size, grow)
+            decoded.take(self._endpoint.decoding_bytes(call, body), _REQUEST)
+            request = self._endpoint.decode(call, body, model)
+            decoded.take(tensor_bytes(request), _REQUEST)
         except EdgeError as error:
-            # The error may wait for the loop, and its frames hold what was inflated and not counted.
+            # The error may wait for the loop, and its frames hold what was inflated.
             clear_frames(error.__traceback__)
             raise
-        return self._endpoint.decode(call, body, model)
-
-    def _release_inflated(self) -> None:
-        if self._is_inflated:
-            self._is_inflated = False
-            self._context.bodies.release_inflated(self._call)
+        return request
 
     def _submit_if_current(self, body: bytes, model: tuple[ModelSpec, ModelFacts], request: InferRequest) -> None:
         """A reload or a new default version can come while a thread decodes, and the body is then read again."""
@@ -150,14 +182,15 @@ class Exchange:
         else:
             self._hold(job)
             self._is_parked = True
-            self._on_answer(self._call, _output_bytes(job))
+            self._on_answer(self._call, self._charge_outputs(_output_bytes(job)).size_bytes)
 
     def _answer(self, job: Job) -> None:
         try:
-            if _output_bytes(job) > LARGE_BYTES or _classifies(job.request):
-                encoding = self._context.codec_threads.encode(job, partial(self._encode, job))
+            size_bytes = _output_bytes(job)
+            if size_bytes > LARGE_BYTES or _classifies(job.request):
                 self._hold(job)
-                self._after(encoding, self._send)
+                charge = self._charge_outputs(size_bytes)
+                self._after(self._context.codec_threads.run(partial(self._encode_large, job, charge)), self._send)
                 return
             reply = self._encode(job)
         except Exception as error:
@@ -166,17 +199,31 @@ class Exchange:
         else:
             self._send(reply)
 
+    def _charge_outputs(self, size_bytes: int) -> Charge:
+        """They exist already: the link has seen to it that there was room."""
+        charge = self._outputs = self._outputs or Charge(self._context.account)
+        charge.set(size_bytes)
+        return charge
+
+    def _encode_large(self, job: Job, charge: Charge) -> Reply:
+        output_bytes = charge.size_bytes
+        charge.take(output_bytes + encoding_bytes(job), _REPLY)
+        reply = self._encode(job)
+        # Binary chunks are the outputs themselves, and text takes their place.
+        charge.take(reply.size_bytes() if reply.pieces is None else output_bytes + PIECE_BYTES, _REPLY)
+        reply.charge = charge
+        return reply
+
     def _encode(self, job: Job) -> Reply:
         reply = self._endpoint.encode(self._call, job)
         reply.queue_s, reply.run_s = job.queue_s, job.run_s
         accepted = self._call.accept_encoding
-        if accepted and reply.size_bytes() >= _COMPRESS_FROM_BYTES and (encoding := choose_encoding(accepted)):
-            reply.header_lines += b"content-encoding: %b\r\n" % encoding
-            reply.chunks = [compress(reply.chunks, encoding)]
+        if accepted and (encoding := choose_encoding(accepted)):
+            _compress(reply, encoding)
         return reply
 
     def _send(self, reply: Reply) -> None:
-        self._release_inflated()
+        self._charges = self._outputs = None
         try:
             self._respond(self._call, reply)
         finally:
@@ -237,3 +284,19 @@ def _classifies(request: InferRequest) -> bool:
         if output.classification:
             return True
     return False
+
+
+def _grow(bodies: BodyBudget, inflated: Charge, own_bytes: int, size_bytes: int) -> None:
+    if size_bytes > inflated.size_bytes:
+        bodies.charge(inflated, size_bytes, own_bytes)
+
+
+def _compress(reply: Reply, encoding: bytes) -> None:
+    size_bytes = reply.size_bytes()
+    if reply.pieces is not None or size_bytes > _WHOLE_COMPRESSED_BYTES:
+        reply.pieces, reply.chunks = compress(reply.chunks if reply.pieces is None else reply.pieces, encoding), []
+    elif size_bytes >= _COMPRESS_FROM_BYTES:
+        reply.chunks = [b"".join(compress(reply.chunks, encoding))]
+    else:
+        return
+    reply.header_lines += b"content-encoding: %b\r\n" % encoding

@@ -26,13 +26,13 @@ class ProtocolSniffer(asyncio.Protocol):
         self._server.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.discard(self)
+        self._server.unregister(self)
 
     def data_received(self, data: bytes) -> None:
         data = self._received = self._received + data
         if len(data) < len(_HTTP2_START) and _HTTP2_START.startswith(data):
             return
-        self._server.connections.discard(self)
+        self._server.unregister(self)
         connection = self._new_http2() if data.startswith(_HTTP2_START) else self._new_http1()
         # The transport chooses how to read when it starts to.
         self._transport.pause_reading()

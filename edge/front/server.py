@@ -12,15 +12,18 @@ from typing import Any, Protocol
 from edge._native.http_text import RequestIds
 from edge._native.sockets import ReadySet
 from edge.front.context import Context
+from edge.front.tls_listener import TlsListener
 
 _SWEEP_EVERY_S = 0.5
 # Small enough to stay in a core's cache between the kernel's copy and ours.
 _READ_BYTES = 256 * 1024
-#: Connections over `--max-connections` get one answer, so that health checks still do. Past this many, none.
-MAX_SURPLUS = 1024
 BACKLOG = 4096
-#: A body or a reply may take its timeout, and a second more for each this many bytes that have moved.
+# The kernel would take megabytes for each caller that does not read, where nothing counts them or times them out.
+_KERNEL_UNSENT_BYTES = 256 * 1024
+#: Each this many bytes of a body or a reply earn it a second, up to its timeout ahead of now.
 MIN_BYTES_PER_S = 1024
+# While requests are refused for memory, a caller must also be quick enough to be done with its own in this long.
+_CONTENDED_TRANSFER_S = 300
 
 
 class ServedConnection(Protocol):
@@ -58,19 +61,23 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self.ready_set = ReadySet()
         self._loop.add_reader(self.ready_set.fd, self.ready_set.run)
-        self._listeners: list[asyncio.Server] = []
+        self._listeners: list[asyncio.Server | TlsListener] = []
         self._tasks: set[asyncio.Task[None]] = set()
+        self._refusals, self._contended_until = 0, 0.0
         self._sweep()
 
     async def listen(self, bound: socket.socket, new_connection: Callable[[], Any]) -> None:
         """`new_connection` gives an asyncio protocol that calls `register`."""
+        if bound.family != socket.AF_UNIX:
+            with contextlib.suppress(OSError):
+                bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES)
         # What stays on the box needs no TLS.
-        tls = None if bound.family == socket.AF_UNIX else self._tls
-        handshake_s = self.context.settings.http_read_timeout_secs if tls else None
-        listener = await self._loop.create_server(
-            new_connection, sock=bound, backlog=BACKLOG, ssl=tls, ssl_handshake_timeout=handshake_s
-        )
-        self._listeners.append(listener)
+        if self._tls and bound.family != socket.AF_UNIX:
+            bound.listen(BACKLOG)
+            timeout_s = self.context.settings.http_read_timeout_secs
+            self._listeners.append(TlsListener(bound, new_connection, self._tls, timeout_s, self.context.descriptors))
+        else:
+            self._listeners.append(await self._loop.create_server(new_connection, sock=bound, backlog=BACKLOG))
 
     async def close(self, deadline: float) -> None:
         for listener in self._listeners:
@@ -84,10 +91,16 @@ class Server:
     def register(self, connection: ServedConnection) -> bool:
         """Returns whether it is one too many."""
         self.connections.add(connection)
-        surplus = len(self.connections) - self.context.settings.max_connections
-        if surplus > MAX_SURPLUS:
-            connection.abort()
-        return surplus > 0
+        return self.context.descriptors.add(connection, len(self.connections) > self.context.settings.max_connections)
+
+    def unregister(self, connection: ServedConnection) -> None:
+        self.connections.discard(connection)
+        self.context.descriptors.discard(connection)
+
+    def least_rate(self, held_bytes: int) -> float:
+        """The bytes a second that a caller must send or read, if this much is held for it."""
+        is_contended = self.now < self._contended_until
+        return max(MIN_BYTES_PER_S, held_bytes / _CONTENDED_TRANSFER_S if is_contended else 0)
 
     def start_task(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
         task = self._loop.create_task(work)
@@ -99,6 +112,9 @@ class Server:
         self._loop.call_later(_SWEEP_EVERY_S, self._sweep)
         now = self.now = monotonic()
         self.date_header = b"date: %b\r\n" % formatdate(usegmt=True).encode()
+        if (refusals := self.context.account.refusals) > self._refusals:
+            self._refusals, self._contended_until = refusals, now + 2 * self.context.settings.http_read_timeout_secs
+        self.context.descriptors.shed()
         behind = [connection for connection in self.connections if connection.unsent_bytes]
         for connection in list(self.connections):
             connection.sweep(now)

@@ -19,15 +19,25 @@ def usable_memory(root: Path = Path("/")) -> tuple[int, int] | None:
 
     Cached files count as free. None if /proc cannot be read.
     """
+    return min(_memory_limits(root), default=None)
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The lowest limit of this process's cgroups and their parents, or else the machine's memory."""
+    machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min((limit_bytes for _, limit_bytes in _memory_limits(root)), default=machine_bytes)
+
+
+def _memory_limits(root: Path) -> list[tuple[int, int]]:
     if (machine := machine_memory(root)) is None:
-        return None
+        return []
     limits = [machine]
     for folder in _cgroup_folders(root, "memory"):
         if (limit := (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()).isdigit():
             counts = map(str.split, _read(folder / "memory.stat").splitlines())
             held = sum(int(words[1]) for words in counts if words[1:] and words[0] in _HELD_MEMORY)
             limits.append((max(0, int(limit) - held), int(limit)))
-    return min(limits)
+    return limits
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -1,5 +1,7 @@
 """Readings from /proc. A sandbox may hide any of its files, and descriptors can run out."""
 
+import contextlib
+import os
 import resource
 from pathlib import Path
 
@@ -10,6 +12,37 @@ def resident_bytes() -> int:
         return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
     except OSError:
         return 0
+
+
+class OwnMemory:
+    """Readings of this process that are cheap, and work even when descriptors have run out. 0 if /proc is hidden."""
+
+    def __init__(self) -> None:
+        self._fd = -1
+        with contextlib.suppress(OSError):
+            self._fd = os.open("/proc/self/statm", os.O_RDONLY)
+
+    def anonymous_bytes(self) -> int:
+        """Resident, without mapped files and shared memory."""
+        pages = self._pages()
+        return (int(pages[1]) - int(pages[2])) * resource.getpagesize()
+
+    def data_bytes(self) -> int:
+        """Mapped privately and writable, whether touched or not: what RLIMIT_DATA counts, and the stack."""
+        return int(self._pages()[5]) * resource.getpagesize()
+
+    def _pages(self) -> list[bytes]:
+        return os.pread(self._fd, 256, 0).split() if self._fd >= 0 else [b"0"] * 7
+
+
+def private_bytes() -> int:
+    """What ending this process would free: not the pages that it still shares with the one it was forked from."""
+    try:
+        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
+        kibibytes = dict(line.split()[:2] for line in lines)
+        return min(int(kibibytes["Private_Dirty:"]), int(kibibytes["Anonymous:"])) * 1024
+    except (OSError, ValueError, LookupError):
+        return resident_bytes()
 
 
 def machine_memory(root: Path = Path("/")) -> tuple[int, int] | None:

@@ -22,16 +22,16 @@ def before_starting() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
 
 
-def once_started() -> None:
+def once_started(memory_limit_bytes: int) -> None:
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         # By default glibc gives a large body's memory back at once, and faulting it in again for the next one costs
-        # more than all the copies do. So it is kept, and given back on a timer.
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
-        libc.mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
+        # more than all the copies do. So it is kept, as far as a small box can spare it, and given back on a timer.
+        libc.mallopt(_M_MMAP_THRESHOLD, min(32 * MIB, memory_limit_bytes // 256))
+        libc.mallopt(_M_TRIM_THRESHOLD, min(128 * MIB, memory_limit_bytes // 64))
         _trim(libc)
 
 

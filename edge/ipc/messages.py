@@ -14,6 +14,8 @@ from edge.core.tensors import Shape
 #: Where a tensor lies in a slot: name, shape, offset and size in bytes. Its datatype is the signature's.
 Placement = tuple[str, Shape, int, int]
 DEFAULT_MAX_OUTPUT_BYTES = 512 << 20
+#: A worker may go this far over its allowance, so that small requests go on when nothing is free.
+ALLOWANCE_MARGIN_BYTES = 16 << 20
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -64,6 +66,11 @@ class Loaded(Struct, frozen=True, tag=True, array_like=True):
     fast_paths: dict[str, str] = {}
     #: On a GPU, which nodes compute on the CPU all the same. Empty if none do.
     placement: str = ""
+    #: Its memory at rest: its own, page-locked slots included, and the weights that it maps from a file.
+    private_bytes: int = 0
+    mapped_bytes: int = 0
+    #: The start of each slot that is page-locked. Emptying it would leave the device with other pages than the front.
+    locked_bytes: int = 0
 
 
 class LoadFailed(Struct, frozen=True, tag=True, array_like=True):
@@ -94,12 +101,15 @@ class Failed(Struct, frozen=True, tag=True, array_like=True):
     """The batch failed as a whole, and the front finds out whose fault it was.
 
     `rejected`: the model refused the values. `out_of_memory`: fewer rows may fit. `unsplittable`, which only the
-    front can find: the outputs cannot be shared out by rows. `internal`: anything else that leaves the worker usable.
-    `fatal`: the device is broken, and the worker exits.
+    front can find: the outputs cannot be shared out by rows. `no_room`, likewise: the front has no memory for the
+    inputs' slot or for the outputs. `internal`: anything else that leaves the worker usable. `fatal`: the device is
+    broken, and the worker exits.
     """
 
-    kind: Literal["rejected", "out_of_memory", "unsplittable", "internal", "fatal"]
+    kind: Literal["rejected", "out_of_memory", "unsplittable", "no_room", "internal", "fatal"]
     message: str
+    #: For a lack of memory: the least that would have been needed, where that is known.
+    needed_bytes: int = 0
 
 
 encode = msgpack.Encoder().encode

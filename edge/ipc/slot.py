@@ -1,5 +1,6 @@
 """A growable block of shared memory that carries tensors one way between the front and a worker."""
 
+import contextlib
 import mmap
 import os
 
@@ -41,6 +42,19 @@ class Slot:
         if size_bytes > len(self.view):
             self._map()
         return self.view
+
+    def filled_bytes(self) -> int:
+        """The memory that it takes now."""
+        return os.fstat(self.fd).st_blocks * 512
+
+    def empty(self, kept_bytes: int) -> None:
+        """Frees its pages, in every process, past the first `kept_bytes`. Neither side may be using it."""
+        start = max(kept_bytes + -kept_bytes % mmap.PAGESIZE, _INITIAL_BYTES)
+        if (size_bytes := os.fstat(self.fd).st_size) > start:
+            with contextlib.suppress(OSError):
+                memory = self.readable(size_bytes).obj
+                assert isinstance(memory, mmap.mmap)
+                memory.madvise(mmap.MADV_REMOVE, start)
 
     def close(self) -> None:
         self.view = memoryview(b"")

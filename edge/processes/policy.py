@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from edge.processes.states import STARTING
 
-Cause = Literal["crash", "hang", "frozen", "startup_timeout", "load_failed", "device_error"]
+Cause = Literal["crash", "hang", "frozen", "startup_timeout", "load_failed", "device_error", "memory"]
 
 #: A process sends four heartbeats a second. After this long with none, it counts as frozen.
 FROZEN_S = 5.0

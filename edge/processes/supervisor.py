@@ -55,6 +55,12 @@ class Supervisor:
         del self._processes[process.row.index]
         self.wake()
 
+    def process_count(self) -> int:
+        return len(self._processes)
+
+    def resident_bytes(self, *, except_role: str) -> int:
+        return sum(each.row.memory_bytes for each in self._processes.values() if each.role != except_role)
+
     def wake(self) -> None:
         if self._next:
             self._next.cancel()
@@ -74,7 +80,7 @@ class Supervisor:
         starting = sum(each.row.state == STARTING and now - each.started < _START_TURN_S for each in processes)
         for process in processes:
             if process.wants_start(now):
-                if process.row.has_loaded or starting < self._concurrent_starts:
+                if (process.row.has_loaded or starting < self._concurrent_starts) and process.has_room(now):
                     starting += 1
                     process.start(now)
             elif now >= self._judge_from:
@@ -113,6 +119,10 @@ class SupervisedProcess:
     def may_start(self) -> bool:
         return True
 
+    def has_room(self, now: float) -> bool:
+        """Asked last of all: `start` follows if it is true."""
+        return True
+
     def open_descriptors(self) -> Sequence[int]:
         """What the next process inherits. `on_stop` follows each call, whether or not the process starts."""
         return ()
@@ -131,6 +141,9 @@ class SupervisedProcess:
 
     def on_stop(self, death: Death | None) -> None:
         """The process is gone, or as good as gone. `death` is None if it was asked to go."""
+
+    def on_gone(self) -> None:
+        """It has retired, and its last process has exited."""
 
     def became_ready(self) -> None:
         change_state(self.row, READY)
@@ -206,7 +219,8 @@ class SupervisedProcess:
             else:
                 self._forget_dying()
         elif self.child:
-            vitals = Vitals(row.state, self.started, row.heartbeat, self.working_since, *self._timeouts_s)
+            working_since = self.working_since and max(self.working_since, row.busy_since)
+            vitals = Vitals(row.state, self.started, row.heartbeat, working_since, *self._timeouts_s)
             if death := reason_to_kill(vitals, now):
                 self.kill(death)
             elif (
@@ -275,3 +289,4 @@ class SupervisedProcess:
                 change_state(self.row, STOPPED)
             self._supervisor.remove(self)
             self.gone.set()
+            self.on_gone()

@@ -9,21 +9,27 @@ from edge.host.cores import usable_cores
 from edge.ipc import polling
 from edge.ipc.messages import Done, Failed, Run, decode_run, encode
 from edge.ipc.parent import Parent
+from edge.runtime.allowance import Allowance
 from edge.runtime.failures import classify
-from edge.runtime.lanes import Lane
+from edge.runtime.lanes import Lane, end_of
 from edge.runtime.load.loading import Ready
 from edge.runtime.model import RunFailure
-from edge.runtime.runner import Pending
+from edge.runtime.runner import FileRunner, Pending
 
 #: Nothing can wait for both a device and the front, so they are asked in turn, this often.
 _POLL_S = 0.00005
+#: After this long without work, a worker gives back what large requests took. Until then it looks for a recall.
+_IDLE_S, _RECALL_CHECK_S = 1.0, 0.02
+#: A batch that is done sooner cannot have taken much memory, and is not worth a measurement.
+_QUICK_S = 0.0005
 
 
 class _Front:
     """The worker's end of the channel, and the socket that takes what is too long for it."""
 
-    def __init__(self, parent: Parent) -> None:
+    def __init__(self, parent: Parent, allowance: Allowance) -> None:
         self._parent = parent
+        self._allowance = allowance
         self._channel = Channel(*parent.fds[:3], is_front=False)
         self._cores = usable_cores()
         self._last_gap_s = math.inf
@@ -36,8 +42,10 @@ class _Front:
         if polling.worker_polls(self._cores, is_lone, self._last_gap_s, began, self._rests_until):
             has_come = channel.poll(polling.WORKER_POLL_S, True)
             self._rests_until = polling.rest_after(began, monotonic(), self._rests_until)
-        if not has_come:
-            channel.wait(self._parent.fileno())
+        while not has_come:
+            has_come = channel.wait(self._parent.fileno(), _RECALL_CHECK_S if self._allowance.has_surplus else -1)
+            if not has_come and (monotonic() - began >= _IDLE_S or self._allowance.is_recalled()):
+                self._allowance.give_back()
         self._last_gap_s = monotonic() - began
         if message := channel.take():
             return message
@@ -60,18 +68,30 @@ class _Front:
 
 def serve(parent: Parent, ready: Ready, lanes: list[Lane]) -> bool:
     """Until the front says to stop (True) or the device breaks (False)."""
-    row, front = parent.row, _Front(parent)
+    allowance = Allowance(parent.row, [lane.outputs for lane in lanes], ready.release_memory)
+    row, front = parent.row, _Front(parent, allowance)
+    for lane in lanes:
+        lane.on_fill = allowance.fill_slot
+    if isinstance(ready.runner, FileRunner):
+        ready.runner.report_runs(row.continue_run)
     result: Done | Failed | Pending
     pending: Pending | None = None
     is_lone = False
     while (message := front.receive(is_lone)) is not None:
-        is_wanted = row.begin_run()
+        is_wanted, began = row.begin_run(), monotonic()
         try:
+            allowance.follow()
             batch = decode_run(message)
             is_lone = batch.is_lone
             result = _start(ready, lanes[batch.lane], batch) if is_wanted else Done([], 0.0)
         except Exception as error:
             result = _failed(error)
+        if type(result) is Failed and result.kind == "out_of_memory":
+            result = Failed(result.kind, result.message, allowance.after_shortage(result.needed_bytes))
+        elif monotonic() - began > _QUICK_S:
+            allowance.measure()
+            if type(result) is Done:
+                allowance.make_room_for_copy(end_of(result.outputs))
         # The front sends a third batch only when it has the answer to the first.
         if pending and not front.answer(_finish(pending)):
             return False
@@ -107,4 +127,4 @@ def _failed(error: Exception) -> Failed:
     failure = classify(error)
     if failure.kind == "internal" and not isinstance(error, RunFailure):
         traceback.print_exc()
-    return Failed(failure.kind, failure.message)
+    return Failed(failure.kind, failure.message, failure.needed_bytes)

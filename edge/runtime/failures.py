@@ -1,5 +1,7 @@
 """Tells from an exception what kind of failure it is, and rewords it for a caller."""
 
+import contextlib
+import math
 import re
 
 from edge.runtime.model import FailureKind, RunFailure
@@ -16,8 +18,9 @@ _STICKY = re.compile(
 )
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate memory|Available memory of|bad_alloc|cudaErrorMemoryAllocation|CUDA failure 2\b"
-    r"|CUDA (?:error: )?out of memory|_STATUS_ALLOC_FAILED|_ALLOCATION_FAILED"
+    r"|CUDA (?:error: )?out of memory|_STATUS_ALLOC_FAILED|_ALLOCATION_FAILED|\[Errno 12\]|can't start new thread"
 )
+_REQUESTED = re.compile(r"requested buffer of size (\d{1,18})\b")
 _DEVICE = re.compile(r"\b(?:CUDA|CUBLAS|CUDNN|CUDNN_FE|CUFFT|CURAND) (?:failure|error)|TensorRT EP")
 #: ONNX Runtime's exceptions share no base class, and a kernel may refuse values with any of these.
 _REFUSALS = ("InvalidArgument", "Fail", "RuntimeException")
@@ -50,7 +53,7 @@ def classify(error: BaseException) -> RunFailure:
     if _STICKY.search(text):
         kind = "fatal"
     elif isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        kind = "out_of_memory"
+        return RunFailure("out_of_memory", describe(error), _requested_bytes(error))
     elif _is_refusal(error) and not _DEVICE.search(text):
         kind = "rejected"
     return RunFailure(kind, describe(error))
@@ -71,6 +74,15 @@ def describe(error: BaseException) -> str:
         text = re.sub(pattern, replacement, text)
     text = text.strip(" ;").encode(errors="replace").decode()
     return text[:_MESSAGE_LIMIT] or type(error).__name__
+
+
+def _requested_bytes(error: BaseException) -> int:
+    """Of the allocation that failed, if ONNX Runtime or numpy says."""
+    if requested := _REQUESTED.search(str(error)):
+        return int(requested[1])
+    with contextlib.suppress(AttributeError, TypeError):
+        return min(int(math.prod(error.shape) * error.dtype.itemsize), 1 << 62)  # type: ignore[attr-defined]
+    return 0
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import prod
 from typing import Any
 
@@ -24,6 +24,8 @@ class Lane:
         #: Second mappings of the start of each slot, once they are page-locked. CUDA refuses a copy that lies partly
         #: in locked memory, so a larger batch goes through the slots' own mappings.
         self.locked: tuple[memoryview, memoryview] | None = None
+        #: Told how far the output slot is about to be written. It may raise RunFailure.
+        self.on_fill: Callable[[Slot, int], None] = lambda *_: None
         self._max_output_bytes = max_output_bytes
 
     def map_again(self, input_bytes: int, output_bytes: int) -> tuple[memoryview, memoryview]:
@@ -43,6 +45,7 @@ class Lane:
     def room_for(self, size_bytes: int) -> memoryview:
         if size_bytes > self._max_output_bytes:
             raise RunFailure("rejected", f"its outputs would be over the limit of {self._max_output_bytes >> 20} MiB")
+        self.on_fill(self.outputs, size_bytes)
         return self.outputs.writable(size_bytes)
 
     def write(self, tensors: Iterable[tuple[str, Shape, Any]]) -> list[Placement]:

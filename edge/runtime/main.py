@@ -1,17 +1,22 @@
 """The life of a model worker: load, report, run batches, exit."""
 
-import contextlib
-import ctypes
 import gc
 import os
 import sys
 import traceback
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+from msgspec.structs import replace
 
 from edge.core.errors import LoadError
-from edge.ipc.messages import LoadFailed, decode_start, encode
+from edge.host.proc import private_bytes
+from edge.ipc.messages import Loaded, LoadFailed, decode_start, encode
 from edge.ipc.parent import Parent
 from edge.ipc.slot import Slot
+
+if TYPE_CHECKING:
+    from edge.runtime.lanes import Lane
+    from edge.runtime.load.loading import Ready
 
 
 def preload() -> None:
@@ -41,11 +46,13 @@ def _work(parent: Parent) -> bool:
     if message is None:
         return True
     try:
+        from edge.runtime.allowance import go_first_when_memory_ends, trim_heap
         from edge.runtime.batches import serve
         from edge.runtime.lanes import Lane
         from edge.runtime.load.loading import load
         from edge.runtime.preloading import reseed
 
+        go_first_when_memory_ends()
         reseed()
         start, slots = decode_start(message), list(map(Slot, parent.fds[3:]))
         lanes = [Lane(*pair, start.max_output_bytes) for pair in zip(slots[::2], slots[1::2], strict=True)]
@@ -53,8 +60,12 @@ def _work(parent: Parent) -> bool:
     except Exception as error:
         parent.send(encode(LoadFailed(_explain(error))))
         return False
-    _settle_memory()
-    parent.send(encode(ready.report))
+    # Gives back what loading used, and spares later collections from walking what stays.
+    gc.collect(0)
+    gc.freeze()
+    gc.enable()
+    trim_heap()
+    parent.send(encode(_measured(ready, lanes)))
     return serve(parent, ready, lanes)
 
 
@@ -67,11 +78,12 @@ def _explain(error: Exception) -> str:
     return f"loading failed with {type(error).__name__}; see the server's log"
 
 
-def _settle_memory() -> None:
-    """Gives back what loading used, and spares later collections from walking what stays."""
-    gc.collect(0)
-    gc.freeze()
-    gc.enable()
-    # Only glibc has it.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+def _measured(ready: "Ready", lanes: list["Lane"]) -> Loaded:
+    locked = [len(memory) for lane in lanes for memory in lane.locked or ()]
+    own_bytes = private_bytes()
+    # Weights that are not in its own memory are mapped from a file, or are on the device.
+    mapped_bytes = 0 if ready.session.on_gpu else max(0, ready.size_bytes - own_bytes)
+    own_bytes += sum(locked)
+    return replace(
+        ready.report, private_bytes=own_bytes, mapped_bytes=mapped_bytes, locked_bytes=max(locked, default=0)
+    )

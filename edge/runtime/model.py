@@ -16,10 +16,11 @@ FailureKind = Literal["rejected", "out_of_memory", "unsplittable", "internal", "
 class RunFailure(Exception):
     """A run failed as a whole. The message is fit to show a caller."""
 
-    def __init__(self, kind: FailureKind, message: str) -> None:
+    def __init__(self, kind: FailureKind, message: str, needed_bytes: int = 0) -> None:
         super().__init__(message)
         self.kind: FailureKind = kind
         self.message = message
+        self.needed_bytes = needed_bytes
 
 
 class Model(Protocol):

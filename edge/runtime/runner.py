@@ -2,6 +2,7 @@
 
 import sys
 from collections import OrderedDict
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -59,6 +60,10 @@ class TensorRunner:
         began, self._last_finished = max(pending.began, self._last_finished), perf_counter()
         return Done(pending.plan.outputs, self._last_finished - began, (), pending.plan.path)
 
+    def forget(self) -> None:
+        """Drops every plan, so that each shape has its room checked again."""
+        self._plans.clear()
+
     def _run_plainly(self, lane: Lane, placements: list[Placement]) -> Done:
         inputs = self._layout.view(lane.inputs.readable(end_of(placements)), placements)
         began = perf_counter()
@@ -114,6 +119,10 @@ class FileRunner:
 
     def __init__(self, handled: "HandledModel") -> None:
         self._handled = handled
+
+    def report_runs(self, on_run: Callable[[], None]) -> None:
+        """Files of several shapes take several runs of the model. `on_run` is called after each."""
+        self._handled.on_run = on_run
 
     def start(self, lane: Lane, placements: list[Placement]) -> Done:
         memory = lane.inputs.readable(end_of(placements))

@@ -17,6 +17,7 @@ from edge.runtime.session import Session
 #: Sizes to try for dynamic axes: tokens and features, then small and usual images, then audio.
 _LENGTHS = (16, 64, 224, 4096, 1)
 _MOST_ELEMENTS = 1 << 22
+_STEP_ELEMENTS = 1 << 14
 #: One for each row. Quantisation and normalisation across rows show only when the rows differ in scale.
 _SCALES = (1.0, 100.0, 0.1, 10.0, 30.0, 3.0, 100.0, 0.3)
 _EVERYDAY_ROWS = (2, 7)
@@ -117,19 +118,25 @@ def _made_up(spec: TensorSpec, shape: Shape, values: range, index: int, random: 
     if spec.datatype == "BYTES":
         texts = [" ".join(random.choices(_WORDS, k=index + 1)) for _ in range(count)]
         return np.array(texts, dtype=object).reshape(shape)
-    # numpy.random takes longer to import than a small model does to load.
-    bits = np.frombuffer(random.randbytes(2 * count), np.uint16)
-    flat: NDArray[Any]
-    if "mask" in spec.name.lower():
-        flat = np.ones(count)
-    elif spec.datatype == "BOOL":
-        flat = bits % 2
-    elif "INT" in spec.datatype:
-        flat = values.start + bits % len(values)
+    flat = np.empty(count, numpy_dtype(spec.datatype))
+    # In steps, because copies of a large input would be the peak of a worker's memory.
+    for start in range(0, count, _STEP_ELEMENTS):
+        # numpy.random takes longer to import than a small model does to load.
+        bits = np.frombuffer(random.randbytes(2 * min(_STEP_ELEMENTS, count - start)), np.uint16)
+        flat[start : start + len(bits)] = _values_from(bits, spec, values, index)
+    if "INT" in spec.datatype and "mask" not in spec.name.lower():
         # Row 0 holds the largest value, so trying it tries the range, and the rows differ wherever they can.
         flat[:1] = values[-1 - index % len(values)]
-    else:
-        unit = (bits.astype(np.float32) + 0.5) / 65536
-        # Many features are never negative, so half of the rows are not.
-        flat = (unit if index % 4 in (0, 3) else 2 * unit - 1) * _SCALES[index % len(_SCALES)]
-    return flat.astype(numpy_dtype(spec.datatype)).reshape(shape)
+    return flat.reshape(shape)
+
+
+def _values_from(bits: NDArray[np.uint16], spec: TensorSpec, values: range, index: int) -> NDArray[Any]:
+    if "mask" in spec.name.lower():
+        return np.ones(len(bits))
+    if spec.datatype == "BOOL":
+        return bits % 2
+    if "INT" in spec.datatype:
+        return values.start + bits % len(values)
+    unit = (bits.astype(np.float32) + 0.5) / 65536
+    # Many features are never negative, so half of the rows are not.
+    return (unit if index % 4 in (0, 3) else 2 * unit - 1) * _SCALES[index % len(_SCALES)]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from edge.core.errors import LoadError
 from edge.core.spec import ModelSpec
-from edge.core.tensors import Shape, Signature, numpy_dtype
+from edge.core.tensors import Shape, Signature, TensorSpec, numpy_dtype
 from edge.runtime.arrays import reshape, reshapes
 from edge.runtime.building import LOG_FATAL
 from edge.runtime.failures import classify, classify_on_cpu
@@ -46,6 +46,7 @@ class Session:
         if gives_bf16 and any(tensor.datatype == "BYTES" for tensor in signature.inputs):
             raise LoadError("ONNX Runtime's Python API cannot run a model that has both BYTES inputs and BF16 outputs")
 
+        self._has_arena = spec.session.memory_arena
         self._run_entries = dict(spec.session.run_entries)
         if _SHRINKAGE in self._run_entries:
             self._run_entries[_SHRINKAGE] = _arenas_that_exist(self._run_entries[_SHRINKAGE], inner, spec)
@@ -87,12 +88,21 @@ class Session:
                 raise
             return failure
 
-    def shrink_arena(self, inputs: Arrays) -> None:
-        """Gives back the CPU memory that larger runs have left unused. ONNX Runtime does that only as a run ends."""
-        usual, self.options = self.options, self.run_options()
+    def shrink_arena(self) -> None:
+        """Gives back the CPU memory that runs have left unused.
+
+        ONNX Runtime does that only as a run ends, so this begins one that is told to stop before its first node.
+        """
+        if self.on_gpu or not self._has_arena:
+            return
+        inputs = self.canary or {spec.name: _smallest(spec) for spec in self.signature.inputs if not spec.optional}
+        usual, self.options = self.options, onnxruntime.RunOptions()
+        self.options.log_severity_level, self.options.terminate = LOG_FATAL, True
         self.options.add_run_config_entry(_SHRINKAGE, "cpu:0")
-        self.attempt(inputs)
-        self.options = usual
+        try:
+            self.attempt(inputs)
+        finally:
+            self.options = usual
 
     def _infer(self, inputs: Arrays) -> Arrays:
         if self._input_reshapes:
@@ -142,6 +152,11 @@ class Session:
             except Exception:
                 return RunFailure("fatal", f"{failure.message} (input that worked before now fails too)")
         return failure
+
+
+def _smallest(spec: TensorSpec) -> NDArray[Any]:
+    shape = [abs(size) for size in spec.shape or ()]
+    return np.full(shape, "", object) if spec.datatype == "BYTES" else np.zeros(shape, numpy_dtype(spec.datatype))
 
 
 def _as_bf16_value(array: NDArray[Any]) -> Any:

@@ -11,7 +11,7 @@ from edge.host.logs import printable
 from edge.repository.folders import find_file
 from edge.serving.engine import Engine
 from edge.serving.servable import ModelSnapshot
-from edge.wire.client import encode_request
+from edge.wire.client import encode_envelope
 
 
 async def show_when_loaded(settings: Settings, engine: Engine, url: str) -> None:
@@ -61,12 +61,12 @@ def _request_to_try(model: ModelSnapshot, curl: str, url: str) -> str:
         return ""
     if all(data is not None for _, _, data in sample):
         inputs = [Tensor(name, datatypes[name], shape, data or b"") for name, shape, data in sample]
-        return f"{curl} -d {shlex.quote(encode_request(inputs, binary=False)[0].decode())} {address}"
+        return f"{curl} -d {shlex.quote(encode_envelope(inputs, binary=False).decode())} {address}"
     # Too many values to type: zeros, as binary tensors. Four zero bytes are an empty string.
     sizes = {name: math.prod(shape) * (ITEM_BYTES[datatypes[name]] or 4) for name, shape, _ in sample}
     inputs = [Tensor(name, datatypes[name], shape, bytes(sizes[name])) for name, shape, _ in sample]
-    body, header_bytes = encode_request(inputs, binary=True)
-    header = body[:header_bytes].replace(b'"binary_data_output":true', b'"binary_data_output":false').decode()
+    envelope = encode_envelope(inputs, binary=True)
+    header = envelope.replace(b'"binary_data_output":true', b'"binary_data_output":false').decode()
     return (
         f"(printf %s {shlex.quote(header)}; head -c {sum(sizes.values())} /dev/zero) | "
         f"{curl} -H 'Inference-Header-Content-Length: {len(header.encode())}' --data-binary @- {address}"

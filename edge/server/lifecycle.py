@@ -9,11 +9,12 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 import uvloop
+from msgspec import structs
 
 from edge.catalog.catalog import Catalog
-from edge.core.settings import Settings
+from edge.core.settings import MIB, Settings
 from edge.host import tuning
-from edge.host.cores import usable_cores
+from edge.host.cores import memory_limit, usable_cores
 from edge.host.logs import log, start_logging
 from edge.processes.supervisor import Supervisor
 from edge.repository.sources.layout import ModelSource
@@ -38,13 +39,24 @@ def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> N
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     start_logging(settings.log_format == "json", settings.log_level)
     tls, ports = tls_context(settings), open_ports(settings)
-    uvloop.run(_run(settings, find_models(), ports, tls))
+    uvloop.run(_run(with_memory_bounds(settings), find_models(), ports, tls))
+
+
+def with_memory_bounds(settings: Settings) -> Settings:
+    """Fills in `--memory-limit`, and the bounds that follow it unless they are given."""
+    limit_bytes = settings.memory_limit or memory_limit()
+    return structs.replace(
+        settings,
+        memory_limit=limit_bytes,
+        max_body_bytes=settings.max_body_bytes or min(limit_bytes // 4, 512 * MIB),
+        max_queued_bytes=settings.max_queued_bytes or min(limit_bytes // 4, 1024 * MIB),
+    )
 
 
 def create_engine(settings: Settings) -> Engine:
-    cores = usable_cores()
+    settings, cores = with_memory_bounds(settings), usable_cores()
     supervisor = Supervisor(max(4, cores), settings.recovery_stable_secs, forked_role="worker")
-    machine = Machine(supervisor, cores, settings.state_dir)
+    machine = Machine(supervisor, cores, settings.memory_limit, settings.state_dir)
     return Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
 
 
@@ -69,7 +81,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     servers, addresses = await listeners.listen(context, ports, tls), {port.name: port.address for port in ports}
     closers = [each.close for each in (*servers, engine.machine.supervisor.launcher, capture) if each]
     log.info("listening", extra={"fields": addresses})
-    tuning.once_started()
+    tuning.once_started(settings.memory_limit)
     banner = asyncio.create_task(show_when_loaded(settings, engine, f"{servers[0].scheme}://{addresses['http']}"))
     notifier = asyncio.create_task(systemd.keep_informed(banner))
 

@@ -12,6 +12,7 @@ from edge.front.access import Access, is_loopback
 from edge.front.body_budget import BodyBudget
 from edge.front.codec_threads import CodecThreads
 from edge.front.context import Context
+from edge.front.descriptors import Descriptors
 from edge.front.http1.connection import Connection
 from edge.front.protocol_sniffer import ProtocolSniffer
 from edge.front.routing import RouteTable
@@ -22,9 +23,11 @@ from edge.telemetry.metrics import Metrics
 
 
 def create_context(settings: Settings, engine: Engine, catalog: Catalog, metrics: Metrics) -> Context:
-    threads = CodecThreads(min(8, engine.machine.cores), settings.max_body_bytes)
+    threads = CodecThreads(min(8, engine.machine.cores))
     access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
-    return Context(settings, engine, catalog, access, metrics, threads, BodyBudget(settings.max_body_bytes))
+    account, descriptors = engine.machine.memory.account, Descriptors(engine.machine.supervisor.process_count)
+    bodies = BodyBudget(account, settings.max_body_bytes)
+    return Context(settings, engine, catalog, access, metrics, threads, account, bodies, descriptors)
 
 
 async def listen(context: Context, ports: Sequence[Port], tls: ssl.SSLContext | None) -> list[Server]:

@@ -31,7 +31,7 @@ def after_failure(batch: list[Job], report: Failed) -> Verdict:
         return Verdict([batch[:half], batch[half:]])
     if report.kind == "rejected":
         return Verdict(error=Rejected(f"the model rejected this input: {report.message}"))
-    if report.kind == "out_of_memory":
+    if report.kind in ("out_of_memory", "no_room"):
         return Verdict(error=Unavailable(f"not enough memory to run this request, even alone: {report.message}"))
     return Verdict(error=ModelCrashed(f"the model failed on this request: {report.message}"))
 
@@ -41,7 +41,7 @@ def after_death(batch: list[Job], had_begun: bool, death: Death | None, now: flo
 
     A batch that `shared` the device with another, under overlapped copies, may be innocent even if it is one request.
     """
-    if not (had_begun and death):
+    if not (had_begun and death) or death.cause == "memory":
         return Verdict([batch])
     # A frozen process says no more about its work than a killed one does.
     hung = death.cause == "hang"

@@ -3,9 +3,7 @@
 import contextlib
 import fcntl
 import os
-import shutil
 import tempfile
-import threading
 from itertools import count
 from pathlib import Path
 
@@ -13,7 +11,7 @@ from pathlib import Path
 class CopyFolders:
     """Each server has a folder of its own under `root`, and holds a lock on it for as long as it lives.
 
-    So servers can share a state folder, and what one leaves after `kill -9` is removed by the next.
+    So servers can share a state folder, and what one leaves after `kill -9` is removed by the next at its start.
     """
 
     def __init__(self, root: str) -> None:
@@ -34,22 +32,11 @@ class CopyFolders:
         # Held for a moment, so that no folder is seen between its making and its locking.
         turn = _lock(self._root, fcntl.LOCK_EX)
         try:
-            others = list(self._root.iterdir())
             own = Path(tempfile.mkdtemp(dir=self._root))
             _lock(own, fcntl.LOCK_EX)
         finally:
             os.close(turn)
-        if others:
-            threading.Thread(target=_remove_abandoned, args=[others], name="copies", daemon=True).start()
         return own
-
-
-def _remove_abandoned(folders: list[Path]) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            lock = _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder, ignore_errors=True)
-            os.close(lock)
 
 
 def _lock(folder: Path, mode: int) -> int:

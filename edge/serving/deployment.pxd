@@ -21,7 +21,7 @@ cdef class Deployment:
     cdef Batcher _batcher
     cdef Dispatcher _dispatcher
     cdef Outcomes _outcomes
-    cdef object _padding, _timer
+    cdef object _padding, _timer, _memory
     cdef double _timeout_s, _timer_at
     cdef Py_ssize_t _required_inputs
 

@@ -7,6 +7,7 @@ from time import monotonic
 
 from msgspec import structs
 
+from edge._native.account import Charge
 from edge._native.batcher import Batcher, Budget, Job
 from edge._native.rows import complete
 from edge.core import padding
@@ -27,6 +28,10 @@ from edge.wire.validate import check_request
 
 # What holding one output of one part of a split request costs, besides its data.
 _PART_OVERHEAD_BYTES = 256
+# How often a request that runs out of memory alone is run again: after a recall, with a loan, or in a new process.
+_MOST_SHORTAGES = 5
+# How long idle workers get to free their memory, for each try that there has been.
+_RECALL_S = 0.1
 
 
 class Deployment:
@@ -51,7 +56,8 @@ class Deployment:
         self._batcher = Batcher(budget, shared.budget, delay_s, settings.preferred_batch_sizes)
         self._dispatcher = Dispatcher(self._batcher, monotonic())
         self._outcomes = shared.outcomes
-        self._timeout_s = settings.client_timeout_ms / 1000 or math.inf
+        self._memory = shared.machine.memory
+        self._timeout_s = settings.queue_timeout_ms / 1000 or math.inf
         self._padding: Padding | None = None
         self._required_inputs = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -84,6 +90,9 @@ class Deployment:
     def cancel(self, job: Job, error: EdgeError) -> None:
         if ended := self._batcher.fail(job, error):
             self._outcomes.deliver_failure(ended, self.counters)
+
+    def withdraw(self, job: Job) -> bool:
+        return self._batcher.withdraw(job)
 
     def status(self) -> ModelSnapshot:
         return self.pool.snapshot(monotonic())
@@ -122,6 +131,8 @@ class Deployment:
             self._stop_batching(report.message)
             for job in reversed(batch):
                 self._batcher.unsplit(job)
+        elif batch and report.kind in ("out_of_memory", "no_room"):
+            self._after_shortage(worker, batch, report)
         elif batch:
             self._carry_out(after_failure(batch, report), batch)
         self.advance()
@@ -138,7 +149,8 @@ class Deployment:
         waiting, rules = self._batcher.drain(), self.spec.settings.padding
         self.facts, self._padding = facts, rules if facts.batching.pads else None
         self._required_inputs = len([spec for spec in facts.signature.inputs if not spec.optional])
-        self._batcher.configure(facts.batching.size, facts.batching.splits, rules.max_elements if rules else 0)
+        size = 1 if facts.batching.is_serial else facts.batching.size
+        self._batcher.configure(size, facts.batching.splits, rules.max_elements if rules else 0)
         for job in waiting:
             try:
                 self.admit(job)
@@ -169,12 +181,52 @@ class Deployment:
                 if error := self.quarantine.find(job.request):
                     self.cancel(job, error)
 
+    def _after_shortage(self, worker: Worker, batch: list[Job], report: Failed) -> None:
+        """Halves the batch. A request that is alone is tried again if there is more memory to be had."""
+        runs, claim, job, needed_bytes = self._memory.runs, worker.claim, batch[0], report.needed_bytes
+        # On a GPU it may be the device that ran out, and the budget knows nothing of that.
+        is_in_front, host_bytes = report.kind == "no_room", 0 if worker.on_gpu else needed_bytes
+        input_bytes = sum([each.size_bytes for each in batch])
+        has_more = not is_in_front and runs.lend(claim, host_bytes, input_bytes, monotonic())
+        is_clogged = not (is_in_front or has_more) and runs.is_clogged(claim)
+        may_try_again = len(batch) == 1 and job.shortages < _MOST_SHORTAGES
+        job.shortages += len(batch) == 1
+        if may_try_again and (has_more or is_clogged):
+            self._batcher.retry([batch])
+        elif may_try_again and runs.could_fit(claim, host_bytes) and runs.recall(claim):
+            self.pool.deferred += 1
+            asyncio.get_running_loop().call_later(_RECALL_S * job.shortages, self._retry_deferred, batch)
+        elif len(batch) == 1 and is_in_front and needed_bytes:
+            # They are in a slot as well.
+            self.cancel(job, self._memory.account.refusal(report.message, 2 * needed_bytes + claim.row.taken_bytes))
+        elif len(batch) == 1 and not (is_in_front or worker.on_gpu):
+            self.cancel(job, runs.refusal(claim, needed_bytes, report.message))
+        else:
+            self._carry_out(after_failure(batch, report), batch)
+        if is_clogged:
+            worker.kill(Death("memory", f"ran out of memory, and kept {claim.row.taken_bytes >> 20} MiB"))
+
+    def _retry_deferred(self, batch: list[Job]) -> None:
+        self.pool.deferred -= 1
+        self._batcher.retry([batch])
+        if self.pool.closed:
+            self.fail_waiting("the model was unloaded")
+        else:
+            self.advance()
+
     def _bound_split(self, part: Job, whole: Job) -> None:
         """Each part may hold its rows' share of the limit, so a request that is too large ends at its first."""
         size_bytes = sum([len(tensor.data) + _PART_OVERHEAD_BYTES for tensor in part.outputs])
         if size_bytes * whole.rows > self.max_output_bytes * part.rows:
             excess = f"would be over the limit of {self.max_output_bytes >> 20} MiB"
             self.cancel(part, Rejected(f"the outputs of {whole.rows} rows {excess}; send fewer rows at a time"))
+        elif part.wanted and whole.charge is None:
+            try:
+                # For all of its parts, and for the copy that joins them.
+                whole.charge = Charge(self._memory.account)
+                whole.charge.take(2 * size_bytes * whole.rows // part.rows, "its outputs")
+            except EdgeError as error:
+                self.cancel(part, error)
 
     def _fail_row(self, batch: list[Job], failure: RowFailure) -> None:
         row = failure.row

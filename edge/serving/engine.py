@@ -10,6 +10,7 @@ from edge._native.batcher import Budget
 from edge.core.errors import LoadError, Unavailable
 from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
+from edge.host.proc import OwnMemory
 from edge.serving.deployment import Deployment
 from edge.serving.outcomes import Counters
 from edge.serving.pool import cannot_load
@@ -17,6 +18,7 @@ from edge.serving.residency import Residency
 from edge.serving.resources import Machine, SharedResources
 from edge.serving.router import SHUTTING_DOWN, Router
 from edge.serving.servable import Servable
+from edge.serving.worker import Worker
 
 _REVIEW_EVERY_S = 0.25
 
@@ -29,7 +31,8 @@ class Engine(Router):
         self.machine = machine
         #: Shutdown's first step: not ready, but still `accepting`.
         self.stopping = False
-        self._residency = Residency(max_loaded, self._make_room_soon)
+        self._residency = Residency(max_loaded, machine.memory.loads, self._make_room_soon)
+        self._own_memory = OwnMemory()
         self._room_timer: asyncio.TimerHandle | None = None
         budget = Budget(max_queued_requests, max_queued_bytes)
         self._shared = SharedResources(machine, self.outcomes, self._residency, budget, max_queued_bytes // 2)
@@ -45,7 +48,7 @@ class Engine(Router):
         """Waits for a model's first load, and starts it for one that loads on demand. Raises EdgeError."""
         while (servable := self.find(name, version)).facts is None:
             try:
-                async with asyncio.timeout(servable.spec.settings.client_timeout_ms / 1000 or None):
+                async with asyncio.timeout(servable.spec.settings.queue_timeout_ms / 1000 or None):
                     await servable.loaded(1)
             except TimeoutError:
                 raise Unavailable(f"model '{name}' is still loading") from None
@@ -149,6 +152,8 @@ class Engine(Router):
     def _review(self) -> None:
         asyncio.get_running_loop().call_later(_REVIEW_EVERY_S, self._review)
         now = monotonic()
+        other_bytes = self.machine.supervisor.resident_bytes(except_role=Worker.role)
+        self.machine.memory.review(self._own_memory.anonymous_bytes(), other_bytes, now)
         deployments = [each for versions in self._deployments.values() for each in versions.values()]
         for deployment in deployments:
             deployment.quarantine.forget_until(now)
@@ -160,7 +165,7 @@ class Engine(Router):
 
     def _make_room(self) -> None:
         self._room_timer = None
-        self._residency.make_room()
+        self._residency.make_room(monotonic())
 
 
 def _differs_only_in_workers(old: ModelSpec, new: ModelSpec) -> bool:

@@ -15,6 +15,7 @@ from edge.ipc.messages import Done, Failed, Loaded, Start
 from edge.processes.policy import Death
 from edge.processes.states import BUSY, FAILED, NAMES, READY, can_infer, is_active, why_cannot_infer
 from edge.serving.dispatch import Dispatcher
+from edge.serving.memory.ledger import Footprint, resting_bytes
 from edge.serving.outcomes import Counters
 from edge.serving.resources import SharedResources
 from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
@@ -62,6 +63,9 @@ class Pool:
         #: Callers in `wait_for`.
         self.awaited_by = 0
         self.closed = False
+        #: Batches that wait for memory, outside the queue.
+        self.deferred = 0
+        self.memory, self.footprint = shared.machine.memory, Footprint(self.spec, shared.machine.has_gpu)
         # The workers' reports on batches go straight to the compiled code.
         self.answered, self.failed = deployment.answered, deployment.failed
         self._deployment = deployment
@@ -70,6 +74,7 @@ class Pool:
         self._first_report: Loaded | None = None
         self._load_s = 0.0
         self._deaths_while_loading = 0
+        self._lost_a_batch = False
         self._last_restart = self._copy_dir = ""
         self._changed = asyncio.Event()
         shared.machine.pools.add(self)
@@ -83,12 +88,16 @@ class Pool:
     def loaded_workers(self) -> int:
         return sum(worker.row.state in (READY, BUSY) for worker in self.workers)
 
+    def resting_bytes(self) -> int:
+        return resting_bytes(worker.claim for worker in self.workers)
+
     def has_work(self) -> bool:
         is_running = any(worker.working_since for worker in self.workers + self.leaving())
-        return is_running or self.dispatcher.batcher.waiting > 0
+        return is_running or self.dispatcher.batcher.waiting + self.deferred > 0
 
     def resize(self, count: int) -> None:
         """Raises Unavailable if the server has no room for another process."""
+        self.footprint.is_on_demand = self.spec.settings.min_workers == 0
         timeouts_s = (self.spec.settings.load_timeout_s, self.spec.settings.response_timeout_s)
         while len(self.workers) < count:
             number = min(set(range(count)) - {worker.number for worker in self.workers})
@@ -139,6 +148,7 @@ class Pool:
         # A model that has failed without ever loading gets no grace.
         if deployment.facts is None and any(worker.row.recovering_since for worker in self.workers):
             active = 0
+        claims = [worker.claim for worker in self.workers + self.leaving()]
         return ModelSnapshot(
             spec=deployment.spec,
             facts=deployment.facts,
@@ -153,6 +163,8 @@ class Pool:
             last_restart=self._last_restart,
             unproved_reason=self._why_unproved(settings.handler or ""),
             counters=deployment.counters,
+            model_bytes=resting_bytes(claims),
+            run_bytes=sum([claim.run_bytes for claim in claims]),
         )
 
     def may_start(self, worker: Worker) -> bool:
@@ -183,6 +195,11 @@ class Pool:
         log.info("%s is ready on %s (pid %d, %.2f s)", worker.label, report.device, worker.row.pid, self._load_s)
         if self._first_report is None:
             self._adopt(report)
+        if self._lost_a_batch:
+            # Native code often aborts when it is refused memory, so the retries get all that can be had.
+            self._lost_a_batch = False
+            self.memory.runs.wake(worker.claim)
+            self.memory.runs.lend(worker.claim, self.memory.account.spare_bytes // 3, 0, monotonic())
         self.dispatcher.release(worker)
         self.workers_changed()
 
@@ -199,6 +216,8 @@ class Pool:
                 self.load_error = f"its worker {death.detail}"
         if len(held) > 1 and held[1][0]:
             log.debug("%s has ended, so its prefetched batch goes back to the queue", worker.label)
+        if death and death.cause == "crash" and "SIGKILL" not in death.detail:
+            self._lost_a_batch = any(batch and had_begun for batch, had_begun in held)
         self._deployment.lost(held, death)
         # The request that did it has had its answer. Backing off would make others wait for a row of such requests.
         if any(had_begun and len(batch) == 1 and not batch[0].wanted for batch, had_begun in held):
@@ -218,6 +237,7 @@ class Pool:
         self.dispatcher.withdraw(worker)
         self._leaving.append(worker)
         self._deployment.has_loaded_worker = self.loaded_workers() > 0
+        worker.claim.is_leaving = True
         worker.retire()
 
     def _notify(self) -> None:

@@ -1,6 +1,7 @@
 """The residency policy: how many workers each model has. It has no clock and no timer.
 
-A model gets more under a standing queue and fewer when idle, and only so many are loaded on demand at once.
+A model gets more under a standing queue and fewer when idle, and those that load on demand give way to others
+when there are too many of them or memory is short.
 """
 
 import math
@@ -13,6 +14,8 @@ from edge.core.spec import ModelSpec
 from edge.host.logs import log
 from edge.processes.policy import MAX_RESTART_DELAY_S
 from edge.serving.dispatch import Dispatcher
+from edge.serving.memory.ledger import Footprint
+from edge.serving.memory.loads import Loads
 from edge.serving.worker import Worker
 
 #: A queue that never empties for this long, with every worker loaded and busy, earns another worker.
@@ -21,6 +24,8 @@ STANDING_QUEUE_S = 1.0
 RETRY_LOAD_S = 2.0
 #: Where there is no free room it waits this long instead, or a broken model would empty the box.
 RETRY_EVICTION_S = 60.0
+#: A model that is never idle gives way too, once it has served and another has waited for this long.
+TURN_S = 2.0
 _ROOM_CHECK_S = 0.01
 
 
@@ -35,10 +40,13 @@ class Resident(Protocol):
     failed_at: float
     awaited_by: int
     closed: bool
+    footprint: Footprint
 
     def leaving(self) -> list[Worker]: ...
 
     def loaded_workers(self) -> int: ...
+
+    def resting_bytes(self) -> int: ...
 
     def has_work(self) -> bool: ...
 
@@ -54,14 +62,17 @@ class Residency:
     `make_room` after that long.
     """
 
-    def __init__(self, max_loaded: int, wake: Callable[[float], None]) -> None:
+    def __init__(self, max_loaded: int, loads: Loads, wake: Callable[[float], None]) -> None:
         self._max_loaded = max_loaded or math.inf
+        self._loads = loads
         self._wake = wake
         self._resident: set[Resident] = set()
         #: Those that need a first worker, in the order of their turns.
         self._waiting: dict[Resident, None] = {}
         self._backlog_since: dict[Resident, float] = {}
         self._failing_since: dict[Resident, float] = {}
+        self._serving_since: dict[Resident, float] = {}
+        self._short_since = math.inf
 
     def configure(self, pool: Resident) -> None:
         """Brings a new or changed model within its bounds. Raises Unavailable."""
@@ -86,6 +97,7 @@ class Residency:
     def review(self, pools: list[Resident], now: float) -> None:
         """Called a few times a second with all that are served."""
         self._retry_failed(pools, now)
+        self._serving_since = {pool: self._serving_since.get(pool, now) for pool in pools if pool.loaded_workers()}
         previous, self._backlog_since = self._backlog_since, {}
         for pool in pools:
             if pool.workers:
@@ -95,11 +107,11 @@ class Residency:
                 # Its last worker was on its way out, and died with a batch.
                 self._waiting[pool] = None
         # A loaded model may also have been changed to load on demand.
-        if self._count_residents() > self._max_loaded or self._waiting:
+        if self._count_residents() > self._max_loaded or self._waiting or self._loads.is_waiting():
             self._wake(0)
 
-    def make_room(self) -> None:
-        """Starts the waiting models that fit, and unloads the least recently used idle ones for the rest."""
+    def make_room(self, now: float) -> None:
+        """Starts the waiting models that fit, and unloads others for the rest: idle ones, least recently used first."""
         self._count_residents()
         for pool in list(self._waiting):
             if pool.workers or pool.closed or (_is_idle(pool) and not pool.load_error):
@@ -113,12 +125,20 @@ class Residency:
                     pool.load_error = str(error)
                     pool.workers_changed()
         staying = [pool for pool in self._resident if pool.workers]
-        excess = len(staying) + len(self._waiting) - self._max_loaded
-        for pool in sorted(filter(_is_idle, staying), key=lambda each: each.dispatcher.last_used):
-            if excess > 0:
-                excess -= 1
+        excess, missing_bytes = len(staying) + len(self._waiting) - self._max_loaded, self._loads.missing_bytes()
+        for pool in sorted(staying, key=lambda each: (not _is_idle(each), each.dispatcher.last_used)):
+            has_had_its_turn = now - max(self._short_since, self._serving_since.get(pool, now)) >= TURN_S
+            is_in_the_way = excess > 0 or (missing_bytes > 0 and pool.loaded_workers())
+            if is_in_the_way and (_is_idle(pool) or (has_had_its_turn and not pool.awaited_by)):
+                excess, missing_bytes = excess - 1, missing_bytes - pool.resting_bytes()
                 log.info("%s: unloading to make room", pool.label)
+                self._serving_since.pop(pool, None)
+                # Its workers finish what they hold, and the requests in its queue wait for its next turn.
                 pool.resize(0)
+        is_awaited = any(pool.has_work() or pool.awaited_by for pool in self._waiting)
+        self._short_since = (
+            min(self._short_since, now) if (excess > 0 and is_awaited) or missing_bytes > 0 else math.inf
+        )
         if self._waiting:
             self._wake(_ROOM_CHECK_S)
 
@@ -128,7 +148,7 @@ class Residency:
         if pool.dispatcher.batcher.waiting or pool.awaited_by:
             if not pool.dispatcher.free and pool.loaded_workers() == len(pool.workers):
                 self._backlog_since[pool] = backlog_since
-                step = int(now - backlog_since >= STANDING_QUEUE_S)
+                step = int(now - backlog_since >= STANDING_QUEUE_S and self._loads.has_room_for_another(pool.footprint))
         # A worker that is trying a failed load again is not idle.
         elif pool.loaded_workers() or not pool.load_error:
             idle_since = min((worker.idle_since for worker in pool.workers if not worker.working_since), default=now)
@@ -149,6 +169,7 @@ class Residency:
             if pool.workers:
                 continue
             is_full = self._count_residents() + len(self._waiting) >= self._max_loaded
+            is_full = is_full or not self._loads.fits(pool.footprint)
             failing_s = pool.failed_at - self._failing_since[pool]
             delay_s = RETRY_EVICTION_S if is_full else min(max(RETRY_LOAD_S, failing_s), MAX_RESTART_DELAY_S)
             if now - pool.failed_at >= delay_s:

@@ -8,16 +8,20 @@ from edge._native.batcher import Budget
 from edge.core.spec import ModelSpec
 from edge.processes.supervisor import Supervisor
 from edge.serving.copies import CopyFolders
+from edge.serving.memory import MemoryBudget
 from edge.serving.outcomes import Outcomes
 from edge.serving.residency import Residency, Resident
 
 
 class Machine:
-    """The supervisor, the cores and the folders that workers use."""
+    """The supervisor, the cores, the memory and the folders that workers use."""
 
-    def __init__(self, supervisor: Supervisor, cores: int, state_dir: str) -> None:
+    def __init__(self, supervisor: Supervisor, cores: int, memory_bytes: int, state_dir: str) -> None:
         self.supervisor = supervisor
         self.cores = cores
+        self.memory = MemoryBudget(memory_bytes)
+        #: It may have one: the first is a card's, the second a Jetson's and the third that of WSL.
+        self.has_gpu = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg")))
         self.cache_dir = os.path.join(state_dir, "engines")
         # Hidden, so that a state folder inside a model's does not look like a change to the model.
         self.copies = CopyFolders(os.path.join(os.path.abspath(state_dir), ".snapshots"))

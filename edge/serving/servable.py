@@ -58,6 +58,9 @@ class ModelSnapshot(Struct, frozen=True, gc=False):
     unproved_reason: str
     #: The running totals themselves, because a copy would be most of the cost of a health check.
     counters: Counters
+    #: Its part of the memory budget: its workers at rest, and what they hold or may take for runs.
+    model_bytes: int = 0
+    run_bytes: int = 0
 
     @property
     def loaded_workers(self) -> int:
@@ -91,6 +94,9 @@ class Servable(Protocol):
 
     def cancel(self, job: Job, error: EdgeError) -> None:
         """Ends a job with this error and counts it, admitted or not, unless it has ended already."""
+
+    def withdraw(self, job: Job) -> bool:
+        """Forgets a job that has not begun to run, as if it had never come. Returns whether it could."""
 
     def status(self) -> ModelSnapshot:
         """Never loads the model or waits for a worker."""

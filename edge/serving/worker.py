@@ -1,8 +1,10 @@
 """The front's side of one model worker: its life, and what it is asked and answers."""
 
 import asyncio
+import errno
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -14,10 +16,15 @@ from edge.processes.policy import Death
 from edge.processes.states import STARTING
 from edge.processes.supervisor import SupervisedProcess, Supervisor
 from edge.serving.link import InFlightBatch, Link
+from edge.serving.memory import MemoryBudget
+from edge.serving.memory.ledger import Claim, Footprint
 
 
 class Owner(Protocol):
     """Each batch given to `run` comes back through exactly one of the last three calls, or from `recall`."""
+
+    memory: MemoryBudget
+    footprint: Footprint
 
     def may_start(self, worker: "Worker") -> bool: ...
 
@@ -56,6 +63,8 @@ class Worker(SupervisedProcess):
         self.runs_by_path: Counter[str] = Counter()
         #: The requests in its latest batch, and in the one before.
         self.recent_requests = (0, 0)
+        self.claim = Claim(owner.footprint, self.row)
+        self._memory = owner.memory
         self._owner = owner
         self._link: Link | None = None
         self._held: list[InFlightBatch] = []
@@ -67,18 +76,23 @@ class Worker(SupervisedProcess):
     @property
     def can_prefetch(self) -> bool:
         """It holds one batch. None is put beside a request that is suspected of ending workers, to share its blame."""
-        return len(self._held) == 1 and not self.retiring and not is_suspect(self._held[0].batch)
+        if len(self._held) != 1 or self.retiring or not self._link or self._link.filling:
+            return False
+        return not is_suspect(self._held[0].batch)
 
     def run(self, batch: list[Job], now: float) -> None:
         assert self.child and self._link and len(self._held) < 2
         was_idle, recent = not self._held, (len(batch), self.recent_requests[0])
+        if not self.claim.is_awake:
+            self._memory.runs.wake(self.claim)
         try:
-            if too_long := self._link.send(batch, now, was_idle and recent == (1, 1)):
-                self.child.send(too_long)
+            self._link.send(batch, now, was_idle and recent == (1, 1))
             self.recent_requests = recent
         except OSError as error:
             # Not from here: the owner would answer with the next batch, and nest as deep as its queue is long.
-            report = Failed("out_of_memory", f"its slot cannot grow: {error.strerror}")
+            report = Failed("no_room", f"its slot cannot grow: {error.strerror}")
+            if error.errno == errno.ENOMEM:
+                report = Failed("no_room", "its inputs", sum(job.size_bytes for job in batch))
             asyncio.get_running_loop().call_soon(self._fail_unsent, self._held[-1], report)
         if was_idle:
             self.begin_work(now)
@@ -95,33 +109,52 @@ class Worker(SupervisedProcess):
     def may_start(self) -> bool:
         return self._owner.may_start(self)
 
+    def has_room(self, now: float) -> bool:
+        return self._memory.loads.may_begin(self.claim, now)
+
     def open_descriptors(self) -> Sequence[int]:
+        if reason := self._memory.loads.begin(self.claim):
+            raise OSError(errno.ENOMEM, reason)
+        make_room = partial(self._memory.runs.make_room, self.claim)
         # A link for each process: the old one gives its memory back, and a dying process cannot write to this one.
-        self._link = Link(self._on_answer, self.reject_message)
+        self._link = Link(self._on_answer, self.reject_message, self._memory.account, make_room)
         self._held = self._link.held
         return self._link.fds
 
     def on_start(self, child: Child) -> None:
+        assert self._link
+        self._link.send_long = child.send
         child.send(messages.encode(self._owner.start_message(self)))
 
     def on_message(self, message: bytes) -> None:
         assert self._link
         if self.row.state != STARTING:
             self._link.receive(message)
-        elif isinstance(report := messages.decode_load_report(message), Loaded):
+        elif not isinstance(report := messages.decode_load_report(message), Loaded):
+            self.kill(Death("load_failed", f"cannot load: {report.message}"))
+        elif reason := self._memory.loads.end(self.claim, report):
+            self.kill(Death("load_failed", f"cannot load: {reason}"))
+        else:
+            self.claim.slots, self._link.locked_bytes = self._link, report.locked_bytes
             self.report, self.row.device, self.idle_since = report, report.device, monotonic()
             self.on_gpu = report.device != "cpu"
             self._link.outputs = report.facts.signature.outputs
             self.became_ready()
             self._owner.loaded(self, report)
-        else:
-            self.kill(Death("load_failed", f"cannot load: {report.message}"))
 
     def on_exit(self) -> None:
-        if self._link:
-            self._link.collect()
+        if 0 < self.claim.load_bytes < self.row.load_peak_bytes:
+            # With no reason, this was only too low an estimate, and the next start gets more.
+            reason = self._memory.loads.outgrew(self.claim)
+            self.kill(Death("load_failed", f"cannot load: {reason}") if reason else None)
+        elif self._link:
+            self._link.collect_now()
+
+    def on_gone(self) -> None:
+        self._memory.loads.forget(self.claim)
 
     def on_stop(self, death: Death | None) -> None:
+        self._memory.loads.stopped(self.claim)
         if self._link:
             self._link.close()
         batches = [(held.batch, self.row.runs_begun >= held.number) for held in self._held]
@@ -129,6 +162,7 @@ class Worker(SupervisedProcess):
         self._owner.stopped(self, batches, death)
 
     def _on_answer(self, held: InFlightBatch, report: Done | Failed, received: float) -> None:
+        self.claim.used_at = received
         if isinstance(report, Done):
             self.runs_by_path[report.path] += 1
             self.rows, self.gather_s, self.idle_since = held.rows, held.gather_s, received
@@ -140,6 +174,8 @@ class Worker(SupervisedProcess):
             self.kill(Death("device_error", f"lost its device: {report.message}"))
         else:
             self._held.remove(held)
+            if report.kind in ("out_of_memory", "no_room") and self._link:
+                self._link.trim()
             self.end_work(received if self._held else 0.0)
             self._owner.failed(self, held.batch, report)
 

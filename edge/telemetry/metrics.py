@@ -39,6 +39,7 @@ _BATCH_ROWS = Family("edge_batch_rows", "histogram", "Rows in a run")
 _BATCH_LIMIT = Family("edge_batch_limit_rows", "gauge", "Most rows in a run; 0 when batching is off")
 _MODEL_READY = Family("edge_model_ready", "gauge", "1 if the version is ready")
 _MEMORY = Family("edge_model_memory_bytes", "gauge", "Resident memory of the workers")
+_MODEL_BUDGET = Family("edge_model_budget_bytes", "gauge", "Its part of the memory budget, by use")
 _WORKERS = Family("edge_workers", "gauge", "Workers in each state")
 _DEVICES = Family("edge_device_workers", "gauge", "Loaded workers, by the device really in use")
 _FALLBACKS = Family("edge_cpu_fallback_workers", "gauge", "Loaded workers that fell back to the CPU")
@@ -48,6 +49,9 @@ _ROW_BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 _BUILD = Family("edge_build_info", "gauge", "Always 1; the label is Edge's version")
 _READY = Family("edge_ready", "gauge", "1 if the server is ready")
+_MEMORY_LIMIT = Family("edge_memory_limit_bytes", "gauge", "What the whole server may use")
+_BUDGET = Family("edge_memory_budget_bytes", "gauge", "What is in use or promised, by use")
+_SHORTAGES = Family("edge_memory_refusals_total", "counter", "Calls refused because other work held the memory")
 _DENIED = Family("edge_denied_requests_total", "counter", "Inference calls refused for their key or their Host")
 _DENIAL_REASONS = {401: "key", 403: "host"}
 #: By the field of `ProcessorStatistics` that each shows.
@@ -106,6 +110,11 @@ class Metrics:
         page.add(_READY, "", int(not why_not_ready(engine, self._settings.strict_readiness)))
         for status, count in engine.outcomes.denied.items():
             page.add(_DENIED, labels(reason=_DENIAL_REASONS[status]), count)
+        memory = engine.machine.memory.ledger.snapshot()
+        page.add(_MEMORY_LIMIT, "", memory.limit_bytes)
+        for use in ("margin", "server", "model", "run", "request"):
+            page.add(_BUDGET, labels(use=use), getattr(memory, f"{use}_bytes"))
+        page.add(_SHORTAGES, "", engine.machine.memory.account.refusals)
         page.add(_BUILD, labels(version=__version__), 1)
         for processor in self._capture.statistics() if self._capture else ():
             for field, family in _PAYLOADS.items():
@@ -161,6 +170,8 @@ def _add_workers(page: Page, model: str, snapshot: ModelSnapshot) -> None:
     page.add(_LOAD_SECS, model, snapshot.load_s)
     page.add(_MODEL_READY, model, int(not snapshot.reason))
     page.add(_MEMORY, model, snapshot.memory_bytes)
+    page.add(_MODEL_BUDGET, f'{model},use="model"', snapshot.model_bytes)
+    page.add(_MODEL_BUDGET, f'{model},use="run"', snapshot.run_bytes)
     states = Counter(worker.state for worker in snapshot.workers + snapshot.leaving)
     for state in NAMES:
         page.add(_WORKERS, f'{model},state="{state}"', states[state])

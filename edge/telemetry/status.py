@@ -4,7 +4,7 @@ import os
 from time import monotonic
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from edge import __version__
 from edge.core.settings import Settings
@@ -49,6 +49,17 @@ class Totals(Struct, frozen=True):
     ] = ()
 
 
+class MemoryStatus(Struct, frozen=True):
+    """The memory budget. What its five parts leave of the limit is free."""
+
+    limit_bytes: int = 0
+    margin_bytes: Annotated[int, Meta(description="Never given out.")] = 0
+    server_bytes: Annotated[int, Meta(description="The front, the fork server and payload processors.")] = 0
+    model_bytes: Annotated[int, Meta(description="Loaded models at rest.")] = 0
+    run_bytes: Annotated[int, Meta(description="What workers hold or may take for their runs and loads.")] = 0
+    request_bytes: Annotated[int, Meta(description="Bodies, outputs and replies in the front.")] = 0
+
+
 class ModelStatus(Struct, frozen=True):
     """One version of one model."""
 
@@ -72,6 +83,8 @@ class ModelStatus(Struct, frozen=True):
         tuple[InputStatus, ...] | None, Meta(description="The required inputs; null until it has loaded.")
     ] = None
     totals: Totals = Totals()
+    model_bytes: Annotated[int, Meta(description="Its part of `memory.model_bytes`.")] = 0
+    run_bytes: Annotated[int, Meta(description="Its part of `memory.run_bytes`.")] = 0
 
 
 class ServerStatus(Struct, frozen=True):
@@ -85,6 +98,7 @@ class ServerStatus(Struct, frozen=True):
     cores: int
     latency_bounds_s: Annotated[tuple[float, ...], Meta(description="The upper bound of each latency bucket.")]
     models: tuple[ModelStatus, ...]
+    memory: MemoryStatus = MemoryStatus()
 
 
 def read_status(settings: Settings, engine: Engine, started: float) -> ServerStatus:
@@ -103,6 +117,7 @@ def read_status(settings: Settings, engine: Engine, started: float) -> ServerSta
         cores=engine.machine.cores,
         latency_bounds_s=LATENCY_BOUNDS_S,
         models=tuple(sorted(models, key=lambda model: model.name)),
+        memory=MemoryStatus(**structs.asdict(engine.machine.memory.ledger.snapshot())),
     )
 
 
@@ -128,6 +143,8 @@ def _model(model: ModelSnapshot, is_default: bool) -> ModelStatus:
         last_restart=model.last_restart,
         sample_inputs=_sample_inputs(model),
         totals=_totals(model.counters),
+        model_bytes=model.model_bytes,
+        run_bytes=model.run_bytes,
     )
 
 

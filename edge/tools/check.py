@@ -150,6 +150,7 @@ def _settings(spec: ModelSpec, batch_size: int, threads: int) -> list[str]:
         given,
         max_workers=given.worker_limit,
         batch_size=batch_size,
+        client_timeout_ms=given.queue_timeout_ms,
         startup_timeout_s=given.load_timeout_s,
         intra_op_threads=threads,
     )

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from edge.core.errors import StartupError
 from edge.core.settings import MIB
-from edge.telemetry.status import ModelStatus, ServerStatus, Totals
+from edge.telemetry.status import MemoryStatus, ModelStatus, ServerStatus, Totals
 from edge.tools.client import Client, NoAnswer
 from edge.tools.terminal import plain, table
 
@@ -75,9 +75,10 @@ def _render(status: ServerStatus, before: ServerStatus | None) -> RenderableType
         plain(f"{status.name} {status.version} is ", "bold"),
         ("ready", "bold green") if status.ready else ("not ready", "bold red"),
         f": pid {status.pid}, up {timedelta(seconds=int(status.uptime_s))}, {memory_bytes // MIB} MiB in all\n",
+        _budget(status.memory),
     )
     # Two narrow tables, because one would not fit in 80 columns.
-    workers = table(("MODEL", "STATE", "WORKERS", "DEVICE"), ("MEMORY", "RESTARTS"))
+    workers = table(("MODEL", "STATE", "WORKERS", "DEVICE"), ("MEMORY", "BUDGET", "RESTARTS"))
     counts = ("OK/S", "FAILED/S") if before else ("ANSWERED", "FAILED")
     traffic = table(("MODEL",), ("QUEUE", *counts, "MEAN LATENCY", "BATCH"))
     earlier = {_label(model): model.totals for model in before.models} if before else {}
@@ -92,6 +93,13 @@ def _render(status: ServerStatus, before: ServerStatus | None) -> RenderableType
         notes.append(plain(status.reason))
     tables = [workers, "", traffic, ""] if status.models else ["No model is served."]
     return Group(heading, *tables, *notes)
+
+
+def _budget(memory: MemoryStatus) -> str:
+    parts = {"server": memory.server_bytes, "models": memory.model_bytes, "runs": memory.run_bytes}
+    parts |= {"requests": memory.request_bytes, "margin": memory.margin_bytes}
+    shares = ", ".join(f"{name} {size_bytes // MIB}" for name, size_bytes in parts.items())
+    return f"budget: {sum(parts.values()) // MIB} of {memory.limit_bytes // MIB} MiB ({shares})\n"
 
 
 def _label(model: ModelStatus) -> str:
@@ -111,6 +119,7 @@ def _worker_cells(model: ModelStatus) -> tuple[str, ...]:
         _counted(Counter(worker.state for worker in model.workers)) or "-",
         ", ".join(sorted({worker.device for worker in model.workers} - {""})) or "-",
         f"{_memory_bytes(model) // MIB} MiB" if _memory_bytes(model) else "-",
+        f"{budget_bytes // MIB} MiB" if (budget_bytes := model.model_bytes + model.run_bytes) else "-",
         _counted(model.restarts) or "-",
     )
 

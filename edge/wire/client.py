@@ -25,14 +25,20 @@ def encode_request(
     inputs: Sequence[Tensor], *, binary: bool, id: str = "", outputs: Sequence[str] = ()
 ) -> tuple[bytes, int | None]:
     """A body, and its Inference-Header-Content-Length if it needs one. A binary request asks for a binary reply."""
+    text = encode_envelope(inputs, binary=binary, id=id, outputs=outputs)
+    data = [tensor.data for tensor in inputs if binary]
+    return b"".join([text, *data]), len(text) if any(data) else None
+
+
+def encode_envelope(inputs: Sequence[Tensor], *, binary: bool, id: str = "", outputs: Sequence[str] = ()) -> bytes:
+    """The JSON alone, which reads nothing of a binary tensor but its size."""
     envelope = InferenceRequest(
         inputs=[_entry(tensor, binary) for tensor in inputs],
         id=id or None,
         outputs=[RequestOutput(name) for name in outputs] or None,
         parameters=RequestParameters(binary_data_output=True) if binary else None,
     )
-    text, data = msgspec.json.encode(envelope), [tensor.data for tensor in inputs if binary]
-    return b"".join([text, *data]), len(text) if any(data) else None
+    return msgspec.json.encode(envelope)
 
 
 def _entry(tensor: Tensor, binary: bool) -> InferenceTensor:

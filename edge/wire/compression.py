@@ -1,18 +1,24 @@
 """HTTP content codings: gzip and deflate, in both directions."""
 
+import io
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from edge.core.errors import BadRequest, TooLarge, UnsupportedEncoding, quoted
 
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"x-gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _FASTEST_LEVEL = 1
-# Each further gzip member copies the rest of the body, so a body of tiny ones would take quadratic time.
+# Each further gzip member copies a step of the body, so a body of tiny ones would take far too long.
 _MAX_GZIP_MEMBERS = 64
+_STEP_BYTES = 256 * 1024
+# Deflate can do no better.
+_MOST_RATIO = 1032
 
 
-def inflate(body: bytes, content_encoding: bytes, limit_bytes: int) -> bytes:
-    """Undoes a Content-Encoding. It never produces more than one byte past the limit."""
+def inflate(
+    body: bytes, content_encoding: bytes, limit_bytes: int, on_growth: Callable[[int], None] = lambda _: None
+) -> bytes:
+    """Undoes a Content-Encoding, up to the limit. `on_growth` is told the size so far at each step, and may raise."""
     coding = content_encoding.strip().lower()
     if coding in (b"", b"identity"):
         if len(body) > limit_bytes:
@@ -27,23 +33,33 @@ def inflate(body: bytes, content_encoding: bytes, limit_bytes: int) -> bytes:
     if coding == b"deflate" and not _has_zlib_header(body):
         window_bits = -zlib.MAX_WBITS  # Some clients send "deflate" without the wrapper that HTTP asks for.
 
-    members = []
-    room = limit_bytes
+    inflated, rest = io.BytesIO(), memoryview(body)
     for _ in range(1 if coding == b"deflate" else _MAX_GZIP_MEMBERS):
         stream = zlib.decompressobj(window_bits)
-        try:
-            members.append(stream.decompress(body, room + 1))
-        except zlib.error as error:
-            raise BadRequest(f"the body is not valid {name} data: {str(error).rpartition(': ')[2]}") from None
-        room -= len(members[-1])
-        if room < 0:
-            raise _too_large(limit_bytes)
-        if not stream.eof:
-            raise BadRequest(f"the {name} body is truncated")
-        body = stream.unused_data
-        if not body:
-            return b"".join(members)
-    raise BadRequest(f"{len(body)} bytes are left over after the {name} data")
+        while not stream.eof:
+            given = rest[:_STEP_BYTES]
+            try:
+                piece = stream.decompress(given, min(4 * _STEP_BYTES, limit_bytes + 1 - inflated.tell()))
+            except zlib.error as error:
+                raise BadRequest(f"the body is not valid {name} data: {str(error).rpartition(': ')[2]}") from None
+            if not (given or piece or stream.eof):
+                raise BadRequest(f"the {name} body is truncated")
+            rest = rest[len(given) - len(stream.unused_data if stream.eof else stream.unconsumed_tail) :]
+            if inflated.tell() + len(piece) > limit_bytes:
+                raise _too_large(limit_bytes)
+            on_growth(inflated.tell() + len(piece))
+            inflated.write(piece)
+        if not rest:
+            return inflated.getvalue()
+    raise BadRequest(f"{len(rest)} bytes are left over after the {name} data")
+
+
+def announced_size(body: bytes, content_encoding: bytes, limit_bytes: int) -> int:
+    """The size that a gzip body ends with, which may be a lie. 0 for any other, and for one that cannot be right."""
+    if content_encoding.strip().lower() not in (b"gzip", b"x-gzip"):
+        return 0
+    size_bytes = int.from_bytes(body[-4:], "little")
+    return size_bytes if size_bytes <= min(limit_bytes, _MOST_RATIO * len(body)) else 0
 
 
 def choose_encoding(accept_encoding: bytes) -> bytes | None:
@@ -62,10 +78,13 @@ def choose_encoding(accept_encoding: bytes) -> bytes | None:
     return coding if weight > 0 and weight >= weights.get(b"identity", others) else None
 
 
-def compress(chunks: Iterable[bytes | memoryview], encoding: bytes) -> bytes:
-    """`encoding` is one that `choose_encoding` returned."""
+def compress(chunks: Iterable[bytes | memoryview], encoding: bytes) -> Iterator[bytes]:
+    """A step at a time. `encoding` is one that `choose_encoding` returned."""
     stream = zlib.compressobj(_FASTEST_LEVEL, wbits=_WINDOW_BITS[encoding])
-    return b"".join([*map(stream.compress, chunks), stream.flush()])
+    for chunk in chunks:
+        for start in range(0, len(chunk), _STEP_BYTES):
+            yield stream.compress(memoryview(chunk)[start : start + _STEP_BYTES])
+    yield stream.flush()
 
 
 def _has_zlib_header(body: bytes) -> bool:

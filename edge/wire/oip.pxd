@@ -6,6 +6,7 @@ from edge.core.slots cimport InferRequest, ModelFacts
 from edge.wire.schema_slots cimport InferenceRequest
 
 cdef object read_envelope, read_tensors, write_response, _REQUEST, _LENGTH_HEADER, _JSON_TYPE
+cdef Py_ssize_t WHOLE_BYTES
 
 
 cdef class InferEndpoint(Endpoint):
@@ -18,5 +19,10 @@ cdef class InferEndpoint(Endpoint):
 @cython.locals(envelope=InferenceRequest, request=InferRequest)
 cpdef decode_request(body, header_length, model, version)
 
+cdef tuple _chosen_outputs(InferRequest request, list outputs, signature)
+
+@cython.locals(size_bytes=Py_ssize_t, index=Py_ssize_t)
+cdef Py_ssize_t _text_bytes(list outputs, are_binary) except -1
+
 @cython.locals(chunks=list, index=Py_ssize_t)
-cpdef tuple encode_response(InferRequest request, version, list outputs, signature)
+cdef tuple _write_whole(InferRequest request, version, list outputs, are_binary)

@@ -4,11 +4,11 @@ Every function here raises only EdgeError, and is safe to call from any thread.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from edge._native.tensor_json import write_response
+from edge._native.tensor_json import check_text, write_response
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, quoted
 from edge.core.inference import InferRequest, ModelFacts, Outcome
@@ -22,6 +22,7 @@ from edge.wire.framing import (
     read_tensors,
     split_body,
 )
+from edge.wire.json_pieces import WHOLE_BYTES, write_flat
 from edge.wire.outputs import select_outputs
 from edge.wire.parameters import apply_parameters, requested_output
 from edge.wire.schemas import InferenceRequest
@@ -47,7 +48,10 @@ class InferEndpoint(Endpoint):
         job = outcome  # Compiled as a Job, which every Servable ends.
         facts = job.facts
         assert facts is not None
-        chunks, json_bytes = encode_response(job.request, job.version, job.outputs, facts.signature)
+        outputs, are_binary = _chosen_outputs(job.request, job.outputs, facts.signature)
+        if _text_bytes(outputs, are_binary) > WHOLE_BYTES:
+            return _long_reply(job.request, job.version, outputs, are_binary)
+        chunks, json_bytes = _write_whole(job.request, job.version, outputs, are_binary)
         return Reply(200, _JSON_TYPE if json_bytes is None else _BINARY_TYPE % json_bytes, chunks)
 
     def encode_error(self, call: Call, error: EdgeError) -> Reply:
@@ -55,6 +59,14 @@ class InferEndpoint(Endpoint):
 
     def needs_model(self, call: Call) -> bool:
         return call.header(_LENGTH_HEADER) == b"0"
+
+    def decoding_bytes(self, call: Call, body: bytes) -> int:
+        length = call.headers.get(_LENGTH_HEADER)
+        # The raw form may be copied into one string.
+        if length == b"0":
+            return len(body)
+        text_bytes = len(body if length is None else split_body(body, length)[0])
+        return text_bytes + 8 * body.count(b",", 0, text_bytes)
 
     def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
         return 0 < len(call.headers.get(_LENGTH_HEADER, b"")) < 5 and call.size_bytes <= QUICK_BINARY_BYTES
@@ -127,12 +139,72 @@ def encode_response(
     request: InferRequest, version: str, outputs: list[Tensor], signature: Signature
 ) -> tuple[list[bytes | memoryview], int | None]:
     """The reply's chunks, and the length of its JSON if binary tensors follow. `outputs` are as in `Outcome`."""
-    are_binary: Sequence[bool]
+    outputs, are_binary = _chosen_outputs(request, outputs, signature)
+    return _write_whole(request, version, outputs, are_binary)
+
+
+def _chosen_outputs(
+    request: InferRequest, outputs: list[Tensor], signature: Signature
+) -> tuple[list[Tensor], Sequence[bool]]:
+    """With a flag for each that says whether it is binary, or with no flags if none is."""
     if wanted := request.outputs:
-        outputs = select_outputs(request, outputs, signature)
-        are_binary = [output.binary for output in wanted]
+        return select_outputs(request, outputs, signature), [output.binary for output in wanted]
+    return outputs, [True] * len(outputs) if request.binary_outputs else ()
+
+
+def _text_bytes(outputs: list[Tensor], are_binary: Sequence[bool]) -> int:
+    size_bytes = 0
+    for index, tensor in enumerate(outputs):
+        if not (are_binary and are_binary[index]):
+            size_bytes += len(tensor.data)
+    return size_bytes
+
+
+def _long_reply(request: InferRequest, version: str, outputs: list[Tensor], are_binary: Sequence[bool]) -> Reply:
+    flags = are_binary or [False] * len(outputs)
+    # With no data, each tensor that is text leaves a mark in the envelope, where its values go.
+    hollow, texts, binary = [], [], []
+    for tensor, is_binary in zip(outputs, flags, strict=True):
+        if is_binary:
+            binary.append(tensor.data)
+        else:
+            _check_writable(tensor)
+            texts.append(tensor)
+        hollow.append(tensor if is_binary else Tensor(tensor.name, tensor.datatype, tensor.shape, b""))
+    around = write_response(request.model, version, request.id, hollow, flags).split(b'],"data":[]')
+    if sum(map(len, binary)):
+        # The length of the JSON comes before it, so it is written twice.
+        reply = Reply(200, _BINARY_TYPE % sum(map(len, _write_pieces(around, texts, []))), [])
     else:
-        are_binary = [True] * len(outputs) if request.binary_outputs else ()
+        reply = Reply(200, _JSON_TYPE, [])
+    reply.pieces = _write_pieces(around, texts, binary)
+    return reply
+
+
+def _check_writable(tensor: Tensor) -> None:
+    try:
+        if tensor.datatype == "BYTES":
+            check_text(tensor.data)
+    except ValueError as error:
+        raise BadRequest(
+            f"tensor {quoted(tensor.name)} cannot be written as JSON: {error}; "
+            "ask for it as binary, with the parameter 'binary_data'"
+        ) from None
+
+
+def _write_pieces(around: list[bytes], texts: list[Tensor], binary: list[Bytes]) -> Iterator[bytes]:
+    for before, tensor in zip(around, texts, strict=False):
+        yield before + b'],"data":'
+        yield from write_flat(tensor.data, tensor.datatype)
+    yield around[-1]
+    for data in binary:
+        for start in range(0, len(data), WHOLE_BYTES):
+            yield bytes(data[start : start + WHOLE_BYTES])
+
+
+def _write_whole(
+    request: InferRequest, version: str, outputs: list[Tensor], are_binary: Sequence[bool]
+) -> tuple[list[bytes | memoryview], int | None]:
     chunks: list[Bytes] = [write_response(request.model, version, request.id, outputs, are_binary)]
     for index, is_binary in enumerate(are_binary):
         if is_binary and (data := outputs[index].data):

@@ -11,8 +11,9 @@ from edge.core.inference import InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
 from edge.core.tensors import Signature, Tensor, pack_strings
 from edge.handler import Field
+from edge.wire.json_pieces import is_long
 from edge.wire.oip import error_reply
-from edge.wire.torchserve import JSON, Form, check_json, decode_json, encode_json, encode_results
+from edge.wire.torchserve import JSON, Form, check_json, decode_json, encode_json, encode_json_in_pieces, encode_results
 from edge.wire.torchserve_form import FORM_INPUT, encode_form
 
 _DATA_FIELDS = ("data", "body")
@@ -38,10 +39,15 @@ class PredictionsEndpoint(Endpoint):
     def encode(self, call: Call, outcome: Outcome) -> Reply:
         facts, content_type = outcome.facts, JSON
         assert facts is not None
-        if facts.signature.text_only:
-            body = encode_json(outcome.outputs, facts.signature, call.memo, is_batched=facts.batching.size > 0)
+        outputs, signature, is_batched = outcome.outputs, facts.signature, facts.batching.size > 0
+        if not signature.text_only:
+            body, content_type = encode_results(outputs, call.memo)
+        elif is_long(outputs):
+            reply = Reply(200, b"content-type: %b\r\n" % JSON, [])
+            reply.pieces = encode_json_in_pieces(outputs, signature, call.memo, is_batched=is_batched)
+            return reply
         else:
-            body, content_type = encode_results(outcome.outputs, call.memo)
+            body = encode_json(outputs, signature, call.memo, is_batched=is_batched)
         return Reply(200, b"content-type: %b\r\n" % content_type, [body])
 
     def encode_error(self, call: Call, error: EdgeError) -> Reply:

@@ -4,16 +4,18 @@ Every function here raises only EdgeError, and is safe to call from any thread.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import combinations
+from itertools import chain, combinations
 
 import msgspec
 from msgspec import Struct
 
 from edge._native import bare_json
+from edge._native.tensor_json import check_text
 from edge.core.errors import BadRequest, ModelCrashed, quoted
 from edge.core.tensors import Shape, Signature, Tensor, TensorSpec, unpack_strings
+from edge.wire.json_pieces import Field, write_records
 
 JSON = b"application/json"
 
@@ -75,23 +77,50 @@ def _completed(given: Shape, spec: TensorSpec, has_rows: bool) -> tuple[Shape, t
 
 def encode_json(outputs: list[Tensor], signature: Signature, form: Form, *, is_batched: bool = False) -> bytes:
     """`outputs` are all of the model's, in signature order. Every output of a batched model has the request's rows."""
-    rowless = () if is_batched else signature.rowless_outputs
+    before, fields, records, after = _lay_out(outputs, signature, form, is_batched)
+    try:
+        return before + bare_json.write(fields, records) + after
+    except ValueError as error:
+        raise _unwritable(error) from None
+
+
+def encode_json_in_pieces(
+    outputs: list[Tensor], signature: Signature, form: Form, *, is_batched: bool = False
+) -> Iterator[bytes]:
+    """The same text. Whatever could go wrong does so in this call."""
+    try:
+        for tensor in outputs:
+            if tensor.datatype == "BYTES":
+                check_text(tensor.data)
+    except ValueError as error:
+        raise _unwritable(error) from None
+    before, fields, records, after = _lay_out(outputs, signature, form, is_batched)
+    return chain([before], write_records(fields, records), [after])
+
+
+def _unwritable(error: ValueError) -> ModelCrashed:
+    return ModelCrashed(f"the model's outputs cannot be written as JSON: {error}")
+
+
+def _lay_out(
+    outputs: list[Tensor], signature: Signature, form: Form, is_batched: bool
+) -> tuple[bytes, list[Field], int, bytes]:
+    """The text before the records, their fields, their count, and the text after them."""
+    rowless = set(() if is_batched else signature.rowless_outputs)
     rows = [() if tensor.name in rowless else tensor.shape[:1] for tensor in outputs]
     by_instance = form.instances is not None and all(count == (form.instances,) for count in rows)
     keyed = form.named or len(outputs) != 1
-    fields = []
+    fields: list[Field] = []
     for tensor, spec, count in zip(outputs, signature.outputs, rows, strict=True):
         drops_rows = by_instance or (form.one_row and count == (1,))
         shape = tensor.shape[1:] if drops_rows else tensor.shape
         class_keys = _class_keys(spec.classes) if spec.classes and shape[-1:] == (len(spec.classes),) else ()
         fields.append((_key(spec.name) if keyed else b"", tensor.datatype, shape, class_keys, tensor.data))
-    try:
-        text = bare_json.write(fields, (form.instances or 0) if by_instance else 1)
-    except ValueError as error:
-        raise ModelCrashed(f"the model's outputs cannot be written as JSON: {error}") from None
     if form.instances is None:
-        return text
-    return (b'{"predictions":[%b]}' if by_instance else b'{"predictions":%b}') % text
+        return b"", fields, 1, b""
+    return (
+        (b'{"predictions":[', fields, form.instances, b"]}") if by_instance else (b'{"predictions":', fields, 1, b"}")
+    )
 
 
 def _key(name: str) -> bytes:

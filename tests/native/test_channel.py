@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+from edge._native.account import Account
 from edge._native.batcher import Batcher, Budget, Job
 from edge._native.channel import CHANNEL_BYTES, Channel, create_bell
 from edge.core.inference import InferRequest
@@ -111,7 +112,7 @@ class Linked:
 
     def __init__(self):
         self.reports = asyncio.Queue()
-        self.link = Link(self._on_answer, self._on_error)
+        self.link = Link(self._on_answer, self._on_error, Account(1 << 30), lambda _: True)
         self.link.outputs = (TensorSpec("y", "UINT8", (-1,)),)
         self.worker = Channel(*self.link.fds[:3], is_front=False)
 
@@ -119,7 +120,7 @@ class Linked:
         batcher = Batcher(Budget(8, 64), Budget(8, 64), 0, ())
         tensors = [Tensor("x", "UINT8", (1,), b"\1")]
         batcher.add(Job(InferRequest("model", "", tensors), None, 0), tensors, False)
-        assert self.link.send(batcher.take(0), float("inf"), is_lone) is None
+        self.link.send(batcher.take(0), float("inf"), is_lone)
         return decode_run(self.worker.take())
 
     def _on_answer(self, held, report, received):

@@ -54,7 +54,8 @@ def test_it_shows_models_traffic_and_restarts_with_names_and_errors_as_text(serv
     assert server.infer("affine", x=np.ones((3, 4), np.float32)).status_code == 200
     result = status(server.address, "--api-key", "key")
     assert result.returncode == 0 and "is not ready" in result.stdout
-    assert re.search(r"affine/1 +ready +1 ready +cpu +\d+ MiB +1 crash", result.stdout)
+    assert re.search(r"affine/1 +ready +1 ready +cpu +\d+ MiB +\d+ MiB +1 crash", result.stdout)
+    assert re.search(r"budget: \d+ of \d+ MiB \(server \d+, models [1-9]\d*, runs", result.stdout)
     assert re.search(r"affine/1 +0/1024 +\d+ +0 +[\d.]+ ms +3.0/32", result.stdout)
     assert "a worker was killed by SIGKILL" in result.stdout
     assert "[/red]" in result.stdout and "\x1b" not in result.stdout

@@ -33,7 +33,7 @@ def test_a_damaged_body_is_a_bad_request(coding, body):
 
 
 def test_a_bomb_is_stopped_while_it_inflates():
-    bomb = compress([bytes(2**20)] * 32, b"gzip")
+    bomb = b"".join(compress([bytes(2**20)] * 32, b"gzip"))
     tracemalloc.start()
     try:
         with pytest.raises(TooLarge):
@@ -76,4 +76,4 @@ def test_the_callers_preference_is_honoured(header, coding):
 
 @pytest.mark.parametrize(("coding", "decompress"), [(b"gzip", gzip.decompress), (b"deflate", zlib.decompress)])
 def test_chunks_compress_to_one_stream(coding, decompress):
-    assert decompress(compress([TEXT, memoryview(TEXT)], coding)) == TEXT * 2
+    assert decompress(b"".join(compress([TEXT, memoryview(TEXT)], coding))) == TEXT * 2

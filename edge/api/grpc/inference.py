@@ -2,7 +2,7 @@
 
 import re
 
-from edge._native.infer_message import read_names, split_raw_contents
+from edge._native.infer_message import parsing_bytes, read_names, split_raw_contents
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, NotFound, quoted
 from edge.core.inference import GRPC_INFER, GRPC_STREAM_INFER, InferRequest, Outcome
@@ -50,6 +50,9 @@ class GrpcEndpoint(Endpoint):
             error = refusal.with_traceback(None)
         chunks = [encode_stream_error(call.id, error_text(error))] if self._is_streamed else []
         return Reply(error.status, b"", chunks, error)
+
+    def decoding_bytes(self, call: Call, body: bytes) -> int:
+        return parsing_bytes(body)
 
     def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
         return len(body) <= QUICK_BINARY_BYTES and len(split_raw_contents(body)[0]) <= LARGE_BYTES

@@ -19,6 +19,14 @@ const words = (name) => name.replaceAll("_", " ");
 const toneOf = (state) => TONES[state] ?? "warn";
 const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`);
 const memoryOf = (model) => model.workers.reduce((total, worker) => total + worker.memory_bytes, 0);
+const budgetOf = (model) => model.model_bytes + model.run_bytes;
+
+function budgetText({ limit_bytes, margin_bytes, server_bytes, model_bytes, run_bytes, request_bytes }) {
+  const parts = { server: server_bytes, models: model_bytes, runs: run_bytes, requests: request_bytes, margin: margin_bytes };
+  const used = Object.values(parts).reduce((total, bytes) => total + bytes);
+  const shares = Object.entries(parts).map(([name, bytes]) => `${name} ${size(bytes)}`);
+  return `Memory budget: ${size(used)} of ${size(limit_bytes)} (${shares.join(", ")})`;
+}
 
 function duration(seconds) {
   const [length, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([each]) => seconds >= 2 * each) ?? [1, "s"];
@@ -58,6 +66,7 @@ function modelRows(model) {
     cell(model.workers.map(workerMark)),
     cell(devices.join(", "), { title: model.fallback_reason }),
     number(memoryOf(model) ? size(memoryOf(model)) : ""),
+    number(budgetOf(model) ? size(budgetOf(model)) : "", `${size(model.model_bytes)} at rest, ${size(model.run_bytes)} for runs`),
     number(`${model.queued_requests}`, `at most ${model.queue_limit}`),
     number(figure(now.answered)),
     number(model.batch_size ? `${figure(now.rows)} / ${model.batch_size}` : model.batching_reason && "off", model.batching_reason),
@@ -65,7 +74,7 @@ function modelRows(model) {
     number(model.totals.failures.toLocaleString("en")),
     cell(restarts.join(", "), restarts.length ? { class: "warn" } : {}),
   );
-  const noteRow = ([text, tone]) => text && html("tr", { class: "note" }, html("td", { colspan: 11, class: tone }, text));
+  const noteRow = ([text, tone]) => text && html("tr", { class: "note" }, html("td", { colspan: 12, class: tone }, text));
   return html("tbody", { "data-model": modelId(model) }, row, notes.map(noteRow));
 }
 
@@ -90,6 +99,7 @@ function show(status) {
   const facts = [status.version, `up ${duration(status.uptime_s)}`, cores, `${size(memory)} resident`];
   if (status.name !== "edge") facts.unshift(status.name);
   setText(byId("facts"), facts.join(" · "));
+  setText(byId("budget"), budgetText(status.memory));
   showReadiness(status.ready ? "ready" : "not ready", status.ready ? "good" : "bad");
   showProblem(status.reason);
   const ids = status.models.filter((model) => model.version).map(modelId);

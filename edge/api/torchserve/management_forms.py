@@ -188,7 +188,7 @@ def describe(entry: VersionEntry) -> ModelDescription:
         response_timeout=_whole(settings.response_timeout_s),
         startup_timeout=_whole(settings.load_timeout_s),
         max_retry_timeout_in_sec=_whole(settings.max_retry_timeout_s),
-        client_timeout_in_mills=_whole(settings.client_timeout_ms),
+        client_timeout_in_mills=_whole(settings.queue_timeout_ms),
         device_type="gpu" if on_gpu else "cpu",
         device_ids=msgspec.UNSET if settings.device_ids in ("all", ()) else tuple(map(int, settings.device_ids)),
         loaded_at_startup=entry.at_start,

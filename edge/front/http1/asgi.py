@@ -13,7 +13,11 @@ _BREAKS_A_HEADER = re.compile(rb"[\r\n\0]")
 
 
 async def run_app(app: Any, call: HttpCall, scheme: str, respond: Callable[[Call, Reply], None]) -> None:
-    """No route streams, so the app gets the body in one piece, and the call itself as `state.call`."""
+    """The app gets the body in one piece, and the call itself as `state.call`.
+
+    A route that has a `Reply` already may put it in `state.made`, and the response then takes its body from that.
+    """
+    made: list[Reply] = []
     path = call.target.path
     scope = {
         "type": "http",
@@ -30,7 +34,7 @@ async def run_app(app: Any, call: HttpCall, scheme: str, respond: Callable[[Call
         "headers": [header for header in call.headers.items() if header[0] != b"content-length"],
         "server": None,
         "client": None,
-        "state": {"call": call},
+        "state": {"call": call, "made": made},
     }
     outgoing: list[dict[str, Any]] = []
 
@@ -51,4 +55,7 @@ async def run_app(app: Any, call: HttpCall, scheme: str, respond: Callable[[Call
         respond(call, call.target.route.encode_error(InternalError()))
     else:
         lines = b"".join([b"%b: %b\r\n" % header for header in headers])
-        respond(call, Reply(start["status"], lines, [each["body"] for each in bodies]))
+        reply = Reply(start["status"], lines, [each["body"] for each in bodies])
+        if made:
+            reply.chunks, reply.pieces, reply.charge = made[0].chunks, made[0].pieces, made[0].charge
+        respond(call, reply)

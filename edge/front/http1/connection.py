@@ -8,6 +8,7 @@ from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
+from edge._native.account import Charge
 from edge._native.http_text import write_reply
 from edge._native.sockets import receive_now, send_now
 from edge.core.call import Call, Reply
@@ -16,9 +17,10 @@ from edge.core.inference import Headers
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http1.asgi import run_app
+from edge.front.http1.pieces import PieceWriter
 from edge.front.http1.reader import FIRST_READ_BYTES, HttpCall, Reader
 from edge.front.routing import Area, RouteTable, Target
-from edge.front.server import MIN_BYTES_PER_S, Server
+from edge.front.server import Server
 from edge.host.logs import log
 
 _STATUS_LINES = {status.value: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus}
@@ -27,6 +29,9 @@ _REPLY_START = b"HTTP/1.1 "
 _STATUS_LINE_ENDS = {status: line.removeprefix(_REPLY_START) for status, line in _STATUS_LINES.items()}
 # So that a pipeline of calls that are answered at once leaves the loop to other connections.
 _CALLS_PER_TURN = 64
+# What a call takes while it waits in a pipeline, besides its text.
+_CALL_BYTES = 1024
+_WHOLE_TLS_BYTES = 1 << 20
 _RESET_CHECK_RANGE_S = (0.001, 0.25)
 
 
@@ -61,9 +66,14 @@ class Connection:
         self._calls_left_in_turn = _CALLS_PER_TURN
         self._on_reply: Any = self._respond
         self._lingering_since = 0.0
-        #: As of the last sweep: bytes that the caller has yet to take, and by when it must have taken more.
-        self.unsent_bytes = 0
+        #: As of the last sweep: what is held for a caller that is behind, the part of it in the transport's buffer, and
+        #: by when the caller must have taken more.
+        self.unsent_bytes = self._buffered_bytes = 0
         self._send_by = 0.0
+        #: For the transport's buffer or the reply that it comes from, and for the calls in the pipeline.
+        self._unsent: Charge | None = None
+        self._waiting: Charge | None = None
+        self._writer: PieceWriter | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport, self._is_closing = transport, transport.is_closing
@@ -72,7 +82,8 @@ class Connection:
         self._is_surplus = self._server.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.discard(self)
+        self._server.unregister(self)
+        self._unsent = self._waiting = self._writer = None
         self._server.ready_set.discard(self._plain_fd, self._read_directly)
         self._reader.detach()
         self._on_reply = None
@@ -105,6 +116,8 @@ class Connection:
             return False
         self._call.keep_alive = False
         self._reader.stop()
+        if self._writer is not None:
+            return True
         self._status_lines = _STATUS_LINE_ENDS
         self._write(_REPLY_START)
         self._watch_for_reset(_RESET_CHECK_RANGE_S[0])
@@ -112,9 +125,15 @@ class Connection:
 
     def pause_writing(self) -> None:
         self._write_paused = True
+        if self._writer is not None:
+            self._writer.has_room.clear()
 
     def resume_writing(self) -> None:
         self._write_paused = False
+        if self._writer is not None:
+            self._writer.has_room.set()
+        else:
+            self._charge_unsent()
         self._advance()
 
     def sweep(self, now: float) -> None:
@@ -122,12 +141,15 @@ class Connection:
         timeout_s = settings.http_idle_timeout_secs
         stall_s = settings.http_read_timeout_secs
         unsent_bytes = self._transport.get_write_buffer_size()
-        if not self.unsent_bytes:
+        if self._writer is None and (unsent_bytes or self._unsent is not None):
+            self._charge_unsent()
+        moved_bytes = abs(self._buffered_bytes - unsent_bytes + (self._writer.take_count() if self._writer else 0))
+        if not self._buffered_bytes:
             self._send_by = now + stall_s
-        elif unsent_bytes != self.unsent_bytes:
-            earned_s = abs(self.unsent_bytes - unsent_bytes) / MIN_BYTES_PER_S
-            self._send_by = min(now + stall_s, self._send_by + earned_s)
-        self.unsent_bytes = unsent_bytes
+        elif moved_bytes:
+            self._send_by = min(now + stall_s, self._send_by + moved_bytes / self._server.least_rate(self.unsent_bytes))
+        self._buffered_bytes = unsent_bytes
+        self.unsent_bytes = self._unsent.size_bytes if unsent_bytes and self._unsent is not None else 0
         if unsent_bytes:
             self._last_reply = now
             if now > self._send_by:
@@ -195,7 +217,7 @@ class Connection:
             if self._needs_key and call.target.route.key != "none":
                 self._check_key(headers)
             if self._is_surplus and call.target.route.key != "none":
-                raise Unavailable("the server has too many connections (--max-connections)")
+                raise Unavailable("the server has too many connections (--max-connections, or its descriptor limit)")
         except EdgeError as error:
             call.error = error.with_traceback(None)
 
@@ -218,6 +240,22 @@ class Connection:
                 self._pause_reading()
                 self._advance_soon()
             self._pipeline.append(call)
+            self._charge_waiting(call)
+
+    def _charge_waiting(self, call: HttpCall) -> None:
+        self._waiting = self._waiting or Charge(self._context.account)
+        size_bytes = _CALL_BYTES + (call.size_bytes if call.charge is None else 0)
+        self._waiting.set(self._waiting.size_bytes + size_bytes)
+        if self._context.account.free_bytes(False) < 0:
+            self.abort()
+
+    def _charge_unsent(self) -> None:
+        """A large reply's memory is freed only with its last byte."""
+        if not (size_bytes := self._transport.get_write_buffer_size()):
+            self._unsent = None
+        else:
+            self._unsent = self._unsent or Charge(self._context.account)
+            self._unsent.set(max(size_bytes, self._unsent.size_bytes))
 
     def _begin(self, call: HttpCall) -> None:
         self._call, endpoint = call, call.endpoint if call.error is None else call.target.endpoint
@@ -236,27 +274,61 @@ class Connection:
         call, server = self._call, self._server
         if call is not answered:
             return
-        self._call = self._work = None
-        self._last_reply, self._has_replied = self._now, True
-        if call.held_bytes:
-            self._context.bodies.release(call)
+        call.charge = None
         keep_alive = call.keep_alive and server.keeps_connections
         lines = self._date_line
+        if reply.pieces is not None and call.is_http_10:
+            keep_alive = False
+        elif reply.pieces is not None:
+            lines += b"transfer-encoding: chunked\r\n"
         if not keep_alive:
             lines += b"connection: close\r\n"
         elif call.has_connection_header:
             lines += b"connection: keep-alive\r\n"
         size_bytes = reply.size_bytes()
         is_head = call.method == b"HEAD"
-        is_whole = size_bytes <= LARGE_BYTES and not is_head
+        is_whole = size_bytes <= LARGE_BYTES and not is_head and reply.pieces is None
         text = write_reply(self._status_lines[reply.status], lines, call.request_id, reply, is_whole)
         if is_whole or is_head:
             self._write(text)
         elif not self._is_closing():
             self._may_have_queued = True
-            self._transport.writelines([text, *reply.chunks])
+            if self._send_large(call, text, reply, keep_alive):
+                return
+        self._finish(call, reply.status, size_bytes, keep_alive)
+
+    def _send_large(self, call: HttpCall, head: bytes, reply: Reply, keep_alive: bool) -> bool:
+        """Returns whether it goes on in pieces. TLS would otherwise make its own copy of it all, in one go."""
+        earlier, self._unsent = self._unsent, reply.charge or Charge(self._context.account)
+        if earlier is not None and self._transport.get_write_buffer_size():
+            self._unsent.set(self._unsent.size_bytes + earlier.size_bytes)
+        if reply.pieces is None and (self._plain_fd >= 0 or reply.size_bytes() <= _WHOLE_TLS_BYTES):
+            self._transport.writelines([head, *reply.chunks])
+            self._charge_unsent()
+            return False
+        self._writer = PieceWriter(self._transport, self._context.codec_threads)
+        self._transport.write(head)
+        self._work = self._server.start_task(self._send_pieces(self._writer, call, reply, keep_alive))
+        return True
+
+    async def _send_pieces(self, writer: PieceWriter, call: HttpCall, reply: Reply, keep_alive: bool) -> None:
+        try:
+            if reply.pieces is None:
+                await writer.write_whole(reply.chunks)
+            else:
+                await writer.write_made(reply.pieces, not call.is_http_10)
+        except Exception:
+            log.exception("a reply could not be finished")
+            self.abort()
+        if self._call is call:
+            self._writer = self._unsent = None
+            self._finish(call, reply.status, writer.size_bytes, keep_alive and call.keep_alive)
+
+    def _finish(self, call: HttpCall, status: int, size_bytes: int, keep_alive: bool) -> None:
+        self._call = self._work = None
+        self._last_reply, self._has_replied = self._now, True
         if call.started:
-            self._log(call, reply.status, size_bytes)
+            self._log(call, status, size_bytes)
         if (not keep_alive or self._pipeline) and self._is_closing():
             return
         if not keep_alive:
@@ -294,6 +366,7 @@ class Connection:
         finally:
             self._advancing = False
         if not self._pipeline and not self._is_closing():
+            self._waiting = None
             self._calls_left_in_turn = _CALLS_PER_TURN
             self._resume_reading()
 
@@ -309,7 +382,7 @@ class Connection:
 
     def _linger(self) -> None:
         """Closing with input unread would reset the connection, and the caller might lose the reply."""
-        is_mid_request = self._reader.gave_up or self._reader.began or self._pipeline
+        is_mid_request = self._reader.gave_up or self._reader.began or bool(self._pipeline)
         self._reader.stop()
         while self._pipeline:
             self._context.bodies.release(self._pipeline.pop())

@@ -10,7 +10,7 @@ cdef Py_ssize_t LARGE_BYTES
 cdef class HttpCall(Call):
     cdef readonly bytes method, request_id
     cdef readonly object target, endpoint
-    cdef bint keep_alive, has_connection_header
+    cdef readonly bint keep_alive, has_connection_header, is_http_10
 
     @cython.locals(lines=HeaderLines)
     cpdef header(self, bytes name)
@@ -20,17 +20,18 @@ cdef class HttpCall(Call):
 cdef class Reader:
     cdef object _server, _routes, _check_head, _invite, _accept, _next_request_id, _bodies, _target, _endpoint
     cdef bytearray _buffer
-    cdef object _first_buffer, _unfilled
-    cdef Py_ssize_t _max_input_bytes
+    cdef object _first_buffer, _unfilled, _charge
+    cdef Py_ssize_t _max_input_bytes, _counted_bytes
     cdef bytes _method, _url
     cdef str _model, _version
     cdef Parser _parser
     cdef HttpCall _call
-    cdef double began, _last_heard
+    cdef double began
     cdef bint gave_up
 
     cdef next_buffer(self)
     cdef take(self, Py_ssize_t size_bytes)
+    cdef _await_more(self, Parser parser, Py_ssize_t size_bytes)
     cdef _receive_directly(self, Parser parser)
     cdef _fill(self, Parser parser, Py_ssize_t size_bytes)
     cdef HttpCall _new_call(self, HeaderLines headers)

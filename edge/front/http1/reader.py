@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable
 
+from edge._native.account import Charge
 from edge._native.http_parser import HeaderLines, Parser
 from edge._native.http_text import Unfilled
 from edge.core.call import Call, Endpoint
 from edge.core.errors import BadRequest, EdgeError, RequestTimeout, TooLarge, Unsupported, quoted
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.routing import UNREADABLE, RouteTable, Target
-from edge.front.server import MIN_BYTES_PER_S, Server
+from edge.front.server import Server
 
 #: A first read takes no more, because the start of a large body is copied and the rest is not.
 FIRST_READ_BYTES = 24 * 1024
@@ -30,6 +31,7 @@ class HttpCall(Call):
     keep_alive: bool
     #: An HTTP/1.0 client keeps the connection only if it is told so.
     has_connection_header: bool
+    is_http_10: bool
 
     def header(self, name: bytes) -> bytes | None:
         """Overridden so that the compiler knows the type of `headers`, and calls it directly."""
@@ -64,8 +66,11 @@ class Reader:
         #: The part of a large body that is still to come, in the block that will be decoded.
         self._unfilled: memoryview | None = None
         self._route(b"", b"", UNREADABLE)
-        #: When the request in hand began, and when it was last heard from. The first is 0 between requests.
-        self.began = self._last_heard = 0.0
+        #: When the request in hand began, or 0 between requests. Its bytes move this on, though never past now.
+        self.began = 0.0
+        #: For the start of a request that has not come in one read, besides what its call has.
+        self._charge: Charge | None = None
+        self._counted_bytes = 0
         self.gave_up = False
 
     def next_buffer(self) -> bytearray | memoryview:
@@ -91,35 +96,44 @@ class Reader:
                     self._begin_call(parser, event)
                 else:
                     self._add_to_body(event, len(event))
+            if self._parser is not None and not parser.is_idle:
+                self._await_more(parser, size_bytes)
         except EdgeError as error:
             self._give_up(error.with_traceback(None))
-        if self._parser is not None and not parser.is_idle:
-            self._last_heard = self._server.now
-            self.began = self.began or self._last_heard
-            if self._unfilled is None and parser.remaining_bytes > LARGE_BYTES:
-                self._receive_directly(parser)
 
     def check_time(self, now: float, timeout_s: float) -> None:
-        allowed_s = timeout_s + (self._call.size_bytes / MIN_BYTES_PER_S if self._call else 0)
-        if now - self.began > allowed_s or now - self._last_heard > timeout_s:
+        size_bytes = self._call.size_bytes if self._call else 0
+        earned_s = (size_bytes - self._counted_bytes) / self._server.least_rate(size_bytes)
+        self.began, self._counted_bytes = min(now, self.began + earned_s), size_bytes
+        if now - self.began > timeout_s:
             self._give_up(RequestTimeout(f"the request came too slowly (--http-read-timeout-secs is {timeout_s:g})"))
 
     def restart_clock(self, now: float) -> None:
         """Starts the clock of the request in hand again."""
-        self.began, self._last_heard = self.began and now, now
+        self.began = self.began and now
 
     def stop(self) -> None:
         """Whatever arrives from now on is thrown away."""
         self._end_direct()
         if self._call:
             self._bodies.release(self._call)
-        self._parser = self._call = None
+        self._parser = self._call = self._charge = None
         self.began = 0.0
 
     def detach(self) -> None:
         """Breaks the cycle with a connection that has closed, because the collector seldom runs."""
         self.stop()
         self._check_head = self._invite = self._accept = None  # type: ignore[assignment]
+
+    def _await_more(self, parser: Parser, size_bytes: int) -> None:
+        if not self.began:
+            self.began, self._counted_bytes, self._charge = self._server.now, 0, Charge(self._server.context.account)
+        if self._call is not None and self._call.charge is not None:
+            self._charge = None
+        elif self._charge is not None:
+            self._charge.take(min(self._charge.size_bytes + size_bytes, LARGE_BYTES), "this request")
+        if self._unfilled is None and parser.remaining_bytes > LARGE_BYTES:
+            self._receive_directly(parser)
 
     def _route(self, method: bytes, url: bytes, target: Target) -> None:
         self._method, self._url, self._target = method, url, target
@@ -150,7 +164,7 @@ class Reader:
         call.content_encoding = headers.get(b"content-encoding", b"")
         call.accept_encoding = headers.get(b"accept-encoding", b"")
         options = headers.get(b"connection")
-        call.has_connection_header = options is not None
+        call.has_connection_header, call.is_http_10 = options is not None, parser.is_http_10
         call.keep_alive = not parser.is_http_10 if options is None else _keeps_alive(options, parser.is_http_10)
         self._check_head(call)
         if (codings := headers.get(b"transfer-encoding")) is not None:
@@ -181,7 +195,7 @@ class Reader:
             self._bodies.hold(call)
 
     def _end_call(self) -> None:
-        call, self._call, self.began = self._call, None, 0.0
+        call, self._call, self._charge, self.began = self._call, None, None, 0.0
         assert call is not None
         if not call.keep_alive:
             self._parser = None

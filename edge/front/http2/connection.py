@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import cast
 
+from edge._native.account import Charge
 from edge._native.http2 import MAX_RESETS, Session
 from edge.core.errors import Unavailable
 from edge.front.codec_threads import LARGE_BYTES
@@ -27,10 +28,14 @@ class GrpcServer(Server):
         if tls:
             tls.set_alpn_protocols(["h2"])
         #: The input that streams hold and have not read yet, over all connections.
-        self.backlog_bytes = 0
-        self.max_backlog_bytes = max(context.settings.max_body_bytes, _MIN_BACKLOG_LIMIT_BYTES)
-        self.open_rpcs = OpenRpcs(context, self.start_task)
+        self.backlog = Charge(context.account)
+        self.open_rpcs = OpenRpcs(context, self.start_task, self.least_rate)
         self.open_rpcs.methods = {f"/{method.name}".encode(): method for method in table(self.open_rpcs)}
+
+    def most_backlog_bytes(self) -> int:
+        return max(
+            min(self.context.settings.max_body_bytes, self.context.account.free_bytes()), _MIN_BACKLOG_LIMIT_BYTES
+        )
 
     def new_connection(self) -> "Connection":
         return Connection(self)
@@ -56,7 +61,7 @@ class Connection(asyncio.BufferedProtocol):
         self._heard_at = server.now
         self._is_write_paused = self._is_surplus = self._has_sent_goaway = self._has_pinged = False
         self._is_reading = True
-        #: Its part of the server's `backlog_bytes`.
+        #: Its part of the server's `backlog`.
         self._backlog_bytes = 0
         #: The bytes in the transport's buffer, and the bytes of replies that had left it, at the last sweep.
         self.unsent_bytes = self._written_bytes = 0
@@ -72,7 +77,7 @@ class Connection(asyncio.BufferedProtocol):
         self._flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.discard(self)
+        self._server.unregister(self)
         self._session.close()
         self._pace_reading()
 
@@ -140,9 +145,9 @@ class Connection(asyncio.BufferedProtocol):
     def _pace_reading(self) -> None:
         """Stops or starts reading. Flow control bounds one stream's backlog, and only this bounds them all."""
         server, backlog_bytes = self._server, self._session.backlog_bytes
-        server.backlog_bytes += backlog_bytes - self._backlog_bytes
+        server.backlog.set(server.backlog.size_bytes + backlog_bytes - self._backlog_bytes)
         self._backlog_bytes = backlog_bytes
-        is_over_limit = backlog_bytes > LARGE_BYTES and server.backlog_bytes > server.max_backlog_bytes
+        is_over_limit = backlog_bytes > LARGE_BYTES and server.backlog.size_bytes > server.most_backlog_bytes()
         should_read = not (is_over_limit or self._session.is_turn_spent or self._is_write_paused)
         if should_read != self._is_reading and not self._transport.is_closing():
             self._is_reading = should_read

@@ -1,9 +1,10 @@
 cimport cython
 
+from edge._native.account cimport Charge
 from edge.core.call cimport Call, Reply
 from edge.front.exchange cimport Exchange
 
-cdef Py_ssize_t LARGE_BYTES, MAX_HEADER_BYTES
+cdef Py_ssize_t LARGE_BYTES, MAX_HEADER_BYTES, _TINY_BYTES, _MANY_BYTES
 
 
 @cython.final
@@ -15,7 +16,8 @@ cdef class Method:
 
 @cython.final
 cdef class OpenRpcs:
-    cdef readonly object context, loop, start_task
+    cdef readonly object context, loop, start_task, least_rate
+    cdef readonly Charge unread
     cdef public dict methods
     cdef public bint is_closing
     cdef public Py_ssize_t streamed_count
@@ -34,7 +36,7 @@ cdef class Rpc:
     cdef public Py_ssize_t taken_bytes, partial_bytes, parked_bytes, max_message_bytes
     cdef public bint awaits_message
     cdef object _client, _deadline
-    cdef Py_ssize_t _reserved_bytes, _counted_bytes, _moved_bytes, _waited_bytes
+    cdef Py_ssize_t _reserved_bytes, _counted_bytes, _unread_bytes, _moved_bytes, _waited_bytes
     cdef double _moved_at
 
     cpdef take(self, bytes message, bytes encoding)
@@ -46,7 +48,7 @@ cdef class Rpc:
     cpdef finish(self, error)
     cpdef hold(self, Py_ssize_t partial_bytes)
     cpdef hold_taken(self, Py_ssize_t size_bytes)
-    @cython.locals(size_bytes=Py_ssize_t)
+    @cython.locals(size_bytes=Py_ssize_t, unread=Charge)
     cpdef count_unsent(self)
     cpdef log(self, Call call, error)
     cdef _unreserve(self)

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
+from edge._native.account import Charge
 from edge._native.http2 import MAX_HEADER_BYTES, Stream
 from edge.core.call import Call, Reply
 from edge.core.errors import (
@@ -23,8 +24,8 @@ from edge.core.errors import (
 )
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.context import Context
+from edge.front.descriptors import MAX_SURPLUS
 from edge.front.exchange import Exchange
-from edge.front.server import MAX_SURPLUS, MIN_BYTES_PER_S
 from edge.host.logs import log
 
 SHUTTING_DOWN = "Server exiting: it is shutting down"
@@ -35,6 +36,7 @@ _CODES = (
 )  # fmt: skip
 # A status travels percent-encoded in a trailer, and clients refuse trailers above 8 KiB.
 _MAX_STATUS_BYTES = 2000
+_TINY_BYTES, _MANY_BYTES = 4096, 1 << 20
 _UNQUOTED = string.punctuation.replace("%", " ")
 _CONTENT_TYPE = re.compile(rb"application/grpc([+;].*)?")
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
@@ -65,7 +67,10 @@ class Method:
 class OpenRpcs:
     """Opens calls, and keeps the totals over all connections."""
 
-    def __init__(self, context: Context, start_task: Callable[[Any], "asyncio.Task[None]"]) -> None:
+    def __init__(
+        self, context: Context, start_task: Callable[[Any], "asyncio.Task[None]"], least_rate: Callable[[int], float]
+    ) -> None:
+        self.least_rate = least_rate
         self.context = context
         self.start_task = start_task
         self.loop = asyncio.get_running_loop()
@@ -75,6 +80,8 @@ class OpenRpcs:
         self.open_count = self.streamed_count = 0
         #: Of replies that have been made, and wait for their turn or for their caller to read.
         self.unsent_bytes = 0
+        #: For those that wait to be read. An exchange has the charge for one that waits for its turn.
+        self.unread = Charge(context.account)
         self.is_closing = False
         self.needs_key = context.access.needs_key
         self.logs_access = context.settings.access_log
@@ -99,6 +106,9 @@ class OpenRpcs:
         """No window can bound replies: small requests for large outputs are all taken before one is answered."""
         if reply_bytes > LARGE_BYTES and self.unsent_bytes >= self.context.settings.max_body_bytes:
             raise Unavailable("too many large replies wait to be read (--max-body-bytes)")
+        # Many replies that are not quite large must leave the reserve for small requests too.
+        if reply_bytes > _TINY_BYTES and self.unsent_bytes > _MANY_BYTES and self.context.account.free_bytes() < 0:
+            raise self.context.account.refusal("its reply", reply_bytes)
 
 
 class Rpc:
@@ -121,7 +131,7 @@ class Rpc:
         self.awaits_message = not method.is_streamed
         self._client = client
         self._deadline: asyncio.TimerHandle | None = None
-        self._reserved_bytes = self._counted_bytes = self._moved_bytes = 0
+        self._reserved_bytes = self._counted_bytes = self._unread_bytes = self._moved_bytes = 0
         #: What the connection has written since `_moved_at`, while this call's replies waited for their turn.
         self._waited_bytes = 0
         self._moved_at = 0.0
@@ -237,9 +247,11 @@ class Rpc:
         if is_queued:
             self._waited_bytes += written_bytes
         waited_s = now - self._moved_at
-        is_moving = stream.moved_bytes - self._moved_bytes + self._waited_bytes >= MIN_BYTES_PER_S * waited_s
+        rate = self.open_rpcs.least_rate(max(self.partial_bytes, self._unread_bytes))
+        is_moving = stream.moved_bytes - self._moved_bytes + self._waited_bytes >= rate * waited_s
         is_callers_turn = stream.unsent_bytes or (self.awaits_message and is_reading and not stream.is_paused)
         is_over_budget = self.open_rpcs.unsent_bytes > max(settings.max_body_bytes, self._counted_bytes)
+        is_over_budget = is_over_budget or self.open_rpcs.context.account.free_bytes() < 0
         if is_moving or not self._moved_at or not is_callers_turn:
             self._moved_at, self._moved_bytes, self._waited_bytes = now, stream.moved_bytes, 0
         elif waited_s >= settings.http_idle_timeout_secs:
@@ -247,7 +259,11 @@ class Rpc:
             self.abort(RequestTimeout(f"{what} within {settings.http_idle_timeout_secs:g} s"))
         # A slow link takes bytes from the socket in bursts, which can be several sweeps apart.
         elif stream.unsent_bytes and is_over_budget and (not is_queued or waited_s >= settings.http_read_timeout_secs):
-            self.abort(Unavailable("the replies were not read, and the server holds too many (--max-body-bytes)"))
+            self.abort(
+                Unavailable(
+                    "the replies were not read, and the server holds too many (--max-body-bytes, --memory-limit)"
+                )
+            )
 
     def hold(self, partial_bytes: int) -> EdgeError | None:
         """Counts the messages that were taken, and this much more. Returns the refusal if that is too much."""
@@ -255,8 +271,8 @@ class Rpc:
         self.call.size_bytes = self.taken_bytes + partial_bytes
         try:
             self.open_rpcs.context.bodies.hold(self.call)
-        except Unavailable as error:
-            return error
+        except EdgeError as error:
+            return error.with_traceback(None)
         return None
 
     def hold_taken(self, size_bytes: int) -> EdgeError | None:
@@ -272,6 +288,12 @@ class Rpc:
         size_bytes = self.stream.unsent_bytes + self.parked_bytes
         self.open_rpcs.unsent_bytes += size_bytes - self._counted_bytes
         self._counted_bytes = size_bytes
+        # A large reply's memory is freed only with its last byte.
+        size_bytes = self.stream.unsent_bytes
+        if size_bytes > self._unread_bytes or (self._unread_bytes and size_bytes <= _MANY_BYTES):
+            unread = self.open_rpcs.unread
+            unread.set(unread.size_bytes + size_bytes - self._unread_bytes)
+            self._unread_bytes = size_bytes
 
     def log(self, call: Call, error: EdgeError | None) -> None:
         if self.open_rpcs.logs_access:
@@ -303,8 +325,7 @@ class Rpc:
         self.awaits_message = False
         self._unreserve()
         self.count_unsent()
-        if self.call.held_bytes:
-            self.open_rpcs.context.bodies.release(self.call)
+        self.call.charge = None
 
 
 class UnaryInfer(Rpc):

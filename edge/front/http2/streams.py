@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import deque
+from itertools import islice
 from time import monotonic
 from typing import Any
 
 from edge._native.http2 import Stream
 from edge._native.infer_message import read_names
 from edge.core.call import Call, Reply
-from edge.core.errors import Cancelled, EdgeError, InternalError, Unavailable
+from edge.core.errors import Cancelled, EdgeError, InternalError
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http2.rpc import Method, OpenRpcs, Rpc
@@ -43,7 +44,10 @@ class StreamInfer(Rpc):
         self._window_bytes = min(_WINDOW_BYTES, open_rpcs.context.settings.max_body_bytes // 4 + 1)
         self._errors_end_it = stream.headers.get(b"triton_grpc_error") == b"true"
         self._unanswered: deque[_Request] = deque()
-        self._has_input_ended = self._is_sending = False
+        #: How many of them may be with the model, going by the size of recent answers. The others are postponed.
+        self._most_running = _WINDOW_REQUESTS
+        self._answer_bytes = 0
+        self._has_input_ended = self._is_sending = self._has_postponed = False
         #: The status to end with, once the input has ended and been answered.
         self._ending: EdgeError | None = None
 
@@ -113,14 +117,24 @@ class StreamInfer(Rpc):
             self.stream.pause()
 
     def _on_answer(self, request: Any, size_bytes: int) -> None:
+        if size_bytes > LARGE_BYTES or self._answer_bytes:
+            self._pace(size_bytes)
         try:
             self.open_rpcs.check_room(size_bytes)
-        except Unavailable as error:
+        except EdgeError as error:
             request.exchange.resume(error)
         else:
             request.parked_bytes = size_bytes
             self.parked_bytes += size_bytes
             self._advance()
+
+    def _pace(self, size_bytes: int) -> None:
+        """Small requests can ask for large outputs, and a window of them is taken before the first is answered."""
+        self._answer_bytes = max(size_bytes, self._answer_bytes // 2)
+        self._most_running = max(2, self._window_bytes // max(self._answer_bytes, 1))
+        for request in islice(self._unanswered, self._most_running, None):
+            request.exchange.postpone()
+            self._has_postponed = True
 
     def _respond(self, request: Any, reply: Reply) -> None:
         request.reply = reply
@@ -133,6 +147,8 @@ class StreamInfer(Rpc):
         stream, unanswered = self.stream, self._unanswered
         self._is_sending = True
         while unanswered and stream.unsent_bytes < _AHEAD_BYTES:
+            if self._has_postponed:
+                self._proceed()
             unanswered[0].exchange.resume()
             if not unanswered or unanswered[0].reply is None:
                 break
@@ -146,10 +162,15 @@ class StreamInfer(Rpc):
         else:
             stream.resume()
 
+    def _proceed(self) -> None:
+        self._has_postponed = len(self._unanswered) > self._most_running
+        for request in list(islice(self._unanswered, self._most_running)):
+            request.exchange.proceed()
+
     def _is_full(self) -> bool:
         window = _BUSY_WINDOW_REQUESTS if self.open_rpcs.streamed_count >= _BUSY_FROM_REQUESTS else _WINDOW_REQUESTS
         held_bytes = self.taken_bytes + self.parked_bytes + self.stream.unsent_bytes
-        return len(self._unanswered) >= window or held_bytes >= self._window_bytes
+        return len(self._unanswered) >= min(window, self._most_running) or held_bytes >= self._window_bytes
 
     def _send(self, request: _Request) -> None:
         reply = request.reply

@@ -129,11 +129,11 @@ def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tup
     size, preferred = settings.batch_size or DEFAULT_BATCH_SIZE, max(settings.preferred_batch_sizes, default=0)
     if preferred > size:
         yield "preferredBatchSizes", f"the preferred batch size {preferred} is over the batch size ({size}); lower it"
-    if settings.batch_size != 0 and 0 < settings.client_timeout_ms <= settings.max_batch_delay_ms:
+    if settings.batch_size != 0 and 0 < settings.queue_timeout_ms <= settings.max_batch_delay_ms:
         yield (
             "maxBatchDelay",
             f"maxBatchDelay ({settings.max_batch_delay_ms:g} ms) is not less than clientTimeoutInMills "
-            f"({settings.client_timeout_ms:g} ms), so a lone request would expire; lower maxBatchDelay",
+            f"({settings.queue_timeout_ms:g} ms), so a lone request would expire; lower maxBatchDelay",
         )
     if list(settings.pad_batch_to) != sorted(set(settings.pad_batch_to)):
         yield "padBatchTo", f"padBatchTo: expected rising sizes, got {list(settings.pad_batch_to)}"

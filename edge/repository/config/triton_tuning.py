@@ -85,7 +85,7 @@ def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
         values["maxBatchDelay"] = 0
         ignored.append("a lone request would expire first, so max_queue_delay_microseconds")
     # Triton has no default limit on waiting, so Edge's must not cut a long delay short.
-    if values["maxBatchDelay"] >= ModelSettings().client_timeout_ms:
+    if values["maxBatchDelay"] >= ModelSettings().queue_timeout_ms:
         values.setdefault("clientTimeoutInMills", 0)
     return values
 

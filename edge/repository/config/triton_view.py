@@ -107,7 +107,7 @@ def _add_batching(config: Any, settings: ModelSettings) -> None:
     batching.max_queue_delay_microseconds = round(settings.max_batch_delay_ms * 1000)
     policy = batching.default_queue_policy
     policy.max_queue_size = settings.job_queue_size
-    policy.default_timeout_microseconds = round(settings.client_timeout_ms * 1000)
+    policy.default_timeout_microseconds = round(settings.queue_timeout_ms * 1000)
     policy.allow_timeout_override = True
 
 

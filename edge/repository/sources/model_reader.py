@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -132,6 +133,15 @@ def _triton_config(name: str, root: Path, config_json: str | None) -> TritonConf
     return triton_config.read(name, root, config_json)
 
 
+def _size_bytes(graph: Path) -> int:
+    """Only a worker can read which weight files a graph names, but exporters call them after it."""
+    size_bytes = 0
+    for suffix in ("", ".data", "_data"):
+        with contextlib.suppress(OSError):
+            size_bytes += graph.with_name(graph.name + suffix).stat().st_size
+    return size_bytes
+
+
 def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]) -> ModelSpec:
     if triton:
         layers = [*layers, triton.layer] if triton.is_override else [triton.layer, *layers]
@@ -139,6 +149,7 @@ def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]
     places = [Path(folder) for folder in spec.folders]
     warnings = (*(text for layer in layers for text in layer.warnings), *_misnamed(places, places[-1]))
     spec = structs.replace(spec, settings=settings, warnings=warnings, unbatched_reason=unbatched_reason(layers))
+    spec = structs.replace(spec, size_bytes=_size_bytes(Path(spec.path)))
     if libraries := library_paths(settings.custom_ops, spec.folders):
         # They may lie outside all that the stamp covers.
         spec = structs.replace(spec, op_libraries=libraries, stamp=spec.stamp + stamps.stamp_of(map(Path, libraries)))

@@ -69,6 +69,9 @@ class Heads:
         run_s = perf_counter() - began
         return Done(lane.write([(name, array.shape, array) for name, array in outputs.items()]), run_s)
 
+    def forget(self) -> None:
+        self._part = None
+
     def _describe(self, names: frozenset[str]) -> _Part:
         model, dropped = _pruned(open_source(self._start), names)
         kept = {label for node in model.graph.node for label in (node.op_type, node.name)} - {""}

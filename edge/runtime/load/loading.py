@@ -28,6 +28,7 @@ from edge.runtime.session import Session
 from edge.runtime.snapshot import file_stamp
 
 _SAMPLE_BYTES = 4096
+_KEPT_CANARY_BYTES = 256 * 1024
 
 
 class Ready(Struct, frozen=True):
@@ -39,6 +40,16 @@ class Ready(Struct, frozen=True):
     held: object
     #: None behind a handler, whose outputs are not the graph's.
     heads: Heads | None = None
+    #: Of the graph and its weight files.
+    size_bytes: int = 0
+
+    def release_memory(self) -> None:
+        """Frees what is kept from one run to the next."""
+        if isinstance(self.runner, TensorRunner):
+            self.runner.forget()
+        if self.heads:
+            self.heads.forget()
+        self.session.shrink_arena()
 
 
 def load(start: Start, lanes: list[Lane]) -> Ready:
@@ -62,7 +73,7 @@ def load(start: Start, lanes: list[Lane]) -> Ready:
     hashes = start.facts.sidecar_hashes if start.facts else sidecar_hashes(source, files_read)
     facts = replace(ready.report.facts, sidecar_hashes=hashes)
     heads = None if handler else Heads(replace(given, facts=facts))
-    return replace(ready, report=replace(ready.report, facts=facts), heads=heads)
+    return replace(ready, report=replace(ready.report, facts=facts), heads=heads, size_bytes=source.size_bytes)
 
 
 def _load_on_best_device(start: Start, source: Source, lanes: list[Lane], warnings: list[str]) -> Ready:
@@ -130,7 +141,7 @@ def _try(backend: Backend, gpu: Gpu | None, start: Start, source: Source, lanes:
         opened.device,
         known_answers_held=proof.known_answers_held,
         warnings=(*warnings, *paths.warnings()),
-        sample=_sample(to_tensors(source.signature.inputs, opened.session.canary or {})),
+        sample=_take_sample(opened.session),
         fast_paths=paths.states,
         placement=opened.placement,
     )
@@ -163,6 +174,16 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
         report = replace(report, known_answers_held=bool(warmup.expected))
     facts = replace(report.facts, signature=handled.signature, batching=handled.batching)
     return replace(ready, report=replace(report, facts=facts), runner=FileRunner(handled))
+
+
+def _take_sample(session: Session) -> tuple[tuple[str, Shape, bytes | None], ...]:
+    """Also drops a large canary on the CPU, where nothing after the load needs it."""
+    canary, inputs = session.canary or {}, session.signature.inputs
+    if sum(array.nbytes for array in canary.values()) <= _KEPT_CANARY_BYTES:
+        return _sample(to_tensors(inputs, canary))
+    if not session.on_gpu:
+        session.canary = None
+    return tuple((spec.name, canary[spec.name].shape, None) for spec in inputs if spec.name in canary)
 
 
 def _sample(inputs: list[Tensor]) -> tuple[tuple[str, Shape, bytes | None], ...]:

@@ -115,8 +115,7 @@ def _decide_batching(
         batching, warning = decide(None if settings.handler else settings.batch_size, session.signature, verdict)
         warnings += filter(None, [warning])
         rows = verdict.rows
-        if rows and not session.on_gpu and source.spec.session.memory_arena and not source.spec.session.run_entries:
-            session.shrink_arena(rows[0])
+        session.shrink_arena()
     if settings.padding is None:
         return batching
     if not batching.size:

@@ -5,7 +5,7 @@ import json
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -72,6 +72,7 @@ class HandledModel:
             shares_rows=True,
             text_only=False,
         )
+        self.on_run: Callable[[], None] = lambda: None
         self._name = spec.name
         self._model = model
         self._handler = handler
@@ -85,7 +86,8 @@ class HandledModel:
             runs = "share a run" if self._run_rows else "run one at a time"
             reason = f"the handler's files {runs}: {model.batching.reason}"
             # Files are independent, so a request with many is always split, and no run outgrows its timeout.
-            self.batching = Batching(files or _DEFAULT_FILES, reason, splits=True)
+            is_serial = files is None and not self._run_rows
+            self.batching = Batching(files or _DEFAULT_FILES, reason, splits=True, is_serial=is_serial)
 
     def answer(self, inputs: list[Tensor]) -> tuple[list[Tensor], tuple[RowFailure, ...]]:
         """Raises `RunFailure` only for a broken device or a lack of memory."""
@@ -111,6 +113,7 @@ class HandledModel:
                     results[row] = self._failure(row, "preprocess", error)
             for group in self._groups(feeds):
                 results.update(self._run(group))
+                self.on_run()
         ordered = [results[row] for row in range(len(files))]
         replies = [(b"", b"") if isinstance(result, RowFailure) else result for result in ordered]
         return replies, tuple(result for result in ordered if isinstance(result, RowFailure))

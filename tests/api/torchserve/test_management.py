@@ -65,7 +65,7 @@ def test_a_description_has_torchserves_fields(server):
     assert model == {
         "modelName": "base", "modelVersion": "1", "modelUrl": "base", "runtime": "python", "minWorkers": 1,
         "maxWorkers": 1, "batchSize": 32, "maxBatchDelay": 0, "responseTimeout": 120, "startupTimeout": 120,
-        "maxRetryTimeoutInSec": 300, "clientTimeoutInMills": 60000, "parallelType": "", "parallelLevel": 0,
+        "maxRetryTimeoutInSec": 300, "clientTimeoutInMills": 300000, "parallelType": "", "parallelLevel": 0,
         "deviceType": "cpu", "continuousBatching": False, "useJobTicket": False, "useVenv": False, "stateful": False,
         "sequenceMaxIdleMSec": 0, "sequenceTimeoutMSec": 0, "maxNumSequence": 0, "maxSequenceJobQueueSize": 0,
         "loadedAtStartup": True, "jobQueueStatus": {"remainingCapacity": 1024, "pendingRequests": 0},
