@@ -15,20 +15,19 @@ from time import perf_counter
 import psutil
 from msgspec import Struct
 
-from bench.chaos.traffic import BROKEN, MODEL, REPLY_TIMEOUT_S, Connection, Traffic, build_model
+from bench.chaos import memory
+from bench.chaos.traffic import BROKEN, CALLERS, FAULTS, MODEL, REPLY_TIMEOUT_S, Connection, Traffic, build_model
 from bench.host import BenchError, describe_machine, say
 from bench.process import serving
 from bench.servers.base import Deployment
 from bench.servers.edge import Edge
 from edge.processes.fork_server import PROCESS_NAME
 
-CALLERS = 16
 RESPONSE_TIMEOUT_S = 2
 #: Before the first reading, so that caches and pools have filled.
 WARMUP_KILLS = 4
 #: Of every twenty kills, in turn. SIGSTOP leaves it to the server to kill the worker.
 SIGNALS = [signal.SIGKILL, signal.SIGSEGV, signal.SIGKILL, signal.SIGSTOP, signal.SIGABRT] + [signal.SIGKILL] * 15
-FAULTS = ("wrong answers", "failed valid requests", "broken connections")
 #: Allocators keep a little. One leaked slot per kill is seen by the mappings, and a leak per request is far more.
 ALLOWED_GROWTH = {"front memory (MB)": 3.0, "worker memory (MB)": 3.0}
 _READY = b"GET /v2/health/ready HTTP/1.1\r\nHost: edge\r\n\r\n"
@@ -105,8 +104,8 @@ class Chaos:
 
 def _private_mb(process: psutil.Process) -> float:
     """Without mapped files, whose share changes with whatever else runs on the machine."""
-    memory = process.memory_info()
-    return (memory.rss - memory.shared) / 1e6
+    held = process.memory_info()
+    return (held.rss - held.shared) / 1e6
 
 
 def _timing_row(name: str, times_s: list[float], goal: str) -> str:
@@ -131,19 +130,27 @@ def _report(chaos: Chaos, before: dict[str, float], after: dict[str, float]) -> 
 
 
 def main() -> list[str]:
-    """Returns what went wrong. A missed goal for a time does not count."""
+    """Returns what went wrong. A missed goal for a time of recovery does not count."""
     parser = argparse.ArgumentParser("python -m bench.chaos", description=__doc__)
-    parser.add_argument("--kills", type=int, default=200, help="default: 200; 12 is the short form")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--kills", type=int, default=200, help="default: 200; 12 is the short form")
+    modes.add_argument("--memory", action="store_true", help="cap the server at 1 GiB, and add callers that abuse it")
+    parser.add_argument("--seconds", type=int, help=f"of --memory. Default: {memory.FULL_RUN_S}; 20 is the short form")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-express", action="store_true", help="send everything through the Litestar app")
     options = parser.parse_args()
     if options.kills < 1:
         parser.error(f"--kills is {options.kills}, expected 1 or more")
+    if options.seconds is not None and (options.seconds < 1 or not options.memory):
+        parser.error(f"--seconds is {options.seconds}, expected 1 or more, and --memory with it")
     # Workers inherit this, and would otherwise leave a core file for each SIGSEGV.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    flags = ["--no-express"] * options.no_express
+    if options.memory:
+        return memory.run(options.seconds or memory.FULL_RUN_S, options.seed, flags)
     with tempfile.TemporaryDirectory(prefix="edge-chaos-") as folder:
         deployment = Deployment(MODEL, build_model(Path(folder)), {"responseTimeout": RESPONSE_TIMEOUT_S})
-        with serving(Edge(flags=["--no-express"] * options.no_express), [deployment]) as running:
+        with serving(Edge(flags=flags), [deployment]) as running:
             (front,) = psutil.Process().children()
             chaos = Chaos(front, running.ports.http, options.seed)
             try:

@@ -19,6 +19,8 @@ from bench.samples import Model, Sample, Tensor, encode_request
 MODEL = "chaos"
 INFER_PATH = f"/v2/models/{MODEL}/infer"
 REPLY_TIMEOUT_S = 90
+CALLERS = 16
+FAULTS = ("wrong answers", "failed valid requests", "broken connections")
 _TABLE_ROWS = 16
 _WIDTH = 4
 #: What a connection that breaks, stalls or carries something other than HTTP raises.
