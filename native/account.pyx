@@ -37,7 +37,7 @@ cdef class Account:
 @cython.final
 @cython.no_gc
 cdef class Charge:
-    """Bytes that count for as long as this object lives. Keep it beside them, and no path can forget to give it back."""
+    """Bytes that count for as long as this object lives. Kept beside them, it needs no giving back."""
 
     def __init__(self, Account account not None, bint is_body=False):
         self.account = account

@@ -82,7 +82,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[
         int,
         _flag(
-            "Most bytes of large bodies held at once; likewise for unsent replies. "
+            "Most bytes of large bodies held at once; likewise for outputs and unsent replies. "
             "Default: a quarter of `--memory-limit`, up to 512 MiB.",
             "BYTES",
             ge=1,

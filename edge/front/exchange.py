@@ -190,7 +190,8 @@ class Exchange:
             if size_bytes > LARGE_BYTES or _classifies(job.request):
                 self._hold(job)
                 charge = self._charge_outputs(size_bytes)
-                self._after(self._context.codec_threads.run(partial(self._encode_large, job, charge)), self._send)
+                encoding = self._context.codec_threads.encode(job, partial(self._encode_large, job, charge))
+                self._after(encoding, self._send)
                 return
             reply = self._encode(job)
         except Exception as error:

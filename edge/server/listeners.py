@@ -23,7 +23,7 @@ from edge.telemetry.metrics import Metrics
 
 
 def create_context(settings: Settings, engine: Engine, catalog: Catalog, metrics: Metrics) -> Context:
-    threads = CodecThreads(min(8, engine.machine.cores))
+    threads = CodecThreads(min(8, engine.machine.cores), settings.max_body_bytes)
     access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
     account, descriptors = engine.machine.memory.account, Descriptors(engine.machine.supervisor.process_count)
     bodies = BodyBudget(account, settings.max_body_bytes)

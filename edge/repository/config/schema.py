@@ -131,6 +131,5 @@ def unknown_key(key: str, known: Collection[str], otherwise: str) -> str:
     meant = _MEANT_KEYS.get(_fold(key), "")
     nearest = meant if meant in known else nearest_key(key, known, cutoff=0.7)
     if _GPU_MEMORY_KEY in known and nearest in (None, _GPU_MEMORY_KEY) and _HOST_MEMORY.fullmatch(_fold(key)):
-        nearest = None
-        otherwise = f"limit host memory on the container or systemd unit; {_GPU_MEMORY_KEY} caps only a GPU's memory"
+        nearest = "memoryLimitMB"
     return f"unknown key {quoted(key)}; " + (f"did you mean {nearest}?" if nearest else otherwise)

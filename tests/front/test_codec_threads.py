@@ -1,0 +1,31 @@
+import asyncio
+import threading
+
+import pytest
+
+from edge._native.batcher import Job
+from edge.core.errors import Unavailable
+from edge.core.inference import InferRequest
+from edge.core.tensors import Tensor
+from edge.front.codec_threads import CodecThreads
+
+
+def test_outputs_that_wait_to_be_encoded_are_bounded_and_give_their_room_back():
+    job, gate = Job(InferRequest("m", "", []), None, 0.0), threading.Event()
+    job.outputs = [Tensor("y", "UINT8", (100_000,), bytes(100_000))]
+
+    async def scenario():
+        threads = CodecThreads(1, max_output_bytes=250_000)
+        first, second = threads.encode(job, gate.wait), threads.encode(job, gate.wait)
+        with pytest.raises(Unavailable):
+            threads.encode(job, gate.wait)
+        second.cancel()
+        await asyncio.sleep(0)
+        third = threads.encode(job, lambda: "encoded")
+        gate.set()
+        assert [await first, await third] == [True, "encoded"]
+
+    try:
+        asyncio.run(scenario())
+    finally:
+        gate.set()
