@@ -52,6 +52,6 @@ def test_cores_are_shared_out_and_threads_spin_only_if_one_is_left_for_the_front
         ModelSpec(name=str(index), version="1", path="", settings=ModelSettings(**settings))
         for index, settings in enumerate(models)
     ]
-    machine = Machine(None, cores, "")
+    machine = Machine(None, cores, 1 << 30, "")
     machine.pools = [SimpleNamespace(spec=spec, workers=["one"]) for spec in specs]
     assert machine.share_cores(specs[0]) == expected

@@ -15,7 +15,7 @@ cdef class Connection:
     cdef object _transport, _is_closing, _on_reply, _unsent, _waiting, _writer
     cdef int _plain_fd
     cdef bytes _date_line
-    cdef Py_ssize_t _calls_left_in_turn, _buffered_bytes
+    cdef Py_ssize_t _calls_left_in_turn, _buffered_bytes, _large_bytes
     cdef bint _checks_host, _needs_key, _is_express, _logs_access, _is_surplus, _write_paused, _advancing
     cdef bint _may_have_queued, _has_replied
     cdef dict _status_lines

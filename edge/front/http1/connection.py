@@ -74,6 +74,7 @@ class Connection:
         self._unsent: Charge | None = None
         self._waiting: Charge | None = None
         self._writer: PieceWriter | None = None
+        self._large_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport, self._is_closing = transport, transport.is_closing
@@ -299,9 +300,11 @@ class Connection:
 
     def _send_large(self, call: HttpCall, head: bytes, reply: Reply, keep_alive: bool) -> bool:
         """Returns whether it goes on in pieces. TLS would otherwise make its own copy of it all, in one go."""
-        earlier, self._unsent = self._unsent, reply.charge or Charge(self._context.account)
-        if earlier is not None and self._transport.get_write_buffer_size():
-            self._unsent.set(self._unsent.size_bytes + earlier.size_bytes)
+        # The end of the last reply may still be in the buffer, and keep all of that in memory.
+        earlier_bytes = self._large_bytes if self._transport.get_write_buffer_size() else 0
+        self._unsent = reply.charge or Charge(self._context.account)
+        self._large_bytes = self._unsent.size_bytes
+        self._unsent.set(self._large_bytes + earlier_bytes)
         if reply.pieces is None and (self._plain_fd >= 0 or reply.size_bytes() <= _WHOLE_TLS_BYTES):
             self._transport.writelines([head, *reply.chunks])
             self._charge_unsent()

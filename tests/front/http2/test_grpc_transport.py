@@ -175,14 +175,16 @@ def test_a_status_arrives_exactly_as_it_was_written(stub):
 
 
 def test_small_requests_for_large_replies_that_are_not_read_cannot_fill_the_memory(server):
-    def refused():
-        return metric(server, "nv_inference_request_failure", model="wide", reason="REJECTED")
+    def rows_run():
+        return metric(server, "nv_inference_count", model="wide")
 
-    data, before = request("wide", [[1]]).SerializeToString(), refused()
+    data, before = request("wide", [[1]]).SerializeToString(), rows_run()
     with upload(server, "ModelStreamInfer", len(data), headers=dict(KEY)) as call:
         call.send_data(data + h2.message(data) * 299)
-        # The window takes 256, and the budget has room for the answers to a few of them.
-        server.wait_until(lambda: refused() >= before + 240)
+        server.wait_until(lambda: rows_run() > before)
+        server.wait_until(lambda: not metric(server, "nv_inference_pending_request_count", model="wide"))
+        # The window takes 256, and those that are still queued when the first answer shows its size are put off.
+        assert rows_run() < before + 128
     status = Path(f"/proc/{server.process.pid}/status").read_text()
     assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 < 200 * MIB
 
