@@ -47,6 +47,10 @@ cdef extern from "tensor_json.h" namespace "tensor_json":
     void check_all_utf8(const Buffer &data) except +
 
 
+cdef extern from "tensor_json.h" namespace "tensor_json" nogil:
+    size_t count_byte(const char *start, size_t size, char wanted)
+
+
 cdef dict DATATYPES = {DATATYPE_NAMES[code].decode(): code for code in range(<int>BYTES + 1)}
 # The commonest name needs no lookup where it is interned, as it is in every schema and signature.
 cdef str FP32_NAME = "FP32"
@@ -103,6 +107,17 @@ def write(data, str datatype, /):
     writer.open(json_size_bound(datatype_code(datatype), values.size()))
     writer.values(values, datatype_code(datatype))
     return writer.close()
+
+
+def count_commas(text, /):
+    """JSON has at most one value more."""
+    cdef Buffer held
+    held.hold(text)
+    cdef const char *start = held.text().data()
+    cdef size_t size = held.size(), commas
+    with nogil:
+        commas = count_byte(start, size, c",")
+    return commas
 
 
 def strings_end(data, size_t most_elements, size_t most_bytes, /):

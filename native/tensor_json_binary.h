@@ -24,6 +24,17 @@ size_t for_each_string(std::string_view data, Visit visit) {
     return index;
 }
 
+// Blocks of a fixed size, which the compiler turns into vector code.
+inline size_t count_byte(const char *start, size_t size, char wanted) {
+    size_t count = 0, at = 0;
+    for (; at + 128 <= size; at += 128) {
+        uint8_t in_block = 0;
+        for (size_t index = 0; index < 128; ++index) in_block += start[at + index] == wanted;
+        count += in_block;
+    }
+    return count + std::count(start + at, start + size, wanted);
+}
+
 inline void check_utf8(size_t index, std::string_view element) {
     for (const char *at = element.data(), *end = at + element.size(); at < end;) {
         size_t length = uint8_t(*at) < 0x80 ? 1 : multibyte_length(at, end);

@@ -93,8 +93,8 @@ class Endpoint:
         return False
 
     def decoding_bytes(self, call: Call, body: bytes) -> int:
-        """For a large body: the most that decoding can take besides. By default, three copies of any JSON tensors."""
-        return 3 * (len(body) + 8 * body.count(b","))
+        """For a large body: the most that decoding can take besides. By default, eight bytes for every two, twice."""
+        return 8 * len(body)
 
     def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
         """For a large body: whether it is mostly tensors that are used where they lie, and so needs no thread."""

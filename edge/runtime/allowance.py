@@ -7,10 +7,10 @@ address ranges that CUDA only reserves. It leaves out shared memory too, so the 
 import contextlib
 import ctypes
 import gc
+import os
 import resource
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from edge._native.data_limit import limit_data
 from edge._native.state_table import Row
@@ -117,4 +117,8 @@ def trim_heap() -> None:
 def go_first_when_memory_ends() -> None:
     """Has the kernel kill this process before the front. Raising the score needs no privileges."""
     with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+        score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        try:
+            os.write(score, b"1000")
+        finally:
+            os.close(score)

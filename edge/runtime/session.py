@@ -1,5 +1,6 @@
 """An ONNX Runtime session that takes and gives tensors as clients see them."""
 
+import contextlib
 import ctypes
 from typing import Any
 
@@ -99,10 +100,9 @@ class Session:
         usual, self.options = self.options, onnxruntime.RunOptions()
         self.options.log_severity_level, self.options.terminate = LOG_FATAL, True
         self.options.add_run_config_entry(_SHRINKAGE, "cpu:0")
-        try:
-            self.attempt(inputs)
-        finally:
-            self.options = usual
+        with contextlib.suppress(Exception):
+            self._infer(inputs)
+        self.options = usual
 
     def _infer(self, inputs: Arrays) -> Arrays:
         if self._input_reshapes:

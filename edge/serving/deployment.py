@@ -198,7 +198,7 @@ class Deployment:
             asyncio.get_running_loop().call_later(_RECALL_S * job.shortages, self._retry_deferred, batch)
         elif len(batch) == 1 and is_in_front and needed_bytes:
             # They are in a slot as well.
-            self.cancel(job, self._memory.account.refusal(report.message, 2 * needed_bytes + claim.row.taken_bytes))
+            self.cancel(job, self._memory.account.refusal(report.message, 2 * needed_bytes))
         elif len(batch) == 1 and not (is_in_front or worker.on_gpu):
             self.cancel(job, runs.refusal(claim, needed_bytes, report.message))
         else:

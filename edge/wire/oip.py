@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from edge._native.tensor_json import check_text, write_response
+from edge._native.tensor_json import check_text, count_commas, write_response
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, quoted
 from edge.core.inference import InferRequest, ModelFacts, Outcome
@@ -65,8 +65,8 @@ class InferEndpoint(Endpoint):
         # The raw form may be copied into one string.
         if length == b"0":
             return len(body)
-        text_bytes = len(body if length is None else split_body(body, length)[0])
-        return text_bytes + 8 * body.count(b",", 0, text_bytes)
+        text = body if length is None else split_body(body, length)[0]
+        return len(text) + 8 * count_commas(text)
 
     def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
         return 0 < len(call.headers.get(_LENGTH_HEADER, b"")) < 5 and call.size_bytes <= QUICK_BINARY_BYTES

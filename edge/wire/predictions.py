@@ -5,6 +5,7 @@ from urllib.parse import unquote_to_bytes
 
 import multipart  # type: ignore[import-untyped]
 
+from edge._native.tensor_json import count_commas
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, ModelNotFound, VersionNotFound, quoted
 from edge.core.inference import InferRequest, ModelFacts, Outcome
@@ -57,6 +58,10 @@ class PredictionsEndpoint(Endpoint):
         elif isinstance(error, VersionNotFound):
             error = VersionNotFound(f"Model version: {_shown(call.version)} does not exist for model: {call.model}")
         return encode_error(error)
+
+    def decoding_bytes(self, call: Call, body: bytes) -> int:
+        # A form's file and a tensor's values are each held three times on their way.
+        return 3 * (len(body) + 8 * count_commas(body))
 
     def needs_model(self, call: Call) -> bool:
         return True

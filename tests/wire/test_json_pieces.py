@@ -53,3 +53,11 @@ def test_nested_records_with_keys_classes_scalars_and_empty_axes():
 def test_a_billion_empty_rows_count_as_long_though_they_have_no_data():
     assert json_pieces.is_long([Tensor("y", "FP32", (10**9, 0), b"")])
     assert not json_pieces.is_long([Tensor("y", "FP32", (0, 10**9), b"")])
+
+
+def test_commas_are_counted_at_every_length():
+    text = bytes(random.Random(3).choices(b",,0", k=700))
+    assert [tensor_json.count_commas(text[:size]) for size in range(700)] == [
+        text[:size].count(b",") for size in range(700)
+    ]
+    assert tensor_json.count_commas(b"," * 1000) == 1000

@@ -115,7 +115,8 @@ def _decide_batching(
         batching, warning = decide(None if settings.handler else settings.batch_size, session.signature, verdict)
         warnings += filter(None, [warning])
         rows = verdict.rows
-        session.shrink_arena()
+        if rows:
+            session.shrink_arena()
     if settings.padding is None:
         return batching
     if not batching.size:
