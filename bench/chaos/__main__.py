@@ -30,7 +30,7 @@ WARMUP_KILLS = 4
 SIGNALS = [signal.SIGKILL, signal.SIGSEGV, signal.SIGKILL, signal.SIGSTOP, signal.SIGABRT] + [signal.SIGKILL] * 15
 #: Allocators keep a little. One leaked slot per kill is seen by the mappings, and a leak per request is far more.
 ALLOWED_GROWTH = {"front memory (MB)": 3.0, "worker memory (MB)": 3.0}
-_READY = b"GET /v2/health/ready HTTP/1.1\r\nHost: edge\r\n\r\n"
+_READY = b"GET /v2/health/ready HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 class Recovery(Struct, frozen=True):
@@ -80,8 +80,10 @@ class Chaos:
         was_there = True
         while was_there and not_ready_s is None:
             was_there = worker.is_running()
-            if (await connection.exchange(_READY))[0] != 200:
+            if (status := (await connection.exchange(_READY))[0]) == 503:
                 not_ready_s = perf_counter() - began
+            elif status != 200:
+                raise BenchError(f"the readiness route gave {status}")
             elif perf_counter() - began > REPLY_TIMEOUT_S:
                 raise BenchError(f"the server is still ready {REPLY_TIMEOUT_S} s after signal {number}")
             elif number == signal.SIGSTOP:

@@ -38,9 +38,10 @@ class OwnMemory:
 def private_bytes() -> int:
     """What ending this process would free: not the pages that it still shares with the one it was forked from."""
     try:
-        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
-        kibibytes = dict(line.split()[:2] for line in lines)
-        return min(int(kibibytes["Private_Dirty:"]), int(kibibytes["Anonymous:"])) * 1024
+        # With few objects, since each page that a forked process touches becomes its own.
+        with open("/proc/self/smaps_rollup", "rb", buffering=0) as file:
+            text = file.read(4096)
+        return min(int(text.split(key)[1].split(None, 1)[0]) for key in (b"Private_Dirty:", b"Anonymous:")) * 1024
     except (OSError, ValueError, LookupError):
         return resident_bytes()
 

@@ -37,6 +37,8 @@ class Start(Struct, frozen=True, tag=True):
     snapshot_dir: str = ""
     #: The deployment has other workers now.
     has_siblings: bool = False
+    #: That the server may use.
+    cores: int = 1
 
 
 class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):

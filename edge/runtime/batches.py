@@ -5,7 +5,6 @@ import traceback
 from time import monotonic
 
 from edge._native.channel import Channel
-from edge.host.cores import usable_cores
 from edge.ipc import polling
 from edge.ipc.messages import Done, Failed, Run, decode_run, encode
 from edge.ipc.parent import Parent
@@ -27,11 +26,11 @@ _QUICK_S = 0.0005
 class _Front:
     """The worker's end of the channel, and the socket that takes what is too long for it."""
 
-    def __init__(self, parent: Parent, allowance: Allowance) -> None:
+    def __init__(self, parent: Parent, allowance: Allowance, cores: int) -> None:
         self._parent = parent
         self._allowance = allowance
         self._channel = Channel(*parent.fds[:3], is_front=False)
-        self._cores = usable_cores()
+        self._cores = cores
         self._last_gap_s = math.inf
         self._rests_until = 0.0
 
@@ -66,10 +65,10 @@ class _Front:
         return not (type(report) is Failed and report.kind == "fatal")
 
 
-def serve(parent: Parent, ready: Ready, lanes: list[Lane]) -> bool:
+def serve(parent: Parent, ready: Ready, lanes: list[Lane], cores: int) -> bool:
     """Until the front says to stop (True) or the device breaks (False)."""
     allowance = Allowance(parent.row, [lane.outputs for lane in lanes], ready.release_memory)
-    row, front = parent.row, _Front(parent, allowance)
+    row, front = parent.row, _Front(parent, allowance, cores)
     for lane in lanes:
         lane.on_fill = allowance.fill_slot
     if isinstance(ready.runner, FileRunner):

@@ -66,7 +66,7 @@ def _work(parent: Parent) -> bool:
     gc.enable()
     trim_heap()
     parent.send(encode(_measured(ready, lanes)))
-    return serve(parent, ready, lanes)
+    return serve(parent, ready, lanes, start.cores)
 
 
 def _explain(error: Exception) -> str:

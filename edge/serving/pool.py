@@ -187,6 +187,7 @@ class Pool:
             max_output_bytes,
             self._copy_dir,
             len(self.workers) > 1,
+            self._machine.cores,
         )
 
     def loaded(self, worker: Worker, report: Loaded) -> None:
