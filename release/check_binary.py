@@ -198,7 +198,8 @@ def test_one_ctrl_c_drains_and_systemd_hears_of_it(binary, tmp_path):
         channel.bind(str(tmp_path / "notify"))
         channel.settimeout(60)
         with serve(binary, "--shutdown-delay-secs=3", variables=[f"NOTIFY_SOCKET={tmp_path}/notify"]) as server:
-            assert channel.recv(100) == b"READY=1"
+            while (message := channel.recv(100)) != b"READY=1":
+                assert message.startswith(b"EXTEND_TIMEOUT_USEC=")
             assert os.getpgid(front_of(server).pid) != server.process.pid
             os.killpg(server.process.pid, signal.SIGINT)
             assert channel.recv(100) == b"STOPPING=1"

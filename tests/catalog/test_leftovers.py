@@ -10,8 +10,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.support.capped import CappedServer
 from tests.support.control import EXPLICIT, put_archive, scale_of
-from tests.support.server import Server
 
 #: A server in which a thread stops for good as it is about to give a temporary file its real name.
 STALLING = """
@@ -56,18 +56,18 @@ def test_a_start_removes_what_a_killed_server_left_and_nothing_of_a_live_one(
     stalling = [sys.executable, "-c", STALLING.format(prefix=pattern.rpartition("/")[2].rstrip("*"))]
     flags = [tmp_path / "store", "--state-dir", state, "--no-allow-grpc"]
     # This one uses archives throughout, so no other server prunes them.
-    with Server(*flags) as sibling, ThreadPoolExecutor(1) as caller:
+    with CappedServer(1 << 30, *flags) as sibling, ThreadPoolExecutor(1) as caller:
         copies = set(state.glob(".snapshots/*"))
         killed_flags = [*EXPLICIT, "--load-model", "net", "--allowed-urls", re.escape(url), *killed_flags]
-        with Server(*flags, *killed_flags, command=stalling) as killed:
+        with CappedServer(1 << 30, *flags, *killed_flags, command=stalling) as killed:
             caller.submit(killed.client.post, f"/models?url={url}")
             killed.wait_for_log("stalled")
             in_use = {*state.glob(pattern), *state.glob(".snapshots/*")}
             assert any(state.glob(pattern)) and len(list(state.glob(".snapshots/*"))) == 2
-            with Server(empty, "--state-dir", state, *EXPLICIT, "--no-config-snapshots"):
+            with CappedServer(1 << 30, empty, "--state-dir", state, *EXPLICIT, "--no-config-snapshots"):
                 assert all(path.exists() for path in in_use)
             killed.stop(signal.SIGKILL)
-        with Server(empty, "--state-dir", state, *next_flags):
+        with CappedServer(1 << 30, empty, "--state-dir", state, *next_flags):
             assert {path for path in in_use if path.exists()} == copies
         assert scale_of(sibling, "net") == 2
 
@@ -77,5 +77,5 @@ def test_what_was_being_removed_goes_even_while_downloads_are_kept_for_a_damaged
     kept = put_archive(tmp_path / "state/downloads/0123/net.mar", 1)
     removing = put_archive(tmp_path / "state/downloads/.removing-0123/net.mar", 1).parent
     (tmp_path / "state/state.json").write_text('{"format": 1, "regis')
-    with Server(tmp_path / "store", *EXPLICIT, "--state-dir", tmp_path / "state"):
+    with CappedServer(1 << 30, tmp_path / "store", *EXPLICIT, "--state-dir", tmp_path / "state"):
         assert kept.exists() and not removing.exists()

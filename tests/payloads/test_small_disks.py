@@ -10,9 +10,10 @@ from edge.payloads.uri import read_uris
 from tests.payloads.receiver import Receiver
 from tests.payloads.watching import captured, metric, wait_for_metric
 from tests.support import graphs
+from tests.support.capped import CappedServer
 from tests.support.control import EXPLICIT
 from tests.support.disks import small_disk
-from tests.support.server import Server, tensor
+from tests.support.server import tensor
 
 DISK_BYTES = 4 << 20
 RESERVE_BYTES = DISK_BYTES // 10
@@ -33,7 +34,9 @@ def start(tmp_path, disk):
 
     def start(*uris, **options):
         processors = [f"--payload-processor={uri}" for uri in uris]
-        return Server(*flags, "--payload-interval-secs", "0.01", *processors, command=disk.edge, **options)
+        return CappedServer(
+            1 << 30, *flags, "--payload-interval-secs", "0.01", *processors, command=disk.edge, **options
+        )
 
     return start
 

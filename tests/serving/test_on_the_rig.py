@@ -65,14 +65,14 @@ def test_concurrent_callers_each_get_their_own_answer(server, model, path):
 
 
 def hold_two(server, rig, first, second):
-    """Leaves two lone requests on the card, both copied in and neither done."""
-    for _ in range(50):
+    """Leaves two lone requests on the card, both copied in and neither done. `first` is given the attempt."""
+    for attempt in range(50):
         # So that the next batch is expected to be one request as well.
         for _ in range(2):
             server.infer("fast", x=row(0))
         rig.calls()
         rig.hold.touch()
-        calls = [Call(server, "fast", [tensor("x", x)]) for x in (first, second)]
+        calls = [Call(server, "fast", [tensor("x", x)]) for x in (first(attempt), second)]
         copied = []
 
         def has_settled(copied=copied):
@@ -90,14 +90,17 @@ def hold_two(server, rig, first, second):
 
 
 def test_the_next_batch_is_staged_while_the_card_is_busy(server, rig):
-    calls = hold_two(server, rig, row(1), row(2))
+    calls = hold_two(server, rig, lambda _: row(1), row(2))
     rig.hold.unlink()
     assert_answered(calls[0], 1)
     assert_answered(calls[1], 2)
 
 
 def test_a_request_that_breaks_the_card_does_not_take_the_batch_beside_it_along(server, rig):
-    poison = np.full((1, 16), graphs.TRIGGER, np.float32)
+    def poison(attempt):
+        """Each is new, since the repeat of one that has ended workers is refused without a run."""
+        return np.array([[graphs.TRIGGER] * 15 + [attempt]], np.float32)
+
     culprit, innocent = hold_two(server, rig, poison, row(1))
     rig.hold.unlink()
     assert "this request crashes the model: 3 workers ended on it" in culprit.reply().content

@@ -9,10 +9,10 @@ from tests.support.server import EDGE, Server
 class CappedServer(Server):
     """Leaving it fails the test if the server has passed its limit. `descriptors` is a hard limit on those too."""
 
-    def __init__(self, limit_bytes, *arguments, descriptors=None, **options):
+    def __init__(self, limit_bytes, *arguments, descriptors=None, command=EDGE, **options):
         self.cap = MemoryCap(limit_bytes)
         launcher = [*self.cap.launcher, *(limit_descriptors(descriptors) if descriptors else [])]
-        super().__init__(*arguments, *self.cap.flags, command=[*launcher, *EDGE], **options)
+        super().__init__(*arguments, *self.cap.flags, command=[*launcher, *command], **options)
         if not self.cap.cgroup:
             self.cap.watch(self.process.pid)
 

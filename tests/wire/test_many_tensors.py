@@ -9,7 +9,8 @@ from edge.core.tensors import Signature, Tensor, TensorSpec
 from edge.wire import oip, protobuf
 from edge.wire.validate import check_request
 from tests.support import graphs
-from tests.support.server import Server, outputs_of, tensor
+from tests.support.capped import CappedServer
+from tests.support.server import outputs_of, tensor
 
 
 def spec_reads(count, step):
@@ -55,7 +56,7 @@ def test_thousands_of_named_outputs_come_back_in_the_order_asked(tmp_path):
     graphs.save(graphs.build(nodes, inputs, outputs), tmp_path / "wide/model.onnx")
     sent = {f"x{number}": np.float32([number]) for number in reversed(numbers)}
     expected = [(f"y{number}", -number) for number in reversed(numbers)]
-    with Server(tmp_path) as server, grpcclient.InferenceServerClient(server.grpc_address) as client:
+    with CappedServer(1 << 30, tmp_path) as server, grpcclient.InferenceServerClient(server.grpc_address) as client:
         body = {"inputs": [tensor(*each) for each in sent.items()], "outputs": [{"name": name} for name, _ in expected]}
         answer = outputs_of(server.client.post("/v2/models/wide/infer", json=body))
         assert [(name, array.item()) for name, array in answer.items()] == expected
