@@ -1,6 +1,5 @@
 """A gRPC caller that writes its own frames, so that it can leave replies unread and send what is already compressed."""
 
-import ctypes
 import socket
 import time
 from collections import defaultdict
@@ -10,6 +9,7 @@ from urllib.parse import unquote
 import grpc
 
 from bench.chaos.calls import TIMEOUT_S, Answer
+from bench.hpack import HeaderReader
 from bench.process import HOST
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -31,7 +31,7 @@ class GrpcCaller:
     def __init__(self, port: int) -> None:
         self._socket = socket.create_connection((HOST, port), timeout=TIMEOUT_S)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._reader, self._headers = self._socket.makefile("rb"), _HeaderReader()
+        self._reader, self._headers = self._socket.makefile("rb"), HeaderReader()
         self._last_id, self._send_window_bytes, self._pings = -1, _FIRST_WINDOW_BYTES, 0
         self._unread: defaultdict[int, bytearray] = defaultdict(bytearray)
         self._endings: dict[int, Answer] = {}
@@ -104,9 +104,9 @@ class GrpcCaller:
     def _take(self, kind: int, flags: int, call: int, payload: bytes) -> None:
         if kind == _DATA:
             self._unread[call] += payload
-        elif kind == _HEADERS and "grpc-status" in (headers := self._headers.read(payload)):
-            status = _STATUS_NAMES[int(headers["grpc-status"])]
-            self._endings[call] = Answer(status, unquote(headers.get("grpc-message", "")))
+        elif kind == _HEADERS and b"grpc-status" in (headers := self._headers.read(payload)):
+            status = _STATUS_NAMES[int(headers[b"grpc-status"])]
+            self._endings[call] = Answer(status, unquote(headers.get(b"grpc-message", b"")))
         elif kind == _RESET:
             self._endings.setdefault(call, Answer("reset"))
         elif kind == _WINDOW_UPDATE and not call:
@@ -115,38 +115,3 @@ class GrpcCaller:
             self._send(kind, _ACK, 0, payload if kind == _PING else b"")
         elif kind == _PING:
             self._pings -= 1
-
-
-class _Header(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_void_p),
-        ("value", ctypes.c_void_p),
-        ("name_bytes", ctypes.c_size_t),
-        ("value_bytes", ctypes.c_size_t),
-        ("flags", ctypes.c_uint8),
-    )
-
-
-class _HeaderReader:
-    """Decodes one connection's header blocks, in order."""
-
-    _FINAL, _EMITTED = 1, 2
-
-    def __init__(self) -> None:
-        self._library, self._inflater = ctypes.CDLL("libnghttp2.so.14"), ctypes.c_void_p()
-        self._library.nghttp2_hd_inflate_new(ctypes.byref(self._inflater))
-
-    def read(self, block: bytes) -> dict[str, str]:
-        headers, header, flags = {}, _Header(), ctypes.c_int()
-        while not flags.value & self._FINAL:
-            used_bytes = self._library.nghttp2_hd_inflate_hd2(
-                self._inflater, ctypes.byref(header), ctypes.byref(flags), block, ctypes.c_size_t(len(block)), 1
-            )
-            if used_bytes < 0:
-                raise ConnectionError("the server's headers cannot be decoded")
-            if flags.value & self._EMITTED:
-                name = ctypes.string_at(header.name, header.name_bytes).decode()
-                headers[name] = ctypes.string_at(header.value, header.value_bytes).decode()
-            block = block[used_bytes:]
-        self._library.nghttp2_hd_inflate_end_headers(self._inflater)
-        return headers
