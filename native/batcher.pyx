@@ -51,6 +51,7 @@ cdef class Job:
         self.version = ""
         self.outputs = []
         self.true_length = -1
+        self.is_counted = True
 
     @property
     def wanted(self):

@@ -20,7 +20,11 @@ cdef class Job:
     cdef public list outputs
     cdef public double deadline, queue_s, run_s
     cdef public Py_ssize_t crashes, hangs, shortages, true_length
-    cdef readonly bint done
+    cdef public bint done
+    cdef public Job parent  # the job that it works for; None for a caller's own, the only kind that observers see
+    cdef public bint is_counted  # false if it works for a job of the same model, which is counted in its place
+    cdef public object on_partial  # takes each answer before the last, if its caller can have several
+    cdef public Py_ssize_t level  # in the queue, once it has been admitted
     cdef readonly Py_ssize_t rows, size_bytes
     cdef readonly list tensors
     cdef readonly Job whole

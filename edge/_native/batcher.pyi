@@ -35,9 +35,13 @@ class Job:
     charge: Charge | None
     true_length: int
     is_held: bool
+    done: bool
+    parent: Job | None
+    is_counted: bool
+    on_partial: Callable[[list[Tensor]], None] | None
+    level: int
     request: Final[InferRequest]
     arrived: Final[float]
-    done: Final[bool]
     rows: Final[int]
     size_bytes: Final[int]
     tensors: Final[list[Tensor] | None]

@@ -1,12 +1,13 @@
 """The one request type that every protocol decodes into, and the outcome that it gets back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Protocol, overload
 
 from msgspec import Struct
 
 from edge.core.errors import EdgeError
+from edge.core.task import Task
 from edge.core.tensors import Signature, Tensor
 
 
@@ -33,6 +34,8 @@ GRPC_STREAM_INFER = "inference.GRPCInferenceService/ModelStreamInfer"
 REPLAY_HEADER = b"edge-replay"
 #: Among the headers when `x-request-id` is the server's own. No caller can send a name with a colon.
 MADE_UP_ID = b":made-up-id"
+#: The priority of work that nobody waits for. It is below every level, on a model with no levels too.
+BACKGROUND = -1
 
 
 class RequestedOutput(Struct, frozen=True, gc=False):
@@ -40,6 +43,14 @@ class RequestedOutput(Struct, frozen=True, gc=False):
     binary: bool = False
     #: How many top classes to return in place of the tensor; 0 for the tensor itself.
     classification: int = 0
+
+
+class SequenceStep(Struct, frozen=True, gc=False):
+    """A request's place in a sequence. An id of 0 or "" is none."""
+
+    id: int | str
+    is_start: bool = False
+    is_end: bool = False
 
 
 class InferRequest(Struct, gc=False):
@@ -58,6 +69,11 @@ class InferRequest(Struct, gc=False):
     #: The transport sets these two. Keys and cookies are still among the headers.
     method: str = HTTP_INFER
     headers: Headers = MappingProxyType({})
+    #: 1 is served first. 0 is the model's default level.
+    priority: int = 0
+    sequence: SequenceStep | None = None
+    #: The caller's own, which mean nothing to the server. A Python model can read them.
+    parameters: Mapping[str, str | int | float | bool] = MappingProxyType({})
 
 
 class Batching(Struct, frozen=True):
@@ -98,6 +114,7 @@ class ModelFacts(Struct, frozen=True):
     traits: GraphTraits = GraphTraits()
     #: The graph is rewritten before it runs, so every worker must parse it.
     is_rewritten: bool = False
+    task: Task | None = None
 
 
 class Outcome(Protocol):

@@ -196,7 +196,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     name: str
     version: str
     #: The absolute path of the graph's file. Symbolic links are kept, so that external weights are found beside it.
+    #: Of a Python model it is `model.py`, and of an ensemble the version's folder.
     path: str
+    backend: Literal["onnxruntime", "python", "ensemble"] = "onnxruntime"
     #: What the user gave to name its folder, file or archive.
     origin: str = ""
     #: Where files that go with the model (`warmup.json`, `tokenizer.json`, a handler) are looked for, in order.

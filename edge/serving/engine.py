@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from edge._native.batcher import Budget
 from edge.core.errors import LoadError, Unavailable
@@ -23,6 +23,12 @@ from edge.serving.worker import Worker
 _REVIEW_EVERY_S = 0.25
 
 
+class _Version(Struct, frozen=True, eq=False):
+    #: What is routed to: the deployment, or what wraps it.
+    servable: Servable
+    deployment: Deployment
+
+
 class Engine(Router):
     """The router, and the deployments behind it. Calls that change one model must not overlap."""
 
@@ -37,7 +43,7 @@ class Engine(Router):
         budget = Budget(max_queued_requests, max_queued_bytes)
         self._shared = SharedResources(machine, self.outcomes, self._residency, budget, max_queued_bytes // 2)
         #: Those that are routed to, by name and then by version.
-        self._deployments: dict[str, dict[str, Deployment]] = {}
+        self._served: dict[str, dict[str, _Version]] = {}
         #: Routed to or not: those that are loading and draining too.
         self._alive: set[Servable] = set()
         #: Each closes a deployment of this name.
@@ -81,36 +87,37 @@ class Engine(Router):
         """
         if not self.accepting:
             raise Unavailable(SHUTTING_DOWN)
-        current = self._deployments.get(name, {})
-        chosen: list[Deployment] = []
-        fresh: list[Deployment] = []
+        current = self._served.get(name, {})
+        chosen: list[_Version] = []
+        fresh: list[Servable] = []
         try:
             for spec in specs:
-                deployment = current.get(spec.version)
+                version = current.get(spec.version)
                 if (
-                    deployment is None
-                    or not _differs_only_in_workers(deployment.spec, spec)
-                    or (retry_failed and deployment.pool.load_error)
+                    version is None
+                    or not _differs_only_in_workers(version.servable.spec, spec)
+                    or (retry_failed and version.servable.status().load_error)
                 ):
-                    fresh.append(deployment := self._prepare(name, spec))
-                chosen.append(deployment)
+                    version = self._prepare(name, spec)
+                    fresh.append(version.servable)
+                chosen.append(version)
             # An on-demand version is proved too, or a bad file could replace a good one.
-            for deployment in fresh:
-                await deployment.loaded(deployment.spec.settings.min_workers)
+            for servable in fresh:
+                await servable.loaded(servable.spec.settings.min_workers)
             if commit:
                 await commit()
         except BaseException:
-            for deployment in fresh:
-                self._retire(name, deployment)
+            for servable in fresh:
+                self._retire(name, servable)
             raise
-        for deployment, spec in zip(chosen, specs, strict=True):
-            deployment.spec = deployment.pool.spec = spec
-            self._residency.configure(deployment.pool)
+        for version, spec in zip(chosen, specs, strict=True):
+            version.deployment.spec = version.deployment.pool.spec = spec
+            self._residency.configure(version.deployment.pool)
         self._switch(name, chosen, default)
 
     def shed_spare_workers(self, name: str, version: str) -> None:
-        if deployment := self._deployments.get(name, {}).get(version):
-            self._residency.shed_spares(deployment.pool)
+        if served := self._served.get(name, {}).get(version):
+            self._residency.shed_spares(served.deployment.pool)
 
     async def drained(self, name: str) -> None:
         """Waits until the versions of this model that have been replaced or unloaded have no process left."""
@@ -124,24 +131,29 @@ class Engine(Router):
             await asyncio.sleep(0.01)
         await asyncio.gather(*(each.close(SHUTTING_DOWN, at_once=True) for each in self._alive))
 
-    def _prepare(self, name: str, spec: ModelSpec) -> Deployment:
-        replaced = self._deployments.get(name, {}).get(spec.version)
-        deployment = Deployment(spec, replaced.counters if replaced else Counters(), self._shared)
-        self._alive.add(deployment)
+    def _prepare(self, name: str, spec: ModelSpec) -> _Version:
+        replaced = self._served.get(name, {}).get(spec.version)
+        deployment = Deployment(spec, replaced.servable.counters if replaced else Counters(), self._shared)
+        servable = self._wrap(deployment)
+        self._alive.add(servable)
         try:
             self._residency.configure(deployment.pool)
         except Unavailable as error:
-            self._retire(name, deployment)
+            self._retire(name, servable)
             raise LoadError(str(error)) from None
-        return deployment
+        return _Version(servable, deployment)
 
-    def _switch(self, name: str, chosen: list[Deployment], default: str) -> None:
-        for deployment in self._deployments.pop(name, {}).values():
-            if deployment not in chosen:
-                self._retire(name, deployment)
-        if versions := {deployment.spec.version: deployment for deployment in chosen}:
-            self._deployments[name] = versions
-        self.route(name, dict(versions), default)
+    def _wrap(self, servable: Servable) -> Servable:
+        """Puts in front of it what its spec asks for, innermost first."""
+        return servable
+
+    def _switch(self, name: str, chosen: list[_Version], default: str) -> None:
+        for version in self._served.pop(name, {}).values():
+            if version not in chosen:
+                self._retire(name, version.servable)
+        if versions := {version.servable.spec.version: version for version in chosen}:
+            self._served[name] = versions
+        self.route(name, {number: version.servable for number, version in versions.items()}, default)
 
     def _retire(self, name: str, servable: Servable) -> None:
         task = asyncio.ensure_future(servable.close("the model was unloaded", at_once=False))
@@ -154,7 +166,7 @@ class Engine(Router):
         now = monotonic()
         other_bytes = self.machine.supervisor.resident_bytes(except_role=Worker.role)
         self.machine.memory.review(self._own_memory.anonymous_bytes(), other_bytes, now)
-        deployments = [each for versions in self._deployments.values() for each in versions.values()]
+        deployments = [each.deployment for versions in self._served.values() for each in versions.values()]
         for deployment in deployments:
             deployment.quarantine.forget_until(now)
         if self.accepting:

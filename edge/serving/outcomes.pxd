@@ -34,6 +34,7 @@ cdef class Outcomes:
 
     @cython.locals(job=Job, counters=Counters)
     cpdef deliver(self, list jobs)
+    cpdef succeed(self, Job job, list outputs, Counters counters)
     cpdef hold(self, Job job)
     @cython.locals(counters=Counters)
     cpdef release(self, Job job, error)

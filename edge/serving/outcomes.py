@@ -6,6 +6,7 @@ from time import monotonic
 from edge._native.batcher import Job
 from edge.core.errors import AccessDenied, Cancelled, EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable, quoted
 from edge.core.inference import Observer
+from edge.core.tensors import Tensor
 from edge.host.logs import FloodGuard, log
 
 #: Upper bounds of the latency histogram. One more bucket holds the rest.
@@ -95,10 +96,22 @@ class Outcomes:
                 except Exception:
                     log.exception("a reply could not be delivered")
             counters = job.counters
-            if counters is not None and not job.is_held:
+            if counters is not None and job.is_counted and not job.is_held:
                 counters.add_success(job)
         if self.observers:
-            self._show([job for job in jobs if not job.is_held])
+            self._show([job for job in jobs if job.parent is None and not job.is_held])
+
+    def succeed(self, job: Job, outputs: list[Tensor], counters: Counters) -> None:
+        """Ends a job that is in no batcher, unless it has ended already."""
+        if not job.done:
+            job.done, job.outputs, job.counters, job.answered = True, outputs, counters, monotonic()
+            self.deliver([job])
+
+    def fail(self, job: Job, error: EdgeError, counters: Counters) -> None:
+        """As `succeed`."""
+        if not job.done:
+            job.done, job.error = True, error
+            self.deliver_failure(job, counters)
 
     def deliver_failure(self, job: Job, counters: Counters | None) -> None:
         self._record_failure(job, counters)
@@ -127,12 +140,12 @@ class Outcomes:
         assert error is not None
         # A traceback would keep the request's body alive in a cycle.
         error.__traceback__ = error.__context__ = error.__cause__ = None
-        if counters is not None:
+        if counters is not None and job.is_counted:
             counters.failures_by_reason[_REASONS.get(type(error), "OTHER")] += 1
             counters.failure_s += monotonic() - job.arrived
         if isinstance(error, AccessDenied):
             self.denied[error.status] += 1
-        if not isinstance(error, Cancelled):
+        if job.parent is None and not isinstance(error, Cancelled):
             request_id = request.headers.get(b"x-request-id", b"")[:128].decode(errors="replace") or request.id[:128]
             self._guards[error.status // 100].log(
                 logging.WARNING, "%d for %s: %.500s", error.status, quoted(request.model), error, request_id=request_id

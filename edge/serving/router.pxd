@@ -14,5 +14,7 @@ cdef class Router:
     cdef dict _routes
 
     cpdef Job submit(self, InferRequest request, on_done)
+    @cython.locals(job=Job)
+    cpdef Job submit_for(self, Job parent, InferRequest request, on_done)
     @cython.locals(versions=dict)
     cdef _lookup(self, name, version)

@@ -38,6 +38,19 @@ class Router:
             self._end_unadmitted(job, servable, error)
         return job
 
+    def submit_for(self, parent: Job, request: InferRequest, on_done: Callable[[Job], None]) -> Job:
+        """As `submit`, for a request that an accepted one makes of another model. Shutdown does not refuse it."""
+        job = Job(request, on_done, monotonic())
+        job.parent = parent
+        servable = self._lookup(request.model, request.version)
+        try:
+            if servable is None:
+                raise self._not_found(request.model, request.version)
+            servable.admit(job)
+        except EdgeError as error:
+            self._end_unadmitted(job, servable, error)
+        return job
+
     def cancel(self, job: Job) -> None:
         """The caller has left. A job that is still queued costs no compute."""
         job.on_done = None

@@ -89,6 +89,9 @@ class Servable(Protocol):
     def facts(self) -> ModelFacts | None:
         """Its signature and batching; None until it has first loaded."""
 
+    @property
+    def counters(self) -> Counters: ...
+
     def admit(self, job: Job) -> None:
         """Becomes the job's `owner` and later ends it through `Outcomes`, or raises EdgeError."""
 

@@ -1,7 +1,7 @@
 """What a request's parameters mean, over HTTP and gRPC alike."""
 
 from edge.core.errors import Unsupported
-from edge.core.inference import InferRequest, RequestedOutput
+from edge.core.inference import InferRequest, RequestedOutput, SequenceStep
 from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
 
 
@@ -14,9 +14,10 @@ def refuse_shared_memory(parameters: SharedMemoryParameters) -> None:
 
 def apply_parameters(request: InferRequest, parameters: RequestParameters) -> None:
     if parameters.sequence_id or parameters.sequence_start or parameters.sequence_end:
-        raise Unsupported(
-            "sequences are not supported; leave out the parameters 'sequence_id', 'sequence_start' and 'sequence_end'"
-        )
+        is_start, is_end = bool(parameters.sequence_start), bool(parameters.sequence_end)
+        request.sequence = SequenceStep(parameters.sequence_id or 0, is_start, is_end)
+    if parameters.priority:
+        request.priority = parameters.priority
     if parameters.binary_data_output:
         request.binary_outputs = True
     if parameters.timeout:

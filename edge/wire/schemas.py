@@ -50,9 +50,14 @@ class RequestParameters(Struct, frozen=True, gc=False, omit_defaults=True):
 
     binary_data_output: Annotated[bool | None, Meta(description="The default for each output's `binary_data`.")] = None
     timeout: Annotated[Count | None, Meta(description="Longest wait in the queue, in microseconds.")] = None
-    sequence_id: Annotated[int | str | None, Meta(description="Sequences are not supported: gives 501 if set.")] = None
-    sequence_start: Annotated[bool | None, Meta(description="Gives 501 if true.")] = None
-    sequence_end: Annotated[bool | None, Meta(description="Gives 501 if true.")] = None
+    priority: Annotated[
+        Annotated[int, Meta(ge=0)] | None, Meta(description="The level in a model that has them; 1 is served first.")
+    ] = None
+    sequence_id: Annotated[
+        Annotated[int, Meta(ge=0)] | str | None, Meta(description="The sequence that this request is a step of.")
+    ] = None
+    sequence_start: Annotated[bool | None, Meta(description="It is the sequence's first step.")] = None
+    sequence_end: Annotated[bool | None, Meta(description="It is the sequence's last step.")] = None
 
 
 class InferenceTensor(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):

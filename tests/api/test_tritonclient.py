@@ -211,7 +211,6 @@ def test_what_is_not_supported_is_refused_by_name(client):
         ("trace", client.get_trace_settings),
         ("logging", client.get_log_settings),
         ("shared_memory_region", lambda: client.infer("scores", [shared])),
-        ("sequence_id", lambda: client.infer("scores", [x], sequence_id=1, sequence_start=True)),
     ]:
         with pytest.raises(InferenceServerException, match=name) as raised:
             call()

@@ -175,8 +175,6 @@ def test_parameters_reach_the_request():
     [
         ({"inputs": [{**X, "data": None, "parameters": {"shared_memory_region": "r"}}]}, "shared_memory_region"),
         ({"inputs": [], "outputs": [{"name": "y", "parameters": {"shared_memory_offset": 0}}]}, "shared_memory_offset"),
-        ({"inputs": [X], "parameters": {"sequence_id": "s"}}, "sequence_id"),
-        ({"inputs": [X], "parameters": {"sequence_start": True}}, "sequence_start"),
     ],
 )
 def test_unsupported_extensions_are_refused_by_name(body, name):

@@ -6,7 +6,7 @@ from tritonclient.grpc import InferResult
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from edge.core.errors import BadRequest, Unsupported
-from edge.core.inference import InferRequest, RequestedOutput
+from edge.core.inference import InferRequest, RequestedOutput, SequenceStep
 from edge.core.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype
 from edge.wire.protobuf import decode_request, encode_response, request_message, response_message
 
@@ -87,8 +87,8 @@ def test_bad_messages_are_refused(arguments, message):
 
 def test_parameters_mean_what_they_do_over_http():
     assert decode(raw=[b"\1"], request={"parameters": {"priority": {"uint64_param": 1}, "timeout": {}}}).timeout_s == 0
-    with pytest.raises(Unsupported, match="sequence"):
-        decode(raw=[b"\1"], request={"parameters": {"sequence_id": {"int64_param": 4}}})
+    step = {"sequence_id": {"int64_param": 4}, "sequence_end": {"bool_param": True}}
+    assert decode(raw=[b"\1"], request={"parameters": step}).sequence == SequenceStep(4, is_end=True)
     with pytest.raises(Unsupported, match="shared_memory_region"):
         decode(parameters={"shared_memory_region": {"string_param": "r"}})
 
