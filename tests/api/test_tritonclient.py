@@ -202,7 +202,7 @@ def test_a_priority_and_parameters_of_the_callers_own_are_accepted(client):
 
 
 def test_what_is_not_supported_is_refused_by_name(client):
-    x, shared = client.tensor("x", "FP32", SCORES), client.module.InferInput("x", [2, 3], "FP32")
+    shared = client.module.InferInput("x", [2, 3], "FP32")
     shared.set_shared_memory("region", 24)
     for name, call in [
         ("system_shared_memory", client.get_system_shared_memory_status),

@@ -87,7 +87,7 @@ def test_positions_refer_to_the_body_as_it_was_sent(old, new):
         {"inputs": [{**X, "data": [[1, 2], [3, 4]]}]},
         {"inputs": [{**X, "parameters": None}], "id": None, "outputs": None, "parameters": None, "model_name": None},
         {"inputs": [X], "model_name": "other", "outputs": []},
-        {"inputs": [{**X, "parameters": {"content_type": "np", "data": [7]}}], "parameters": {"priority": 1, "a": {}}},
+        {"inputs": [{**X, "parameters": {"content_type": "np", "data": [7]}}], "parameters": {"priority": 0, "a": {}}},
         {"inputs": [X], "parameters": {"sequence_id": 0, "sequence_start": False, "timeout": None}},
     ],
 )
