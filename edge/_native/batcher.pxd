@@ -24,7 +24,8 @@ cdef class Job:
     cdef public Job parent  # the job that it works for; None for a caller's own, the only kind that observers see
     cdef public bint is_counted  # false if it works for a job of the same model, which is counted in its place
     cdef public object on_partial  # takes each answer before the last, if its caller can have several
-    cdef public Py_ssize_t level  # in the queue, once it has been admitted
+    cdef public Py_ssize_t level  # in the queue, once it has been admitted; 0 on a model with no levels
+    cdef public bint delays  # at its deadline it goes behind the rest of its level, and does not expire
     cdef readonly Py_ssize_t rows, size_bytes
     cdef readonly list tensors
     cdef readonly Job whole
@@ -33,7 +34,8 @@ cdef class Job:
     cdef public object counters  # of the version that ran it, once one has
     cdef public double input_s, output_s, answered  # of that run
 
-    cdef double turn  # when it came to wait, for ordering
+    cdef Py_ssize_t rank  # 0 is served first. Each level has two: the odd one is for its delayed jobs
+    cdef double turn  # when it came to wait, for ordering within a rank
     cdef object waiting_in  # a Lane, a list of jobs to retry together, or None
     cdef Job ahead, behind  # in its Lane
     cdef Split split
@@ -42,10 +44,11 @@ cdef class Job:
 
 @cython.final
 cdef class Budget:
-    cdef readonly Py_ssize_t requests, size_bytes
+    cdef readonly Py_ssize_t requests, size_bytes, background_requests, background_bytes
     cdef Py_ssize_t max_requests, max_bytes
 
     cdef bint fits(self, Job job) noexcept
+    cdef bint fits_background(self, Job job) noexcept
     cdef void count(self, Job job, int sign) noexcept
 
 
@@ -54,9 +57,12 @@ cdef class Lane:
     cdef object key
     cdef Job first, last
     cdef Py_ssize_t rows, row_limit
+    cdef dict last_by_rank  # None where all of its jobs have one rank
 
-    cdef void append(self, Job job) noexcept
-    cdef void remove(self, Job job) noexcept
+    cdef int insert(self, Job job) except -1
+    cdef int remove(self, Job job) except -1
+    cdef double earliest_arrival(self) noexcept
+    cdef bint starts_with_first_rank(self, Py_ssize_t row_limit) noexcept
 
 
 @cython.final
@@ -66,21 +72,25 @@ cdef class Batcher:
     cdef readonly double next_due  # after `take` gives None: when a partial batch will have waited long enough
     cdef Budget own, shared
     cdef dict lanes
+    cdef dict waiting_by_level  # None on a model with no levels
     cdef object retries
     cdef double delay_s
     cdef frozenset preferred
     cdef Py_ssize_t largest_preferred, max_elements
     cdef bint splits
 
-    cpdef bint add(self, Job job, list tensors, bint alone=*) except -1
-    cpdef list take(self, double now, bint only_if_full=*)
+    cpdef bint add(self, Job job, list tensors, bint alone=*, Py_ssize_t level_size=*) except -1
+    cpdef list take(self, double now, bint only_if_full=*, bint is_early=*)
     cpdef list all_waiting(self)
+    cdef bint has_room(self, Job job, Py_ssize_t level_size) except -1
+    cdef list next_retry(self)
     cdef Py_ssize_t due_rows(self, Lane lane, Job head, double now) except -2
     cdef Job cut_part(self, Lane lane, Job whole, double now)
     cdef int enter(self, Job job, key, Py_ssize_t row_limit) except -1
     cdef int leave(self, Job job) except -1
-    cdef void start_waiting(self, Job job, place) noexcept
-    cdef void stop_waiting(self, Job job) noexcept
+    cdef int start_waiting(self, Job job, place) except -1
+    cdef int stop_waiting(self, Job job) except -1
+    cdef int count_level(self, Job job, int sign) except -1
 
 
 @cython.final

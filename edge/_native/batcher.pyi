@@ -7,11 +7,14 @@ from edge.core.inference import InferRequest, ModelFacts
 from edge.core.tensors import Tensor
 
 __pyx_capi__: dict[str, Any]
+BACKGROUND_LEVEL: Final[int]
 
 @final
 class Budget:
     requests: Final[int]
     size_bytes: Final[int]
+    background_requests: Final[int]
+    background_bytes: Final[int]
     def __init__(self, max_requests: int, max_bytes: int) -> None: ...
 
 @final
@@ -40,6 +43,7 @@ class Job:
     is_counted: bool
     on_partial: Callable[[list[Tensor]], None] | None
     level: int
+    delays: bool
     request: Final[InferRequest]
     arrived: Final[float]
     rows: Final[int]
@@ -56,10 +60,12 @@ class Batcher:
     waiting: Final[int]
     next_deadline: Final[float]
     next_due: Final[float]
-    def __init__(self, own: Budget, shared: Budget, delay_s: float = 0, preferred: Iterable[int] = ()) -> None: ...
+    def __init__(
+        self, own: Budget, shared: Budget, delay_s: float = 0, preferred: Iterable[int] = (), has_levels: bool = False
+    ) -> None: ...
     def configure(self, size: int, splits: bool = False, max_elements: int = 0) -> None: ...
-    def add(self, job: Job, tensors: list[Tensor], alone: bool = False) -> bool: ...
-    def take(self, now: float, only_if_full: bool = False) -> list[Job] | None: ...
+    def add(self, job: Job, tensors: list[Tensor], alone: bool = False, level_size: int = 0) -> bool: ...
+    def take(self, now: float, only_if_full: bool = False, is_early: bool = False) -> list[Job] | None: ...
     def retry(self, batches: list[list[Job]]) -> None: ...
     def unsplit(self, job: Job) -> None: ...
     def fail(self, job: Job, error: EdgeError) -> Job | None: ...

@@ -25,6 +25,7 @@ from edge.wire.schemas import ModelMetadata, ServerMetadata, TensorMetadata, Ten
 EXTENSIONS = [
     "classification",
     "model_repository",
+    "schedule_policy",
     "model_configuration",
     "binary_tensor_data",
     "parameters",

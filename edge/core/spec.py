@@ -190,6 +190,34 @@ class SessionOptions(Struct, frozen=True):
     run_entries: dict[str, str] = {}
 
 
+class QueuePolicy(Struct, frozen=True):
+    """How the requests of one priority level wait."""
+
+    size: int
+    #: 0 for no limit.
+    timeout_ms: float
+    #: A request whose time is up goes behind the others of its level, and is not refused.
+    delays: bool = False
+    #: A request's own `timeout` may shorten the limit.
+    allows_override: bool = True
+
+
+class QueueLevels(Struct, frozen=True):
+    """The priority levels of `config.pbtxt`, from 1 to `count`. That is 0 for a lone queue that delays."""
+
+    count: int
+    default_level: int
+    default_policy: QueuePolicy
+    policies: dict[int, QueuePolicy] = {}
+
+    def default_under(self, settings: ModelSettings) -> QueuePolicy:
+        """The policy of the levels that have none. Its limits are settings too, which other files can change."""
+        policy = self.default_policy
+        delays = policy.delays and not settings.queue_timeout_ms
+        timeout_ms = policy.timeout_ms if delays else settings.queue_timeout_ms
+        return QueuePolicy(settings.job_queue_size, timeout_ms, delays, policy.allows_override)
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     """One version of one model. Two specs are equal exactly when serving one in place of the other changes nothing."""
 
@@ -212,6 +240,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     unbatched_reason: str = ""
     warmups: tuple[Warmup, ...] = ()
     session: SessionOptions = SessionOptions()
+    levels: QueueLevels | None = None
     #: The absolute paths of the files that `customOps` names.
     op_libraries: tuple[str, ...] = ()
     checksums: tuple[Checksum, ...] = ()

@@ -21,12 +21,14 @@ cdef class Deployment:
     cdef Batcher _batcher
     cdef Dispatcher _dispatcher
     cdef Outcomes _outcomes
-    cdef object _padding, _timer, _memory
+    cdef object _padding, _timer, _memory, _levels, _default_policy
     cdef double _timeout_s, _timer_at
     cdef Py_ssize_t _required_inputs
 
-    @cython.locals(request=InferRequest, tensors=list, alone=cython.bint, timeout_s=double)
+    @cython.locals(request=InferRequest, tensors=list, alone=cython.bint, timeout_s=double, level_size=Py_ssize_t)
     cpdef admit(self, Job job)
+    @cython.locals(timeout_s=double, limit_s=double)
+    cdef Py_ssize_t _give_level(self, Job job, InferRequest request) except -1
     @cython.locals(job=Job, jobs=list, now=double, run_s=double, input_s=double)
     cpdef answered(self, worker, list batch, report, double received)
     @cython.locals(now=double)

@@ -8,11 +8,11 @@ from time import monotonic
 from msgspec import structs
 
 from edge._native.account import Charge
-from edge._native.batcher import Batcher, Budget, Job
+from edge._native.batcher import BACKGROUND_LEVEL, Batcher, Budget, Job
 from edge._native.rows import complete
 from edge.core import padding
 from edge.core.errors import EdgeError, ModelCrashed, Rejected, Unavailable
-from edge.core.inference import Batching, ModelFacts
+from edge.core.inference import BACKGROUND, Batching, InferRequest, ModelFacts
 from edge.core.spec import ModelSpec, Padding
 from edge.host.logs import log
 from edge.ipc.messages import DEFAULT_MAX_OUTPUT_BYTES, Done, Failed, RowFailure
@@ -53,7 +53,9 @@ class Deployment:
         self._has_quarantined = False
         budget = Budget(settings.job_queue_size, shared.max_model_queue_bytes)
         delay_s = settings.max_batch_delay_ms / 1000
-        self._batcher = Batcher(budget, shared.budget, delay_s, settings.preferred_batch_sizes)
+        self._levels = levels = spec.levels
+        self._default_policy = levels.default_under(settings) if levels else None
+        self._batcher = Batcher(budget, shared.budget, delay_s, settings.preferred_batch_sizes, levels is not None)
         self._dispatcher = Dispatcher(self._batcher, monotonic())
         self._outcomes = shared.outcomes
         self._memory = shared.machine.memory
@@ -81,7 +83,8 @@ class Deployment:
             self.pool.demand()
         timeout_s = request.timeout_s
         job.deadline = job.arrived + (timeout_s if 0 < timeout_s < self._timeout_s else self._timeout_s)
-        if not self._batcher.add(job, tensors, alone):
+        level_size = self._give_level(job, request) if request.priority or self._levels is not None else 0
+        if not self._batcher.add(job, tensors, alone, level_size):
             waiting = self._batcher.waiting
             raise Unavailable(f"Exceeds maximum queue size: {waiting} requests wait for '{request.model}'")
         if job.deadline < self._timer_at or self._dispatcher.has_taker():
@@ -168,6 +171,21 @@ class Deployment:
             self._set_timer(math.inf)
         for job in self._batcher.drain():
             self.cancel(job, Unavailable(reason))
+
+    def _give_level(self, job: Job, request: InferRequest) -> int:
+        """Sets the job's level, and its deadline by that level's policy. Returns how many may wait there."""
+        levels, priority = self._levels, request.priority
+        if priority == BACKGROUND:
+            job.level = BACKGROUND_LEVEL
+            return 0
+        if levels is None or self._default_policy is None:
+            return 0
+        level = priority if 1 <= priority <= levels.count else levels.default_level
+        policy = levels.policies.get(level, self._default_policy)
+        timeout_s, limit_s = request.timeout_s, policy.timeout_ms / 1000 or math.inf
+        job.deadline = job.arrived + (timeout_s if policy.allows_override and 0 < timeout_s < limit_s else limit_s)
+        job.level, job.delays = min(level, BACKGROUND_LEVEL - 1), policy.delays
+        return policy.size
 
     def _carry_out(self, verdict: Verdict, batch: list[Job]) -> None:
         self._batcher.retry(verdict.retries)

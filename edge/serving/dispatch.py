@@ -1,7 +1,8 @@
 """The dispatch policy: which worker gets the next batch, and when. It has no clock and no timer. Compiled.
 
 A free worker gets any batch that is due. Under a backlog, a busy worker may also get its next batch early (prefetch),
-which goes back to the queue if the run ahead of it drags on (recall).
+which goes back to the queue if the run ahead of it drags on (recall). Only the first priority level is prefetched, so a
+request never waits for more than one batch of a lower one.
 """
 
 import math
@@ -69,7 +70,7 @@ class Dispatcher:
             worker = self._can_prefetch[-1]
             if now - worker.working_since > (self._patience_s(worker) if worker.on_gpu else _SHORT_RUN_S):
                 self._can_prefetch.pop()
-            elif not (batch := batcher.take(now, not self._takes_partial_batch(worker))):
+            elif not (batch := batcher.take(now, not self._takes_partial_batch(worker), True)):
                 break
             elif is_suspect(batch):
                 batcher.retry([batch])

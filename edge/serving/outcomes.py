@@ -39,6 +39,9 @@ class Counters:
         #: Sums over the requests answered, each of which counts the whole of its batch's times.
         self.request_s = self.queue_s = self.input_s = self.run_s = self.output_s = 0.0
         self.failure_s = 0.0
+        #: Of the successes: those that needed no run of their own and the rest, with their time in the cache.
+        self.cache_hits = self.cache_misses = 0
+        self.cache_hit_s = self.cache_miss_s = 0.0
         #: On `time.monotonic`; 0 before the first answer.
         self.last_answer = 0.0
         #: Requests in each bucket of LATENCY_BOUNDS_S, not cumulative.

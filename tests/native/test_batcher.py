@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge._native.batcher import Batcher, Budget, Job
+from edge._native.batcher import BACKGROUND_LEVEL, Batcher, Budget, Job
 from edge._native.rows import complete, gather, scatter
 from edge.core.errors import Cancelled
 from edge.core.inference import InferRequest
@@ -18,9 +18,9 @@ seeded = settings(derandomize=True, max_examples=300, deadline=None, database=No
 ROOMY = (10**6, 10**12)
 
 
-def job_at(arrived=0.0, deadline=math.inf):
+def job_at(arrived=0.0, deadline=math.inf, level=0):
     job = Job(InferRequest("m", "", []), None, arrived)
-    job.deadline = deadline
+    job.deadline, job.level = deadline, level
     return job
 
 
@@ -28,8 +28,8 @@ def zeros(rows, width=1):
     return [Tensor("x", "UINT8", (rows, width), bytes(rows * width))]
 
 
-def batcher_of(size, delay_s=0, splits=False, max_elements=0, preferred=(), own=ROOMY, shared=None):
-    batcher = Batcher(Budget(*own), shared or Budget(*ROOMY), delay_s, preferred)
+def batcher_of(size, delay_s=0, splits=False, max_elements=0, preferred=(), own=ROOMY, shared=None, has_levels=False):
+    batcher = Batcher(Budget(*own), shared or Budget(*ROOMY), delay_s, preferred, has_levels)
     batcher.configure(size, splits, max_elements)
     return batcher
 
@@ -48,22 +48,42 @@ def slot():
 
 
 class Reference:
-    """The rules over one plain list."""
+    """The rules over one plain list. `level_size` is 0 for a model with no levels."""
 
-    def __init__(self, size, delay_s, max_requests, max_bytes, preferred):
-        self.size, self.delay_s, self.max_requests, self.max_bytes = size, delay_s, max_requests, max_bytes
+    def __init__(self, size, delay_s, own, shared, preferred, level_size):
+        self.size, self.delay_s, self.own, self.shared, self.level_size = size, delay_s, own, shared, level_size
         self.preferred, self.shapes, self.queue, self.retries = preferred, {}, [], []
+        self.deadlines, self.delayed = {}, set()
 
-    def waiting(self):
-        return [job for batch in self.retries for job in batch] + self.queue
+    def waiting(self, background=None):
+        jobs = [job for batch in self.retries for job in batch] + self.queue
+        return [job for job in jobs if background in (None, job.level == BACKGROUND_LEVEL)]
+
+    def size_bytes(self, jobs):
+        return sum(math.prod(self.shapes[job]) for job in jobs)
+
+    def rank(self, job):
+        return max(job.level, 1), job in self.delayed
+
+    def has_room(self, job):
+        after = [*self.waiting(job.level == BACKGROUND_LEVEL), job]
+        at_level = [each for each in after if each.level == job.level]
+        if len(after) == 1 or (job.level == 1 and len(at_level) == 1):
+            return True
+        limits = [*self.own, *self.shared]
+        used = [len(after), self.size_bytes(after)] * 2
+        if job.level == BACKGROUND_LEVEL:
+            limits[1::2] = [limit // 4 for limit in limits[1::2]]
+        elif self.level_size:
+            limits = [limit - limit // 2 + limit // 2 // job.level for limit in limits]
+            used[0], limits[0] = len(at_level), self.level_size
+        return all(each <= limit for each, limit in zip(used, limits, strict=True))
 
     def add(self, job, shape):
-        self.shapes[job] = shape
-        after = [*self.waiting(), job]
-        too_many = len(after) > self.max_requests or sum(math.prod(self.shapes[j]) for j in after) > self.max_bytes
-        if len(after) > 1 and too_many:
+        self.shapes[job], self.deadlines[job] = shape, job.deadline
+        if not self.has_room(job):
             return False
-        self.queue.append(job)
+        self.queue = sorted([*self.queue, job], key=self.rank)
         return True
 
     def remove(self, jobs):
@@ -71,30 +91,51 @@ class Reference:
         self.retries = [kept for batch in self.retries if (kept := [job for job in batch if job not in jobs])]
         return jobs
 
-    def take(self, now):
-        if self.retries:
-            return self.retries.pop(0)
-        for head in self.queue:
-            rows, width = self.shapes[head]
-            if not 0 < rows <= self.size:
-                return self.remove([head])
-            mates = [j for j in self.queue if self.shapes[j][1] == width and 0 < self.shapes[j][0] <= self.size]
-            totals = np.cumsum([self.shapes[job][0] for job in mates])
-            largest = max(self.preferred, default=math.inf)
-            overshot = totals[-1] > largest and largest not in totals
-            if totals[-1] >= self.size or now >= mates[0].arrived + self.delay_s or overshot:
-                limit = self.size
-            else:
-                limit = max(self.preferred.intersection(totals), default=0)
-            if limit:
-                return self.remove([job for job, total in zip(mates, totals, strict=True) if total <= limit])
-        return None
+    def retry(self, batches):
+        for batch in reversed(batches):
+            behind = [self.rank(other[0]) >= self.rank(batch[0]) for other in self.retries]
+            self.retries.insert([*behind, True].index(True), batch)
+
+    def expire(self, now):
+        late = [job for job in self.waiting() if self.deadlines[job] <= now]
+        self.deadlines |= {job: math.inf for job in late if job.delays}
+        moved = [job for job in late if job.delays and job in self.queue]
+        self.delayed.update(moved)
+        self.queue = sorted([job for job in self.queue if job not in moved] + moved, key=self.rank)
+        return self.remove([job for job in late if not job.delays])
+
+    def lane(self, job):
+        rows, width = self.shapes[job]
+        return job.level == BACKGROUND_LEVEL, width if 0 < rows <= self.size else None
+
+    def due_batch(self, mates, now):
+        if self.lane(mates[0])[1] is None:
+            return mates[:1]
+        totals = np.cumsum([self.shapes[job][0] for job in mates])
+        largest = max(self.preferred, default=math.inf)
+        overshot = totals[-1] > largest and largest not in totals
+        if totals[-1] >= self.size or now >= min(job.arrived for job in mates) + self.delay_s or overshot:
+            limit = self.size
+        else:
+            limit = max(self.preferred.intersection(totals), default=0)
+        return [job for job, total in zip(mates, totals, strict=True) if total <= limit]
+
+    def take(self, now, is_early):
+        lanes = [[job for job in self.queue if self.lane(job) == lane] for lane in set(map(self.lane, self.queue))]
+        due = sorted(filter(None, (self.due_batch(mates, now) for mates in lanes)), key=lambda batch: batch[0].arrived)
+        batch = min(self.retries[:1] + due, key=lambda batch: self.rank(batch[0]), default=None)
+        if batch is None or (is_early and any(self.rank(job) != (1, False) for job in batch)):
+            return None
+        return self.remove(batch)
 
 
+levels = st.sampled_from([1, 2, 2, 3, BACKGROUND_LEVEL])
 steps = st.one_of(
-    st.tuples(st.just("add"), st.integers(0, 6), st.integers(1, 3), st.sampled_from([3, 10, math.inf])),
-    st.tuples(st.just("add"), st.just(1), st.integers(1, 2), st.just(math.inf)),
-    st.tuples(st.sampled_from(["take", "retry"])),
+    st.tuples(
+        st.just("add"), st.integers(0, 6), st.integers(1, 3), st.sampled_from([3, 10, math.inf]), levels, st.booleans()
+    ),
+    st.tuples(st.just("add"), st.just(1), st.integers(1, 2), st.sampled_from([2, math.inf]), levels, st.just(True)),
+    st.tuples(st.sampled_from(["take", "take early", "retry"])),
     st.tuples(st.sampled_from(["cancel", "wait"]), st.integers(0, 9)),
 )
 
@@ -103,21 +144,26 @@ steps = st.one_of(
 @given(
     st.integers(0, 8),
     st.sampled_from([0, 4, 20]),
-    st.integers(1, 12),
-    st.integers(5, 60),
+    st.tuples(st.integers(1, 12), st.integers(5, 60)),
+    st.sampled_from([ROOMY, (8, 50)]),
     st.sets(st.integers(1, 6), max_size=2),
+    st.sampled_from([0, 2, 9]),
     st.lists(steps, min_size=20),
 )
-def test_every_sequence_of_events_matches_the_reference(size, delay_s, max_requests, max_bytes, preferred, script):
-    shared = Budget(*ROOMY)
-    real = batcher_of(size, delay_s, preferred=preferred, own=(max_requests, max_bytes), shared=shared)
-    model, running = Reference(size, delay_s, max_requests, max_bytes, preferred), []
+def test_every_sequence_of_events_matches_the_reference(size, delay_s, own, limits, preferred, level_size, script):
+    shared = Budget(*limits)
+    real = batcher_of(size, delay_s, preferred=preferred, own=own, shared=shared, has_levels=level_size > 0)
+    model, running = Reference(size, delay_s, own, limits, preferred, level_size), []
     now = 0
     for action, *arguments in script:
         now += 1
         if action == "add":
-            job, shape = job_at(now, now + arguments[2]), tuple(arguments[:2])
-            assert real.add(job, zeros(*shape)) == model.add(job, shape)
+            rows, width, timeout_s, level, delays = arguments
+            job = job_at(now, now + timeout_s, level if level_size or level == BACKGROUND_LEVEL else 0)
+            job.delays = delays and 0 < job.level < BACKGROUND_LEVEL
+            # Splitting, which a lower level always gets, has tests of its own.
+            shape = (min(rows, size or rows) if job.level > 1 else rows, width)
+            assert real.add(job, zeros(*shape), False, level_size) == model.add(job, shape)
         elif action == "wait":
             now += arguments[0]
         elif action == "cancel" and (jobs := model.waiting()):
@@ -128,18 +174,20 @@ def test_every_sequence_of_events_matches_the_reference(size, delay_s, max_reque
             batch = running.pop()
             halves = [half for half in (batch[:1], batch[1:]) if half]
             real.retry(halves)
-            model.retries[:0] = halves
-        elif action == "take":
-            assert set(real.expire(now)) == set(model.remove([j for j in model.waiting() if j.deadline <= now]))
-            batch = real.take(now)
-            assert batch == model.take(now)
+            model.retry(halves)
+        elif action.startswith("take"):
+            assert set(real.expire(now)) == set(model.expire(now))
+            batch = real.take(now, False, action == "take early")
+            assert batch == model.take(now, action == "take early")
             if batch:
                 running.append(batch)
-            else:
+            elif action == "take":
                 assert real.next_due == min((job.arrived + delay_s for job in model.queue), default=math.inf)
-        assert real.waiting == shared.requests == len(model.waiting())
-        assert shared.size_bytes == sum(math.prod(model.shapes[job]) for job in model.waiting())
-        assert all(real.next_deadline <= job.deadline for job in model.waiting())
+        ordinary, background = model.waiting(False), model.waiting(True)
+        assert real.waiting == len(model.waiting())
+        assert (shared.requests, shared.size_bytes) == (len(ordinary), model.size_bytes(ordinary))
+        assert (shared.background_requests, shared.background_bytes) == (len(background), model.size_bytes(background))
+        assert all(real.next_deadline <= job.deadline == model.deadlines[job] for job in model.waiting())
 
 
 @seeded
@@ -219,6 +267,26 @@ def test_a_split_request_lets_later_ones_in_between_its_parts():
     batcher = batcher_of(2, splits=True)
     large, small = add_all(batcher, [(6,), (1,)])
     assert [batch[0].whole or batch[0] for batch in iter(lambda: batcher.take(9), None)] == [large, small, large, large]
+
+
+def test_a_large_background_request_is_split_where_another_would_run_whole():
+    batcher, background = batcher_of(2), job_at(0, level=BACKGROUND_LEVEL)
+    batcher.add(background, zeros(4))
+    (part,) = batcher.take(1)
+    (ordinary,) = add_all(batcher, [(4,)])
+    batcher.retry([[part]])
+    assert [batcher.take(2), batcher.take(2)] == [[ordinary], [part]]
+    assert [(job.whole, job.rows) for job in (part, *batcher.take(2))] == [(background, 2)] * 2
+
+
+def test_one_models_flood_at_a_low_level_leaves_room_for_anothers_higher_ones():
+    shared = Budget(12, 10**6)
+    flooded, other = (batcher_of(4, shared=shared, has_levels=True) for _ in range(2))
+    admitted = [
+        sum(batcher.add(job_at(level=level), zeros(1), False, 99) for _ in range(20))
+        for batcher, level in ((flooded, BACKGROUND_LEVEL), (flooded, 3), (other, 2), (other, 1))
+    ]
+    assert admitted == [12, 8, 1, 3]
 
 
 def test_failing_one_part_ends_the_whole_request():

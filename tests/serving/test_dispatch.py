@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from edge._native.batcher import Batcher, Budget, Job
+from edge._native.batcher import BACKGROUND_LEVEL, Batcher, Budget, Job
 from edge.core.inference import InferRequest
 from edge.core.tensors import Tensor
 from edge.serving.dispatch import Dispatcher
@@ -34,18 +34,19 @@ class FakeWorker:
 
 
 class Model:
-    def __init__(self, workers=1, size=2, delay_s=0, on_gpu=False):
-        self.batcher = Batcher(Budget(100, 1000), Budget(100, 1000), delay_s)
+    def __init__(self, workers=1, size=2, delay_s=0, on_gpu=False, has_levels=False):
+        self.batcher = Batcher(Budget(100, 1000), Budget(100, 1000), delay_s, (), has_levels)
         self.batcher.configure(size)
         self.dispatcher = Dispatcher(self.batcher, 0)
         self.workers = [FakeWorker(on_gpu) for _ in range(workers)]
         for worker in self.workers:
             self.dispatcher.release(worker)
 
-    def send(self, names, now):
+    def send(self, names, now, level=0):
         for name in names:
             job = Job(InferRequest("m", "", [], id=name), None, now)
-            assert self.batcher.add(job, [Tensor("x", "UINT8", (1,), b"\0")])
+            job.level = level
+            assert self.batcher.add(job, [Tensor("x", "UINT8", (1,), b"\0")], False, 100)
         return self.dispatcher.dispatch(now)
 
     def answer(self, run_s, now, index=0):
@@ -116,6 +117,17 @@ def test_a_busy_gpu_takes_a_partial_batch_unless_it_is_smaller_than_of_late():
     assert model.held() == ["ab"]
     model.send("d", 1.002)
     assert model.held() == ["ab", "cd"]
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(("level", "urgent"), [(2, 1), (BACKGROUND_LEVEL, 0)])
+def test_nothing_is_prefetched_that_a_later_request_should_overtake(level, urgent, on_gpu):
+    model = Model(on_gpu=on_gpu, has_levels=urgent > 0)
+    model.send("abcdefgh", 1, level)
+    model.answer(0.001, 2)
+    assert model.held() == ["cd"]
+    model.send("XY", 2, urgent)
+    assert model.held() == ["cd", "XY"]
 
 
 def test_a_suspect_is_never_prefetched():

@@ -48,6 +48,7 @@ class TritonConfig:
         if policy.WhichOneof("policy_choice") in (None, "latest"):
             policy.latest.num_versions = policy.latest.num_versions or 1
         values, self.session, warnings = triton_tuning.read(message)
+        self.levels = triton_tuning.read_levels(message)
         if libraries := _libraries(message):
             values["customOps"] = libraries
         if message.name and message.name != name:
@@ -75,6 +76,7 @@ class TritonConfig:
         """Adds all that is not a setting."""
         message = self.message.SerializeToString(deterministic=True)
         spec = structs.replace(spec, session=self.session, checksums=self.checksums, triton_config=message)
+        spec = structs.replace(spec, levels=self.levels)
         # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
         if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
             return spec

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from edge.core.errors import LoadError, quoted
-from edge.core.spec import DEFAULT_BATCH_SIZE, LARGEST_NUMBER, ModelSettings, SessionOptions
+from edge.core.spec import DEFAULT_BATCH_SIZE, LARGEST_NUMBER, ModelSettings, QueueLevels, QueuePolicy, SessionOptions
 from edge.repository.config.settings import BUILT_IN_HANDLERS
 from edge.wire.triton_messages import model_config_pb2
 
@@ -52,8 +52,8 @@ def _hints(message: Any) -> list[str]:
         "response_cache": message.response_cache.enable,
         "metric_tags": message.metric_tags,
         "model_metrics": message.model_metrics.ListFields(),
-        "dynamic_batching.priority_levels": batching.priority_levels,
-        "dynamic_batching.priority_queue_policy": batching.priority_queue_policy,
+        "with no priority_levels, priority_queue_policy": batching.priority_queue_policy
+        and not batching.priority_levels,
         "optimization.priority": optimization.priority,
         "optimization.cuda": optimization.cuda.ListFields(),
         "optimization.eager_batching": optimization.eager_batching,
@@ -69,9 +69,10 @@ def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
         if auto_completed and size == 0:
             return {}
         return {"batchSize": size if auto_completed and size > 1 else 0}
-    values = _queue(batching.default_queue_policy, ignored)
+    values = _queue(batching.default_queue_policy)
     if size == 0 and not auto_completed:
-        ignored.append("with max_batch_size 0, dynamic_batching")
+        if not read_levels(message):
+            ignored.append("with max_batch_size 0, dynamic_batching")
         return values | {"batchSize": 0}
     if size:
         values["batchSize"] = size
@@ -81,7 +82,11 @@ def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
     if preferred and preferred != [size]:
         values["preferredBatchSizes"] = preferred
     values["maxBatchDelay"] = min(batching.max_queue_delay_microseconds / 1000, LARGEST_NUMBER)
-    if 0 < values.get("clientTimeoutInMills", 0) <= values["maxBatchDelay"]:
+    policies = [
+        batching.default_queue_policy,
+        *(batching.priority_queue_policy.values() if batching.priority_levels else ()),
+    ]
+    if any(0 < _queue(policy).get("clientTimeoutInMills", 0) <= values["maxBatchDelay"] for policy in policies):
         values["maxBatchDelay"] = 0
         ignored.append("a lone request would expire first, so max_queue_delay_microseconds")
     # Triton has no default limit on waiting, so Edge's must not cut a long delay short.
@@ -90,17 +95,45 @@ def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
     return values
 
 
-def _queue(policy: Any, ignored: list[str]) -> dict[str, Any]:
+def _queue(policy: Any) -> dict[str, Any]:
     values = {}
     if policy.max_queue_size:
         values["jobQueueSize"] = min(policy.max_queue_size, LARGEST_NUMBER)
-    if policy.default_timeout_microseconds:
-        if policy.timeout_action == policy.REJECT:
-            values["clientTimeoutInMills"] = min(policy.default_timeout_microseconds / 1000, LARGEST_NUMBER)
-        else:
-            values["clientTimeoutInMills"] = 0
-            ignored.append("requests keep their place in the queue, so timeout_action DELAY")
+    if policy.timeout_action == policy.DELAY:
+        values["clientTimeoutInMills"] = 0
+    elif policy.default_timeout_microseconds:
+        values["clientTimeoutInMills"] = min(policy.default_timeout_microseconds / 1000, LARGEST_NUMBER)
     return values
+
+
+def read_levels(message: Any) -> QueueLevels | None:
+    """None for one plain queue, which the settings describe. Raises LoadError."""
+    batching = message.dynamic_batching
+    count, level = batching.priority_levels, batching.default_priority_level
+    default = _policy(batching.default_queue_policy, batching, is_written=batching.HasField("default_queue_policy"))
+    if not (count or default.delays):
+        return None
+    given = sorted(batching.priority_queue_policy) if count else []
+    policies = {number: _policy(batching.priority_queue_policy[number], batching) for number in given}
+    if count and not 1 <= level <= count:
+        raise LoadError(f"default priority level must be in range [1, {count}], but default_priority_level is {level}")
+    if outside := [number for number in policies if not 1 <= number <= count]:
+        raise LoadError(f"priority queue policy must have priority level in range [1, {count}], got {outside[0]}")
+    if batching.preserve_ordering and count > 1:
+        raise LoadError("Only one priority level is allowed with preserve_ordering; remove one of them")
+    if batching.preserve_ordering and any(policy.delays for policy in (default, *policies.values())):
+        raise LoadError("a queue policy can not have DELAY as timeout action with preserve_ordering; remove one")
+    return QueueLevels(count, level if count else 0, default, policies)
+
+
+def _policy(policy: Any, batching: Any, *, is_written: bool = True) -> QueuePolicy:
+    """What it leaves unlimited gets the limit that any model has, if that outlasts the batch's delay."""
+    usual, delays = ModelSettings(), policy.timeout_action == policy.DELAY
+    timeout_ms = min(policy.default_timeout_microseconds / 1000, LARGEST_NUMBER)
+    if not (timeout_ms or delays) and batching.max_queue_delay_microseconds / 1000 < usual.queue_timeout_ms:
+        timeout_ms = usual.queue_timeout_ms
+    size = min(policy.max_queue_size, LARGEST_NUMBER) or usual.job_queue_size
+    return QueuePolicy(size, timeout_ms, delays, policy.allow_timeout_override or not is_written)
 
 
 def _instances(message: Any, ignored: list[str]) -> dict[str, Any]:

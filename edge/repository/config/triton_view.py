@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from edge.core.inference import ModelFacts
-from edge.core.spec import ModelSettings, ModelSpec
+from edge.core.spec import ModelSettings, ModelSpec, QueueLevels, QueuePolicy
 from edge.core.tensors import TensorSpec
 from edge.repository.config.triton_config import BACKEND, PLATFORM
 from edge.repository.folders import GRAPH_FILE
@@ -47,6 +47,8 @@ def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
     _add_instances(config, spec.settings)
     if config.max_batch_size and facts.batching.size:
         _add_batching(config, spec.settings)
+    if spec.levels:
+        _add_levels(config.dynamic_batching, spec.levels, spec.settings)
     return config
 
 
@@ -105,10 +107,21 @@ def _add_batching(config: Any, settings: ModelSettings) -> None:
     preferred = [size for size in settings.preferred_batch_sizes if size <= config.max_batch_size]
     batching.preferred_batch_size[:] = preferred or [config.max_batch_size]
     batching.max_queue_delay_microseconds = round(settings.max_batch_delay_ms * 1000)
-    policy = batching.default_queue_policy
-    policy.max_queue_size = settings.job_queue_size
-    policy.default_timeout_microseconds = round(settings.queue_timeout_ms * 1000)
-    policy.allow_timeout_override = True
+    _show_policy(batching.default_queue_policy, QueuePolicy(settings.job_queue_size, settings.queue_timeout_ms))
+
+
+def _add_levels(batching: Any, levels: QueueLevels, settings: ModelSettings) -> None:
+    batching.priority_levels, batching.default_priority_level = levels.count, levels.default_level
+    _show_policy(batching.default_queue_policy, levels.default_under(settings))
+    for level, policy in levels.policies.items():
+        _show_policy(batching.priority_queue_policy[level], policy)
+
+
+def _show_policy(shown: Any, policy: QueuePolicy) -> None:
+    shown.max_queue_size = policy.size
+    shown.default_timeout_microseconds = round(policy.timeout_ms * 1000)
+    shown.timeout_action = shown.DELAY if policy.delays else shown.REJECT
+    shown.allow_timeout_override = policy.allows_override
 
 
 def _with_numbers(fields: dict[str, Any], descriptor: Any) -> dict[str, Any]:

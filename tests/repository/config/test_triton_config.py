@@ -8,7 +8,7 @@ from msgspec import structs
 
 from edge.core.errors import LoadError
 from edge.core.inference import Batching, ModelFacts
-from edge.core.spec import DeclaredTensor, SessionOptions, TensorRT, Warmup, WarmupInput
+from edge.core.spec import DeclaredTensor, QueuePolicy, SessionOptions, TensorRT, Warmup, WarmupInput
 from edge.core.tensors import Signature, TensorSpec
 from edge.repository.config.triton_view import model_config, model_config_json
 from edge.repository.sources.layout import examples_path
@@ -180,6 +180,7 @@ def accelerator(text):
             "dynamic_batching {max_queue_delay_microseconds: 9 default_queue_policy {default_timeout_microseconds: 9}}",
             "max_queue_delay_microseconds",
         ),
+        ("dynamic_batching {priority_queue_policy {key: 1 value {}}}", "priority_queue_policy"),
         ("instance_group {kind: KIND_CPU gpus: 0}", "gpus"),
         ("optimization {graph {level: 3}}", "level 3"),
         (parameter("intra_op_thread_count", "-1"), "'intra_op_thread_count', set to '-1'"),
@@ -279,9 +280,41 @@ def test_a_label_file_that_does_not_fit_or_cannot_be_read_says_why(root):
 
 
 def test_hints_are_warnings_and_are_not_claimed(root):
-    spec = load(root, 'name: "other" response_cache {enable: true} dynamic_batching {priority_levels: 2}')
-    assert [text.split()[1] for text in spec.warnings] == ["response_cache", "dynamic_batching.priority_levels", "name"]
-    assert "response_cache" not in model_config_json(spec, facts([], [], 0))
+    spec = load(root, 'name: "other" runtime: "mine" optimization {eager_batching: true}')
+    assert [text.split()[1] for text in spec.warnings] == ["runtime", "optimization.eager_batching", "name"]
+    assert not model_config_json(spec, facts([], [], 0))["runtime"]
+
+
+LEVELS = """priority_levels: 3 default_priority_level: 2
+default_queue_policy {timeout_action: DELAY default_timeout_microseconds: 5000 max_queue_size: 9}
+priority_queue_policy {key: 1 value {allow_timeout_override: true}}"""
+
+
+@pytest.mark.parametrize("size", [0, 8])
+def test_levels_are_shown_as_they_apply_and_load_back(root, size):
+    spec = load(root, f"max_batch_size: {size} {TENSORS} dynamic_batching {{{LEVELS}}}")
+    assert not spec.warnings and spec.levels.default_under(spec.settings) == QueuePolicy(9, 5, True, False)
+    assert spec.levels.policies == {1: QueuePolicy(1024, 300_000)}
+    view = model_config_json(spec, facts([], [], size))
+    assert view["dynamic_batching"]["default_queue_policy"]["timeout_action"] == "DELAY"
+    assert read(root, config_json=json.dumps(view))[0].levels == spec.levels
+    write(root / "model-config.yaml", "clientTimeoutInMills: 70\njobQueueSize: 4")
+    assert spec.levels.default_under(read(root)[0].settings) == QueuePolicy(4, 70, False, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "fragment"),
+    [
+        ("priority_levels: 2", "default priority level must be in range"),
+        ("priority_levels: 2 default_priority_level: 3", "default priority level must be in range"),
+        (LEVELS + " priority_queue_policy {key: 4 value {}}", "policy must have priority level in range"),
+        (LEVELS + " preserve_ordering: true", "Only one priority level is allowed"),
+        ("preserve_ordering: true default_queue_policy {timeout_action: DELAY}", "can not have DELAY"),
+    ],
+)
+def test_levels_that_triton_refuses_are_refused(root, text, fragment):
+    with pytest.raises(LoadError, match=fragment):
+        load(root, f"dynamic_batching {{{text}}}")
 
 
 def test_the_yaml_wins_over_the_file_and_an_override_over_both(root, full):
