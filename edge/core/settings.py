@@ -61,6 +61,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     allowed_host: Annotated[
         tuple[str, ...], _flag("A host name, such as a proxy's, that a keyless loopback server answers to.", "NAME")
     ] = ()
+    cors_origin: Annotated[
+        tuple[str, ...], _flag("Pages from here, such as https://app.example, may call the inference routes.", "ORIGIN")
+    ] = ()
     admin_key: Annotated[str, _flag("Needed for every change.", "KEY")] = ""
     admin_key_file: Annotated[str, _flag("A file that holds the admin key.", "FILE")] = ""
     tls_cert: Annotated[str, _flag("A PEM certificate chain. Every port then speaks TLS.", "FILE")] = ""

@@ -8,6 +8,7 @@ from edge.core.settings import Settings
 from edge.front.access import Access
 from edge.front.body_budget import BodyBudget
 from edge.front.codec_threads import CodecThreads
+from edge.front.cors import Cors
 from edge.front.descriptors import Descriptors
 from edge.serving.engine import Engine
 from edge.telemetry.metrics import Metrics
@@ -23,3 +24,5 @@ class Context(Struct, frozen=True):
     account: Account
     bodies: BodyBudget
     descriptors: Descriptors
+    #: None without `--cors-origin`.
+    cors: Cors | None = None

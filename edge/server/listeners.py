@@ -12,6 +12,7 @@ from edge.front.access import Access, is_loopback
 from edge.front.body_budget import BodyBudget
 from edge.front.codec_threads import CodecThreads
 from edge.front.context import Context
+from edge.front.cors import Cors
 from edge.front.descriptors import Descriptors
 from edge.front.http1.connection import Connection
 from edge.front.protocol_sniffer import ProtocolSniffer
@@ -27,7 +28,8 @@ def create_context(settings: Settings, engine: Engine, catalog: Catalog, metrics
     access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
     account, descriptors = engine.machine.memory.account, Descriptors(engine.machine.supervisor.process_count)
     bodies = BodyBudget(account, settings.max_body_bytes)
-    return Context(settings, engine, catalog, access, metrics, threads, account, bodies, descriptors)
+    cors = Cors(settings.cors_origin) if settings.cors_origin else None
+    return Context(settings, engine, catalog, access, metrics, threads, account, bodies, descriptors, cors)
 
 
 async def listen(context: Context, ports: Sequence[Port], tls: ssl.SSLContext | None) -> list[Server]:

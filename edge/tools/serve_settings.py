@@ -10,6 +10,7 @@ from edge.catalog.saved_state import default_state_dir
 from edge.core.errors import StartupError, quoted
 from edge.core.settings import Settings
 from edge.front.access import host_name, is_loopback
+from edge.front.cors import canonical_origin
 from edge.repository.sources.layout import examples_path
 from edge.tools.keys import check_key, read_key_file
 
@@ -40,6 +41,12 @@ def settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
     for name in settings.allowed_host:
         if name != "*" and not host_name(name):
             raise StartupError(f"--allowed-host {quoted(name)}: expected one host name, such as models.example, or *")
+    for origin in settings.cors_origin:
+        if not canonical_origin(origin):
+            raise StartupError(
+                f"--cors-origin {quoted(origin)}: expected a scheme and a host with no path, "
+                "such as https://app.example or http://localhost:5173, or *"
+            )
     addresses = [settings.http_address] + [settings.grpc_address] * settings.allow_grpc
     if settings.model_control_mode == "explicit" and not settings.admin_key and not all(map(is_loopback, addresses)):
         raise StartupError("anyone on the network could change the models: set --admin-key, or listen on loopback only")

@@ -49,6 +49,7 @@ class Connection:
         self._checks_host = checks_host
         self._needs_key = context.access.needs_key
         self._is_express = context.settings.express
+        self._cors = context.cors
         self._logs_access = context.settings.access_log
         #: The latest Host and Authorization that passed, which spare the next call their checks.
         self._known_host: bytes | None = None
@@ -260,12 +261,17 @@ class Connection:
 
     def _begin(self, call: HttpCall) -> None:
         self._call, endpoint = call, call.endpoint if call.error is None else call.target.endpoint
+        if self._cors is not None and call.method == b"OPTIONS":
+            # A preflight never has the key, and is no failed inference.
+            endpoint = None
         if self._logs_access:
             call.started = monotonic()
         if endpoint is not None and (self._is_express or call.error is not None):
             # The express lane: the exchange that the app's route would run, without the cost of getting there.
             exchange = self._work = Exchange(self._context, endpoint, call, self._on_reply)
             exchange.start()
+        elif self._cors is not None and (allowed := self._cors.preflight(call.method, call.target.route, call.headers)):
+            self._respond(call, allowed)
         elif call.error is not None:
             self._respond(call, call.target.route.encode_error(call.error))
         else:
@@ -278,6 +284,8 @@ class Connection:
         call.charge = None
         keep_alive = call.keep_alive and server.keeps_connections
         lines = self._date_line
+        if self._cors is not None:
+            lines += self._cors.header_lines(call.target.route, call.headers)
         if reply.pieces is not None and call.is_http_10:
             keep_alive = False
         elif reply.pieces is not None:
