@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Struct
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-__all__ = ["BadInput", "Context", "Field", "Form", "Handler"]
+__all__ = ["BadInput", "Context", "Field", "Form", "Handler", "Query", "Response"]
 
 
 class BadInput(Exception):
@@ -39,6 +39,8 @@ class Field(Struct, frozen=True):
 class Form(Struct, frozen=True):
     """The fields of a request's form, in the order sent. It is empty for a request that is no form."""
 
+    _NOUN: ClassVar[str] = "form field"
+
     fields: tuple[Field, ...] = ()
 
     def files(self, name: str) -> list[bytes]:
@@ -49,7 +51,7 @@ class Form(Struct, frozen=True):
         """The contents of the one field of that name. Raises `BadInput` if there are none or several."""
         found = self.files(name)
         if len(found) != 1:
-            raise BadInput(f"expected one form field called {name!r}; found {len(found)}")
+            raise BadInput(f"expected one {self._NOUN} called {name!r}; found {len(found)}")
         return found[0]
 
     def text(self, name: str, default: str | None = None) -> str:
@@ -59,7 +61,21 @@ class Form(Struct, frozen=True):
         try:
             return self.file(name).decode("utf-8-sig")
         except UnicodeDecodeError:
-            raise BadInput(f"the form field {name!r} is not UTF-8 text") from None
+            raise BadInput(f"the {self._NOUN} {name!r} is not UTF-8 text") from None
+
+
+class Query(Form, frozen=True):
+    """The parameters of a request's URL, in the order sent. They are read like a form's fields."""
+
+    _NOUN: ClassVar[str] = "query parameter"
+
+
+class Response(Struct, frozen=True):
+    """What `postprocess` returns to choose the reply's content type, such as `audio/wav`."""
+
+    #: A `str` is sent as UTF-8.
+    body: bytes | str
+    content_type: str
 
 
 class Handler(ABC):
@@ -68,6 +84,10 @@ class Handler(ABC):
     Both methods see one request, as if it ran alone. Edge does the batching, so `preprocess` may be called for several
     requests before `postprocess` is called for the first: keep nothing about a request on `self`.
     """
+
+    #: Whether `/predictions` also takes GET, with empty `data`. Any web page can make a browser send one, so set this
+    #: only if a request changes nothing.
+    allow_get: bool = False
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -79,9 +99,9 @@ class Handler(ABC):
         Any other entry whose name starts with an underscore is handed to `postprocess` unchanged, among the outputs.
 
         Add a parameter called `form` to get the request's whole `Form` as well. `data` is then empty for a multipart
-        form in which no one field is the data.
+        form in which no one field is the data. A parameter called `query` gets the URL's `Query`.
         """
 
     @abstractmethod
     def postprocess(self, outputs: Mapping[str, NDArray[Any]]) -> object:
-        """The reply: `bytes` or `str` are sent as they are; anything else, numpy values included, as JSON."""
+        """The reply. `bytes`, a `str` or a `Response` is sent as it is; all else, numpy values included, as JSON."""

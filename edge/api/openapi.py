@@ -67,7 +67,7 @@ def _operation(route: Route, path: str, method: str, schemas: Node) -> Node:
         # The empty requirement is a server that has no key.
         "security": [] if route.key == "none" else [{"bearer": []}, {}],
     }
-    if doc.body:
+    if doc.body and method != "get":
         operation["requestBody"] = {"required": not doc.is_body_optional, **_content(doc.body, schemas)}
     return operation
 

@@ -40,7 +40,8 @@ _INFER = Doc(
 _PREDICT = Doc(
     "Inference",
     "Predict",
-    "Takes a file for a model with a handler, and plain JSON for any other: raw, or in the form field `data`.",
+    "Takes a file for a model with a handler, and plain JSON for any other: raw, or in the form field `data`. "
+    "GET is only for a handler that allows it.",
     body={_JSON: Any, _BINARY: bytes, "multipart/form-data": {"data": bytes}},
     reply={_JSON: Any, "*/*": bytes},
 )
@@ -72,7 +73,7 @@ def route_table(context: Context) -> list[Route]:
     # fmt: off
     routes += [
         Route(POST, _model("/infer"), InferEndpoint(HTTP_INFER), _INFER, "inference"),
-        torchserve(POST + PUT, ("/predictions/{model}", "/predictions/{model}/{version}"),
+        torchserve(POST + PUT + GET, ("/predictions/{model}", "/predictions/{model}/{version}"),
                    predictions.PredictionsEndpoint(HTTP_PREDICTIONS), _PREDICT, "inference"),
 
         probe(("/v2/health/live",), health.live, Doc("Health", "The front is running")),

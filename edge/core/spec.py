@@ -115,7 +115,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         Meta(description="Operator libraries: `.so` files beside the model, or `extensions`, from that extra."),
     ] = ()
     handler: Annotated[
-        str | None, Meta(description="`image_classifier`, `text_embedder` or a `.py` file beside the model.")
+        str | None, Meta(description="The name of a built-in handler, or a `.py` file beside the model.")
     ] = None
     handler_options: Annotated[dict[str, Any], Meta(description="Free-form values for the handler.")] = {}
     padding: Annotated[Padding | None, Meta(description="Pad inputs to length buckets so that they batch.")] = None

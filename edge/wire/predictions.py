@@ -1,29 +1,36 @@
 """TorchServe's inference API: a file or plain JSON in, the model's answer out."""
 
 import re
+from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import multipart  # type: ignore[import-untyped]
 
 from edge._native.tensor_json import count_commas
 from edge.core.call import Call, Endpoint, Reply
-from edge.core.errors import BadRequest, EdgeError, ModelNotFound, VersionNotFound, quoted
+from edge.core.errors import BadRequest, EdgeError, MethodNotAllowed, ModelNotFound, VersionNotFound, quoted
 from edge.core.inference import InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
 from edge.core.tensors import Signature, Tensor, pack_strings
 from edge.handler import Field
+from edge.wire.image_requests import TAKE_OPTIONS, is_envelope, with_options
 from edge.wire.json_pieces import is_long
 from edge.wire.oip import error_reply
 from edge.wire.torchserve import JSON, Form, check_json, decode_json, encode_json, encode_json_in_pieces, encode_results
-from edge.wire.torchserve_form import FORM_INPUT, encode_form
+from edge.wire.torchserve_form import FORM_INPUT, MAX_FIELDS, QUERY_INPUT, decode_query, encode_form, is_content_type
 
 _DATA_FIELDS = ("data", "body")
-_MAX_PARTS = 64
 _UNQUOTE_BYTES = 16 * 1024
 _FIELD_NAME = re.compile(rb"[\w.%+\[\]-]{1,200}=")
 _NO_HANDLER = (
     "this model has no handler, so it takes its inputs as JSON; to post a file or a text, "
     "set `handler` in its model-config.yaml"
+)
+#: A handler may echo a caller's HTML or SVG. Opened in a browser, that must not run with this server's origin, where
+#: the status page keeps the key. A browser's own player needs the origin, and no script.
+_INERT = (
+    b"x-content-type-options: nosniff\r\ncontent-security-policy: sandbox allow-same-origin; default-src 'none'; "
+    b"media-src 'self'; img-src data:; style-src 'unsafe-inline'\r\n"
 )
 
 
@@ -34,7 +41,11 @@ class PredictionsEndpoint(Endpoint):
         assert model is not None
         spec, facts = model
         content_type = call.headers.get(b"content-type", b"").decode("latin-1")
-        inputs, call.memo = decode_body(body, content_type, facts.signature, spec.settings.handler)
+        # Only HTTP/1.1 serves this route, and its calls have a method and a target.
+        http: Any = call
+        if http.method == b"GET" and not (facts.task and facts.task.allows_get):
+            raise MethodNotAllowed(f"model {quoted(call.model)} takes POST and PUT; GET is for handlers with allow_get")
+        inputs, call.memo = decode_body(body, content_type, facts.signature, spec.settings.handler, http.target.query)
         return InferRequest(call.model, call.version, inputs)
 
     def encode(self, call: Call, outcome: Outcome) -> Reply:
@@ -43,6 +54,9 @@ class PredictionsEndpoint(Endpoint):
         outputs, signature, is_batched = outcome.outputs, facts.signature, facts.batching.size > 0
         if not signature.text_only:
             body, content_type = encode_results(outputs, call.memo)
+            if content_type != JSON:
+                content_type = content_type if is_content_type(content_type) else b"application/octet-stream"
+                return Reply(200, b"content-type: %b\r\n%b" % (content_type, _INERT), [body])
         elif is_long(outputs):
             reply = Reply(200, b"content-type: %b\r\n" % JSON, [])
             reply.pieces = encode_json_in_pieces(outputs, signature, call.memo, is_batched=is_batched)
@@ -57,7 +71,10 @@ class PredictionsEndpoint(Endpoint):
             error = ModelNotFound(f"Model not found: {_shown(call.model)}")
         elif isinstance(error, VersionNotFound):
             error = VersionNotFound(f"Model version: {_shown(call.version)} does not exist for model: {call.model}")
-        return encode_error(error)
+        reply = encode_error(error)
+        if isinstance(error, MethodNotAllowed):
+            reply.header_lines += b"allow: POST, PUT\r\n"
+        return reply
 
     def decoding_bytes(self, call: Call, body: bytes) -> int:
         # A form's file and a tensor's values are each held three times on their way.
@@ -75,9 +92,12 @@ def _shown(name: str) -> str:
     return quoted(name).replace("'", "")
 
 
-def decode_body(body: bytes, content_type: str, signature: Signature, handler: str | None) -> tuple[list[Tensor], Form]:
+def decode_body(
+    body: bytes, content_type: str, signature: Signature, handler: str | None, query: bytes = b""
+) -> tuple[list[Tensor], Form]:
     """`handler` is the model's setting of that name. Raises only EdgeError, and is safe to call from any thread."""
-    takes_form = handler is not None and signature.inputs[-1].name == FORM_INPUT
+    extras = [] if handler is None else [spec.name for spec in signature.inputs[1:]]
+    takes_form = FORM_INPUT in extras
     media_type, options = multipart.parse_options_header(content_type)
     fields, main, data = [], None, body
     if media_type == "multipart/form-data":
@@ -86,22 +106,32 @@ def decode_body(body: bytes, content_type: str, signature: Signature, handler: s
         if main is None and not takes_form:
             raise _no_main_field(fields, handler)
     elif media_type == "application/x-www-form-urlencoded":
-        fields = _pairs(body, every=takes_form)
+        fields = _pairs(body, every=takes_form or handler in TAKE_OPTIONS)
         main = next((field for field in fields if field.name in _DATA_FIELDS), None)
     if main:
         data, media_type = main.data, main.content_type
 
     if handler is None:
         return _decode_tensors(data, signature)
-    if media_type == "application/json" or media_type.endswith("+json"):
+    is_json = media_type == "application/json" or media_type.endswith("+json")
+    if handler in TAKE_OPTIONS:
+        tensors, form = decode_json(data, signature) if is_json and not is_envelope(data) else _one_file(data)
+        return [with_options(tensors[0], [*decode_query(query).fields, *fields])], form
+    if is_json:
         # A user's handler gives JSON its own meaning. For a built-in one, each string is a file.
         if not handler.endswith(".py"):
             return decode_json(data, signature)
         check_json(data)
-    tensors = [Tensor(signature.inputs[0].name, "BYTES", (1,), pack_strings([data]))]
+    tensors, form = _one_file(data)
     if takes_form:
         tensors.append(Tensor(FORM_INPUT, "BYTES", (1,), pack_strings([encode_form(fields, main)])))
-    return tensors, Form(one_row=True)
+    if QUERY_INPUT in extras:
+        tensors.append(Tensor(QUERY_INPUT, "BYTES", (1,), pack_strings([query])))
+    return tensors, form
+
+
+def _one_file(data: bytes) -> tuple[list[Tensor], Form]:
+    return [Tensor("data", "BYTES", (1,), pack_strings([data]))], Form(one_row=True)
 
 
 def _decode_tensors(data: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
@@ -116,13 +146,13 @@ def _decode_tensors(data: bytes, signature: Signature) -> tuple[list[Tensor], Fo
 
 def _pairs(body: bytes, *, every: bool) -> list[Field]:
     """The fields of a URL-encoded form; without `every`, only those that hold the data."""
-    pieces = body.split(b"&", _MAX_PARTS)
+    pieces = body.split(b"&", MAX_FIELDS)
     # `curl -d` and `--data-binary` claim this type for any body, so only the fields' names show a real form.
     if not body.startswith((b"data=", b"body=")) and not all(_FIELD_NAME.match(piece) for piece in pieces if piece):
         return []
-    if every and len(pieces) > _MAX_PARTS:
-        raise BadRequest(f"the form has more than {_MAX_PARTS} fields")
-    pairs = (piece.partition(b"=") for piece in pieces[:_MAX_PARTS] if piece)
+    if every and len(pieces) > MAX_FIELDS:
+        raise BadRequest(f"the form has more than {MAX_FIELDS} fields")
+    pairs = (piece.partition(b"=") for piece in pieces[:MAX_FIELDS] if piece)
     return [
         Field(_unquoted(name).decode(errors="replace"), _unquoted(value))
         for name, equals, value in pairs
@@ -145,7 +175,7 @@ def _unquoted(text: bytes) -> bytes:
 def _parts(body: bytes, boundary: str) -> list[Field]:
     parts: list[tuple[multipart.MultipartSegment, list[bytes]]] = []
     try:
-        with multipart.PushMultipartParser(boundary, max_segment_count=_MAX_PARTS) as parser:
+        with multipart.PushMultipartParser(boundary, max_segment_count=MAX_FIELDS) as parser:
             for event in parser.parse(body):
                 if isinstance(event, multipart.MultipartSegment):
                     parts.append((event, []))

@@ -1,13 +1,23 @@
-"""A form's fields on their way to a handler that asks for them: one element of its `form` input, in JSON."""
+"""What travels with a file between `/predictions` and a handler: a form, a query, and the reply's content type.
 
+A form is one element of the handler's `form` input, in JSON. A query is one of its `query` input, as it is in the URL.
+"""
+
+import re
 from collections.abc import Iterable
+from urllib.parse import parse_qsl
 
 import msgspec
 
 from edge.core.errors import BadRequest
-from edge.handler import Field, Form
+from edge.handler import Field, Form, Query
 
-FORM_INPUT = "form"
+FORM_INPUT, QUERY_INPUT = "form", "query"
+MAX_FIELDS = 64
+_MAX_QUERY_BYTES = 1 << 16
+_TOKEN = rb"[\w!#$&^.+-]{1,127}"
+#: With no comma, even in quotes: a browser takes the last type of a list.
+_CONTENT_TYPE = re.compile(rb'%b/%b(?: ?; ?%b=(?:%b|"[\w .+=/-]{0,127}")){0,8}' % ((_TOKEN,) * 4))
 
 
 class _SentField(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -39,3 +49,19 @@ def decode_form(encoded: bytes, data: bytes) -> Form:
             for each in sent
         )
     )
+
+
+def decode_query(encoded: bytes) -> Query:
+    """Raises BadRequest."""
+    if len(encoded) > _MAX_QUERY_BYTES or encoded.count(b"&") >= MAX_FIELDS:
+        raise BadRequest(f"a query may have {MAX_FIELDS} parameters and {_MAX_QUERY_BYTES} bytes")
+    # Latin-1 keeps each byte, so that text which is not UTF-8 is refused where it is read, and not patched up.
+    pairs = parse_qsl(encoded.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
+    return Query(
+        tuple(Field(name.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for name, value in pairs)
+    )
+
+
+def is_content_type(text: bytes) -> bool:
+    """Whether it is one media type, and so can stand in a header."""
+    return _CONTENT_TYPE.fullmatch(text) is not None

@@ -73,7 +73,7 @@ def test_it_asks_for_the_key_exactly_where_the_server_does(server, document):
 def test_every_reading_route_answers_as_documented(server, document):
     assert call(server, document, "post", INFER, json=IRIS) == 200
     for method, path, _ in operations(document):
-        if method in ("get", "head"):
+        if method in ("get", "head") and not path.startswith("/predictions"):
             assert call(server, document, method, path) == 200, path
             assert (call(server, document, method, path, model="absent") >= 400) == ("{model}" in path), path
 

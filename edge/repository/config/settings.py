@@ -16,7 +16,7 @@ from edge.repository.config.schema import HANDLER_VALUES_ADVICE, InvalidSetting,
 from edge.repository.folders import find_file
 from edge.repository.names import stays_inside
 
-BUILT_IN_HANDLERS = ("image_classifier", "text_embedder")
+BUILT_IN_HANDLERS = ("image_classifier", "object_detector", "text_embedder")
 _GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt", "precision", "overlapCopies", "cudaGraphs")
 BATCH_KEYS = ("preferredBatchSizes", "padding", "padBatchTo")
 

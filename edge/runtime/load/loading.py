@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from edge.core.errors import LoadError
 from edge.core.inference import ModelFacts
+from edge.core.task import Task
 from edge.core.tensors import Shape, Tensor
 from edge.ipc.messages import Loaded, Start
 from edge.runtime.arrays import to_tensors
@@ -159,6 +160,7 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
     from edge.runtime import tasks as handlers
 
     handled = handlers.load(start.spec, ready.model)
+    task = Task("", allows_get=True) if handled.allows_get else None
     warmup = read_warmup_file(start.spec)
     warmup = warmup if warmup and is_for_handler(warmup, start.spec, ready.session) else None
 
@@ -172,7 +174,7 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
     if warmup:
         pass_warmup_file(warmup, start.spec.name, handled.signature, answer, ready.session.tolerance)
         report = replace(report, known_answers_held=bool(warmup.expected))
-    facts = replace(report.facts, signature=handled.signature, batching=handled.batching)
+    facts = replace(report.facts, signature=handled.signature, batching=handled.batching, task=task)
     return replace(ready, report=replace(report, facts=facts), runner=FileRunner(handled))
 
 

@@ -20,6 +20,11 @@ def load(spec: ModelSpec, model: Model) -> HandledModel:
                 from edge.runtime.tasks.image_classifier import ImageClassifier
             classifier = ImageClassifier(spec, model)
             return _tried(HandledModel(spec, model, classifier), name, classifier.sample())
+        if name == "object_detector":
+            with _needing(name, modules=("PIL",), extra="vision"):
+                from edge.runtime.tasks.object_detector import ObjectDetector
+            detector = ObjectDetector(spec, model)
+            return _tried(HandledModel(spec, model, detector), name, detector.sample())
         if name == "text_embedder":
             with _needing(name, modules=("safetensors", "tokenizers"), extra="text"):
                 from edge.runtime.tasks.text_embedder import TextEmbedder

@@ -75,8 +75,8 @@ class _Config(Struct, frozen=True):
     label_names: _Table | None = None
 
 
-def read_labels(files: Sidecars, output: TensorSpec, count: int) -> list[str] | None:
-    """One label for each of `count` classes, or None if nothing names them. Raises LoadError if they do not fit."""
+def read_label_table(files: Sidecars) -> tuple[dict[str, str], str] | None:
+    """The labels by their classes' numbers, and where they are from. None if no file names the classes."""
     source = "index_to_name.json"
     table: _Table | None = files.read_json(source, _Table)  # type: ignore[arg-type]
     if table is None:
@@ -84,18 +84,25 @@ def read_labels(files: Sidecars, output: TensorSpec, count: int) -> list[str] | 
         source = f"{'label_names' if config.label_names else 'id2label'} of config.json"
         table = config.label_names or (None if config.id2label is None else dict(config.id2label))
     if table is None:
-        return _declared_labels(output, count) if output.classes else None
+        return None
     if isinstance(table, dict) and isinstance(names := table.get("object_type_names"), list):
         table = names
     if isinstance(table, list):
         table = {str(index): name for index, name in enumerate(table)}
+    return {key: entry if isinstance(entry, str) else "".join(entry[-1:]) for key, entry in table.items()}, source
+
+
+def read_labels(files: Sidecars, output: TensorSpec, count: int) -> list[str] | None:
+    """One label for each of `count` classes, or None if nothing names them. Raises LoadError if they do not fit."""
+    if (found := read_label_table(files)) is None:
+        return _declared_labels(output, count) if output.classes else None
+    table, source = found
     # Labels for 1000 classes on a model with a background class as well would all be off by one.
     missing = next((index for index in range(count) if not table.get(str(index))), None)
     if len(table) != count or missing is not None:
         gap = "" if missing is None else f" and none for class {missing}"
         raise LoadError(f"{source} has {len(table)} labels{gap}; expected one for each class from 0 to {count - 1}")
-    entries = (table[str(index)] for index in range(count))
-    return [entry if isinstance(entry, str) else entry[-1] for entry in entries]
+    return [table[str(index)] for index in range(count)]
 
 
 def _declared_labels(output: TensorSpec, count: int) -> list[str]:

@@ -1,6 +1,5 @@
 """The built-in `image_classifier`: a photo in, its likeliest labels out."""
 
-import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +15,16 @@ from edge.core.tensors import Signature, TensorSpec, numpy_dtype
 from edge.runtime.model import Arrays, Model
 from edge.runtime.tasks.classes import choose_activation, read_labels
 from edge.runtime.tasks.image_processors import saved_recipe
-from edge.runtime.tasks.images import Recipe, decode_image, fitted, normalised
+from edge.runtime.tasks.images import (
+    DEFAULT_MAX_PIXELS,
+    MaxPixels,
+    Recipe,
+    decode_image,
+    fitted,
+    noise,
+    normalised,
+    sample_file,
+)
 from edge.runtime.tasks.sidecars import Sidecars, read_options
 from edge.wire.torchserve import distinct_labels
 
@@ -25,8 +33,7 @@ _FLOATS = ("FP16", "BF16", "FP32", "FP64")
 
 class _Options(Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
     top_k: Annotated[int, Meta(ge=1)] = 5
-    #: Pillow itself refuses more than about 179 million.
-    max_pixels: Annotated[int, Meta(ge=1, le=175_000_000)] = 64_000_000
+    max_pixels: MaxPixels = DEFAULT_MAX_PIXELS
 
 
 class _Config(Struct, frozen=True):
@@ -47,7 +54,7 @@ class ImageClassifier:
         self._grey = channels == 1
         self._recipe = _recipe(files, width, height, self._grey)
 
-        samples = [_noise(), Image.new("RGB", (64, 64), "olive")]
+        samples = [noise(), Image.new("RGB", (64, 64), "olive")]
         scores = [model.run(self._inputs(image))[self._output.name].astype(np.float64) for image in samples]
         count = scores[0].size
         is_one_list = count == max(scores[0].shape, default=1) > 0
@@ -63,9 +70,7 @@ class ImageClassifier:
         self._activate = choose_activation(problem_type, scores, Path(spec.path), self._output.name)
 
     def sample(self) -> bytes:
-        file = io.BytesIO()
-        _noise().resize((1, 1) if self._options.max_pixels < 64 * 48 else (64, 48)).save(file, "JPEG")
-        return file.getvalue()
+        return sample_file((64, 48), self._options.max_pixels)
 
     def preprocess(self, data: bytes) -> Arrays:
         return self._inputs(decode_image(data, self._options.max_pixels))
@@ -85,10 +90,6 @@ class ImageClassifier:
         if not self._channels_last:
             pixels = pixels.transpose(2, 0, 1)
         return {self._input.name: np.ascontiguousarray(pixels[None], numpy_dtype(self._input.datatype))}
-
-
-def _noise() -> Image.Image:
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8))
 
 
 def _image_input(signature: Signature) -> TensorSpec:

@@ -5,10 +5,10 @@ import binascii
 import io
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -18,6 +18,9 @@ from edge.handler import BadInput
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 #: Width and height, in Pillow's order.
 Size = tuple[int, int]
+#: The option `maxPixels`. Pillow itself refuses more than about 179 million.
+MaxPixels = Annotated[int, Meta(ge=1, le=175_000_000)]
+DEFAULT_MAX_PIXELS = 64_000_000
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -112,3 +115,14 @@ def normalised(pixels: NDArray[Any], recipe: Recipe) -> NDArray[Any]:
     values -= np.array(recipe.mean, np.float32) - np.float32(recipe.offset)
     values /= np.array(recipe.std, np.float32)
     return values
+
+
+def noise() -> Image.Image:
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8))
+
+
+def sample_file(size: Size, max_pixels: int) -> bytes:
+    """A JPEG for a handler to prove itself with."""
+    file = io.BytesIO()
+    noise().resize((1, 1) if max_pixels < size[0] * size[1] else size).save(file, "JPEG")
+    return file.getvalue()

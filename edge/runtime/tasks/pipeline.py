@@ -12,15 +12,15 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from edge.core.errors import HANDLER_MISTAKE, BadRequest
+from edge.core.errors import HANDLER_MISTAKE, BadRequest, quoted
 from edge.core.inference import Batching
 from edge.core.spec import ModelSpec
 from edge.core.tensors import Signature, Tensor, TensorSpec, numpy_dtype, pack_strings, unpack_strings
-from edge.handler import BadInput
+from edge.handler import BadInput, Response
 from edge.ipc.messages import RowFailure
 from edge.runtime.failures import classify
 from edge.runtime.model import Arrays, Model, RunFailure
-from edge.wire.torchserve_form import FORM_INPUT, decode_form
+from edge.wire.torchserve_form import FORM_INPUT, QUERY_INPUT, decode_form, decode_query, is_content_type
 
 _DEFAULT_FILES = 32
 _TRACEBACK_INTERVAL_S = 5.0
@@ -64,14 +64,16 @@ class HandledModel:
     """A model with its handler around it. Its signature is the handler's: files in, replies out."""
 
     def __init__(self, spec: ModelSpec, model: Model, handler: Steps) -> None:
-        self._takes_form = "form" in list(inspect.signature(handler.preprocess).parameters)[1:]
-        inputs = ("data", FORM_INPUT) if self._takes_form else ("data",)
+        parameters = list(inspect.signature(handler.preprocess).parameters)[1:]
+        #: The inputs besides the file. Each is a parameter of `preprocess`.
+        self._extras = [name for name in (FORM_INPUT, QUERY_INPUT) if name in parameters]
         self.signature = Signature(
-            inputs=tuple(TensorSpec(name, "BYTES", (-1,)) for name in inputs),
+            inputs=tuple(TensorSpec(name, "BYTES", (-1,)) for name in ("data", *self._extras)),
             outputs=(TensorSpec("result", "BYTES", (-1,)), TensorSpec("content_type", "BYTES", (-1,))),
             shares_rows=True,
             text_only=False,
         )
+        self.allows_get = getattr(handler, "allow_get", False) is True
         self.on_run: Callable[[], None] = lambda: None
         self._name = spec.name
         self._model = model
@@ -99,7 +101,7 @@ class HandledModel:
         return outputs, failures
 
     def answer_files(
-        self, files: Sequence[bytes], forms: Sequence[bytes] = ()
+        self, files: Sequence[bytes], *extras: Sequence[bytes]
     ) -> tuple[list[Reply], tuple[RowFailure, ...]]:
         results: dict[int, Reply | RowFailure] = {}
         # A small file can make large tensors, so a request with thousands of them is never preprocessed at once.
@@ -108,7 +110,7 @@ class HandledModel:
             feeds = {}
             for row, data in enumerate(files[start : start + step], start):
                 try:
-                    feeds[row] = self._preprocess(data, forms[row] if forms else b"")
+                    feeds[row] = self._preprocess(data, [extra[row] for extra in extras])
                 except Exception as error:
                     results[row] = self._failure(row, "preprocess", error)
             for group in self._groups(feeds):
@@ -118,9 +120,12 @@ class HandledModel:
         replies = [(b"", b"") if isinstance(result, RowFailure) else result for result in ordered]
         return replies, tuple(result for result in ordered if isinstance(result, RowFailure))
 
-    def _preprocess(self, data: bytes, encoded_form: bytes) -> Feed:
+    def _preprocess(self, data: bytes, extras: list[bytes]) -> Feed:
         try:
-            extra = {"form": decode_form(encoded_form, data)} if self._takes_form else {}
+            extra = {
+                name: decode_form(encoded, data) if name == FORM_INPUT else decode_query(encoded)
+                for name, encoded in zip(self._extras, extras, strict=True)
+            }
         except BadRequest as error:
             raise BadInput(str(error)) from None
         return _checked_feed(self._handler.preprocess(data, **extra), self._model.signature)
@@ -263,6 +268,8 @@ def _is_typo(error: Exception) -> bool:
 
 
 def _encoded(result: object) -> Reply:
+    if isinstance(result, Response):
+        return _encoded_response(result)
     if isinstance(result, bytes | bytearray | memoryview):
         return bytes(result), b"application/octet-stream"
     try:
@@ -275,6 +282,18 @@ def _encoded(result: object) -> Reply:
     except (TypeError, ValueError, RecursionError) as error:
         cause = "it holds itself, or is nested too deeply" if isinstance(error, RecursionError) else error
         raise BrokenContract(f"postprocess returned a value that cannot be written as JSON: {cause}") from error
+
+
+def _encoded_response(response: Response) -> Reply:
+    body, kind = response.body, response.content_type
+    if not isinstance(body, bytes | bytearray | memoryview | str):
+        raise BrokenContract(f"postprocess returned a Response of {type(body).__name__}; expected bytes or str")
+    if isinstance(body, str) and isinstance(kind, str) and kind.startswith("text/") and "charset=" not in kind.lower():
+        kind += "; charset=utf-8"
+    if not (isinstance(kind, str) and kind.isascii() and is_content_type(kind.encode())):
+        message = f"postprocess returned the content type {quoted(response.content_type)}; expected one like audio/wav"
+        raise BrokenContract(message, may_be_data=True)
+    return _encoded(body)[0], kind.encode()
 
 
 def _plain(value: Any) -> Any:

@@ -87,7 +87,7 @@ def _guesses(spec: ModelSpec, inputs: Sequence[InputStatus]) -> Iterator[Call]:
         yield _of_tensors(spec, "warmup.json", load_warmup(Path(warmup).read_bytes()).inputs)
     if spec.settings.handler == "text_embedder":
         yield _call(spec, f"a made-up text of {len(_TEXT.split())} words", _TEXT.encode(), is_json=False)
-    elif spec.settings.handler == "image_classifier":
+    elif spec.settings.handler in ("image_classifier", "object_detector"):
         yield _call(spec, "a made-up JPEG of 640x480", _photo(), is_json=False)
     elif not spec.settings.handler:
         # Integers are often indices, and every table has one of these rows.

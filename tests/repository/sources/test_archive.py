@@ -100,7 +100,7 @@ def link_entry():
         ([], {"serializedFile": "../other.onnx"}, "outside the archive"),
         ([], {"configFile": "gone.yaml"}, "missing"),
         ([], {"modelVersion": "1/2"}, "modelVersion '1/2' is not allowed"),
-        ([], {"handler": "object_detector"}, "got 'object_detector'"),
+        ([], {"handler": "image_segmenter"}, "got 'image_segmenter'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
