@@ -3,7 +3,7 @@ from typing import Any, Final, final
 
 from edge._native.account import Charge
 from edge.core.errors import EdgeError
-from edge.core.inference import InferRequest, ModelFacts
+from edge.core.inference import InferRequest, ModelFacts, Partial
 from edge.core.tensors import Tensor
 
 __pyx_capi__: dict[str, Any]
@@ -41,7 +41,7 @@ class Job:
     done: bool
     parent: Job | None
     is_counted: bool
-    on_partial: Callable[[list[Tensor]], None] | None
+    on_partial: Callable[[Partial], None] | None
     level: int
     delays: bool
     request: Final[InferRequest]

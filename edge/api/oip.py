@@ -111,7 +111,7 @@ async def model_metadata(engine: Engine, name: str, version: str) -> ModelMetada
     return ModelMetadata(
         name=name,
         versions=[version] if version else list(engine.versions(name)),
-        platform="onnxruntime_onnx",
+        platform="onnxruntime_onnx" if servable.spec.backend == "onnxruntime" else servable.spec.backend,
         inputs=[_tensor(spec) for spec in facts.signature.inputs],
         outputs=[_tensor(spec) for spec in facts.signature.outputs],
         properties={"content_hash": facts.content_hash, "device": devices, "batching": facts.batching.reason},

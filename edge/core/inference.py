@@ -89,6 +89,17 @@ class Batching(Struct, frozen=True):
     is_serial: bool = False
 
 
+class PythonTraits(Struct, frozen=True):
+    """What a Python model's configuration says, once the model has completed it."""
+
+    #: The `ModelConfig` message, serialised.
+    config: bytes
+    max_batch_size: int
+    #: Requests whose shapes differ in these may share a batch.
+    ragged_inputs: tuple[str, ...]
+    is_decoupled: bool
+
+
 class GraphTraits(Struct, frozen=True):
     """What a graph's operators say about how it may be run."""
 
@@ -98,6 +109,13 @@ class GraphTraits(Struct, frozen=True):
     shaping_node: str = ""
     #: "fp16" or "bf16" where it has such weights, whatever its inputs and outputs are.
     precision: str = "fp32"
+    #: Of a Python model, which has no graph.
+    python: PythonTraits | None = None
+
+    @property
+    def is_decoupled(self) -> bool:
+        """A request has any number of responses, which go to its job's `on_partial`, and ends with no outputs."""
+        return self.python is not None and self.python.is_decoupled
 
 
 class ModelFacts(Struct, frozen=True):
@@ -115,6 +133,17 @@ class ModelFacts(Struct, frozen=True):
     #: The graph is rewritten before it runs, so every worker must parse it.
     is_rewritten: bool = False
     task: Task | None = None
+
+
+class Partial(Struct, frozen=True):
+    """One response of a decoupled model. While many are kept, the model is held back, so drop each once it has gone."""
+
+    outputs: list[Tensor]
+    #: In place of outputs. Further responses may follow it.
+    error: EdgeError | None
+    is_final: bool
+    #: Counts it against the request's window and the account of memory, for as long as it lives.
+    lease: object
 
 
 class Outcome(Protocol):

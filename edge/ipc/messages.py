@@ -39,6 +39,8 @@ class Start(Struct, frozen=True, tag=True):
     has_siblings: bool = False
     #: That the server may use.
     cores: int = 1
+    #: Among its deployment's workers, from 0.
+    worker_number: int = 0
 
 
 class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):

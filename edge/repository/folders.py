@@ -13,6 +13,7 @@ _P = TypeVar("_P", bound=PurePath)
 GRAPH_FILE = "model.onnx"
 #: The names that make a graph its folder's model, whatever lies beside it. The first wins.
 GRAPH_FILES = (GRAPH_FILE, "model.ort")
+PYTHON_FILE = "model.py"
 MANIFEST_FILE = "MAR-INF/MANIFEST.json"
 TRITON_FILE = "config.pbtxt"
 YAML_FILES = ("model-config.yaml", "model-config.yml")
@@ -80,6 +81,14 @@ def holds_graph(folder: Path) -> bool:
     return any(map(is_graph, visible_entries(folder)))
 
 
+def holds_python_model(root: Path) -> bool:
+    """Whether a model's version folders hold `model.py`, and no model file of another kind, which would come first."""
+    files = [file for entry in visible_entries(root) if is_version(entry) for file in visible_entries(entry)]
+    files += [file for file in visible_entries(root) if is_graph(file)]
+    has_other = any(is_graph(file) or (file.stem == "model" and file.suffix in _OTHER_FORMATS) for file in files)
+    return not has_other and any(file.name == PYTHON_FILE for file in files)
+
+
 def is_version(path: Path) -> bool:
     return bool(_VERSION.fullmatch(path.name)) and os.path.isdir(path)
 
@@ -122,7 +131,8 @@ def _is_part_of_model(entry: Path) -> bool:
     if entry.name != "onnx" and not is_version(entry):
         return False
     # A repository may have a model with such a name too, but that one has versions of its own.
-    return is_meant_as_model(entry) and not any(map(is_version, visible_entries(entry)))
+    is_model = is_meant_as_model(entry) or (entry.name != "onnx" and os.path.isfile(entry / PYTHON_FILE))
+    return is_model and not any(map(is_version, visible_entries(entry)))
 
 
 def version_folders(folder: Path, *, triton_rules: bool) -> dict[str, Path]:
@@ -159,6 +169,14 @@ def find_graph(folder: Path, root: Path, file_name: str = "") -> Path:
     if found.is_dir():
         return find_graph(found, root)
     check_graph(found, quoted(found.relative_to(root)))
+    return found
+
+
+def find_python_file(folder: Path, root: Path, file_name: str) -> Path:
+    """As `find_graph`, for a Python model."""
+    found = folder / file_name
+    if not found.is_file():
+        raise LoadError(f"{quoted(found.relative_to(root))} is {'a broken link' if found.is_symlink() else 'missing'}")
     return found
 
 

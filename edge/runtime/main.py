@@ -4,19 +4,24 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from msgspec.structs import replace
 
 from edge.core.errors import LoadError
 from edge.host.proc import private_bytes
-from edge.ipc.messages import Loaded, LoadFailed, decode_start, encode
+from edge.ipc.messages import Loaded, LoadFailed, Start, decode_start, encode
 from edge.ipc.parent import Parent
 from edge.ipc.slot import Slot
 
 if TYPE_CHECKING:
     from edge.runtime.lanes import Lane
     from edge.runtime.load.loading import Ready
+
+#: What follows a load: measuring it for the report, and then serving, which says whether it ended cleanly.
+_Steps = tuple[Callable[[], Loaded], Callable[[], bool]]
 
 
 def preload() -> None:
@@ -47,16 +52,12 @@ def _work(parent: Parent) -> bool:
         return True
     try:
         from edge.runtime.allowance import go_first_when_memory_ends, trim_heap
-        from edge.runtime.batches import serve
-        from edge.runtime.lanes import Lane
-        from edge.runtime.load.loading import load
         from edge.runtime.preloading import reseed
 
         go_first_when_memory_ends()
         reseed()
-        start, slots = decode_start(message), list(map(Slot, parent.fds[3:]))
-        lanes = [Lane(*pair, start.max_output_bytes) for pair in zip(slots[::2], slots[1::2], strict=True)]
-        ready = load(start, lanes)
+        start = decode_start(message)
+        report, serve = (_load_python if start.spec.backend == "python" else _load_graph)(parent, start)
     except Exception as error:
         parent.send(encode(LoadFailed(_explain(error))))
         return False
@@ -65,8 +66,26 @@ def _work(parent: Parent) -> bool:
     gc.freeze()
     gc.enable()
     trim_heap()
-    parent.send(encode(_measured(ready, lanes)))
-    return serve(parent, ready, lanes, start.cores)
+    parent.send(encode(report()))
+    return serve()
+
+
+def _load_graph(parent: Parent, start: Start) -> _Steps:
+    from edge.runtime.batches import serve
+    from edge.runtime.lanes import Lane
+    from edge.runtime.load.loading import load
+
+    slots = list(map(Slot, parent.fds[3:]))
+    lanes = [Lane(*pair, start.max_output_bytes) for pair in zip(slots[::2], slots[1::2], strict=True)]
+    ready = load(start, lanes)
+    return partial(_measured, ready, lanes), partial(serve, parent, ready, lanes, start.cores)
+
+
+def _load_python(parent: Parent, start: Start) -> _Steps:
+    from edge.runtime.python.batches import PythonWorker
+
+    worker = PythonWorker(parent, start)
+    return lambda: replace(worker.report, private_bytes=private_bytes()), worker.serve
 
 
 def _explain(error: Exception) -> str:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from edge.core.errors import LoadError, quoted
 from edge.core.spec import ModelSpec
 from edge.repository.config.op_libraries import is_library
-from edge.repository.folders import entries, is_graph, is_version
+from edge.repository.folders import PYTHON_FILE, entries, is_graph, is_version
 
 #: Of the files in a handler's folders, the smallest are copied first, up to these. The rest are linked.
 _OWN_HANDLER_BYTES, _BUILT_IN_HANDLER_BYTES, _MOST_FILES = 1 << 30, 128 << 20, 10_000
@@ -95,7 +95,7 @@ class Snapshot:
         """A handler or an operator library may read anything near it, `../` too, so what was not copied is linked."""
         for folder in spec.folders:
             self._follow(Path(folder)).mkdir(parents=True, exist_ok=True)
-        for copy, _, _ in list(os.walk(self._files)) if spec.settings.handler or spec.op_libraries else ():
+        for copy, _, _ in list(os.walk(self._files)) if _code_of(spec) or spec.op_libraries else ():
             original = Path("/", os.path.relpath(copy, self._files))
             with contextlib.suppress(PermissionError), os.scandir(original) as listing:
                 for entry in listing:
@@ -159,13 +159,18 @@ def sidecar_files(spec: ModelSpec) -> list[Path]:
         # A library may need others that lie beside it, or one folder down.
         found = (path for _, path in islice(_walk(spec), _MOST_FILES) if is_library(path))
         files |= {path for path in found if not homes.isdisjoint(path.parents[:2])}
-    if handler := spec.settings.handler:
+    if handler := _code_of(spec):
         is_own = handler.endswith(".py")
         room_bytes = _OWN_HANDLER_BYTES if is_own else _BUILT_IN_HANDLER_BYTES
         for size_bytes, path in sorted(islice(_walk(spec), _MOST_FILES)):
             if (is_own or not is_graph(path)) and (room_bytes := room_bytes - size_bytes) >= 0:
                 files.add(path)
     return sorted({path for path in files - {Path(spec.path)} if path.is_file()} | set(map(Path, spec.op_libraries)))
+
+
+def _code_of(spec: ModelSpec) -> str | None:
+    """The handler, or the file of a Python model, which may read just as much."""
+    return PYTHON_FILE if spec.backend == "python" else spec.settings.handler
 
 
 def _walk(spec: ModelSpec) -> Iterator[tuple[int, Path]]:

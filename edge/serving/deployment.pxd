@@ -21,7 +21,7 @@ cdef class Deployment:
     cdef Batcher _batcher
     cdef Dispatcher _dispatcher
     cdef Outcomes _outcomes
-    cdef object _padding, _timer, _memory, _levels, _default_policy
+    cdef object _padding, _timer, _memory, _levels, _default_policy, _prepare
     cdef double _timeout_s, _timer_at
     cdef Py_ssize_t _required_inputs
 

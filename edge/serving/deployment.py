@@ -65,6 +65,7 @@ class Deployment:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self.pool: Pool = Pool(self, self._dispatcher, shared)
+        self._prepare = self.pool.python_admission() if spec.backend == "python" else None
 
     def admit(self, job: Job) -> None:
         request, facts = job.request, self.facts
@@ -79,6 +80,8 @@ class Deployment:
                 tensors, job.true_length = padding.pad(tensors, self._padding)
             # An optional input replaces a weight, which has no rows to share out.
             alone = len(tensors) > self._required_inputs
+        if self._prepare is not None:
+            tensors, alone = self._prepare(job, tensors), facts is None
         if not self.has_loaded_worker:
             self.pool.demand()
         timeout_s = request.timeout_s

@@ -41,7 +41,7 @@ class Engine(Router):
         self._own_memory = OwnMemory()
         self._room_timer: asyncio.TimerHandle | None = None
         budget = Budget(max_queued_requests, max_queued_bytes)
-        self._shared = SharedResources(machine, self.outcomes, self._residency, budget, max_queued_bytes // 2)
+        self._shared = SharedResources(machine, self.outcomes, self, self._residency, budget, max_queued_bytes // 2)
         #: Those that are routed to, by name and then by version.
         self._served: dict[str, dict[str, _Version]] = {}
         #: Routed to or not: those that are loading and draining too.

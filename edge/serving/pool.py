@@ -3,13 +3,16 @@
 import asyncio
 import math
 import shutil
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 from edge._native.batcher import Job
 from edge.core.errors import LoadError, Unavailable
 from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
+from edge.core.tensors import Tensor
 from edge.host.logs import log
 from edge.ipc.messages import Done, Failed, Loaded, Start
 from edge.processes.policy import Death
@@ -63,12 +66,13 @@ class Pool:
         #: Callers in `wait_for`.
         self.awaited_by = 0
         self.closed = False
-        #: Batches that wait for memory, outside the queue.
+        #: Work outside both the queue and a run: batches that wait for memory, and decoupled requests still open.
         self.deferred = 0
         self.memory, self.footprint = shared.machine.memory, Footprint(self.spec, shared.machine.has_gpu)
         # The workers' reports on batches go straight to the compiled code.
         self.answered, self.failed = deployment.answered, deployment.failed
         self._deployment = deployment
+        self._router = shared.router
         self._machine, self._residency = shared.machine, shared.residency
         self._leaving: list[Worker] = []
         self._first_report: Loaded | None = None
@@ -101,9 +105,14 @@ class Pool:
         timeouts_s = (self.spec.settings.load_timeout_s, self.spec.settings.response_timeout_s)
         while len(self.workers) < count:
             number = min(set(range(count)) - {worker.number for worker in self.workers})
-            self.workers.append(Worker(self._machine.supervisor, self, self.label, number, timeouts_s))
+            self.workers.append(self._new_worker(number, timeouts_s))
         while len(self.workers) > count:
             self._retire(min(self.workers, key=lambda each: (each.row.state in (READY, BUSY), each.idle_since)))
+
+    def python_admission(self) -> Callable[[Job, list[Tensor]], list[Tensor]]:
+        from edge.serving.python.admission import prepare
+
+        return partial(prepare, cast(list[Any], self.workers))
 
     def demand(self) -> None:
         """For a request that finds no loaded worker: sees that one is on its way, or raises Unavailable."""
@@ -132,7 +141,7 @@ class Pool:
         while self.workers:
             self._retire(self.workers[-1])
         for worker in self.leaving() if at_once else ():
-            worker.kill(None)
+            worker.end_now()
         await asyncio.gather(*(worker.gone.wait() for worker in self.leaving()))
         self._machine.pools.discard(self)
         self._deployment.fail_waiting(reason)
@@ -188,6 +197,7 @@ class Pool:
             self._copy_dir,
             len(self.workers) > 1,
             self._machine.cores,
+            worker.number,
         )
 
     def loaded(self, worker: Worker, report: Loaded) -> None:
@@ -232,6 +242,14 @@ class Pool:
             self._deployment.fail_waiting(cannot_load(self.spec, self.load_error))
         self._notify()
         self._deployment.advance()
+
+    def _new_worker(self, number: int, timeouts_s: tuple[float, float]) -> Worker:
+        supervisor = self._machine.supervisor
+        if self.spec.backend != "python":
+            return Worker(supervisor, self, self.label, number, timeouts_s)
+        from edge.serving.python.worker import PythonWorker
+
+        return PythonWorker(supervisor, self, self._deployment, self._router, number, timeouts_s)
 
     def _retire(self, worker: Worker) -> None:
         self.workers.remove(worker)

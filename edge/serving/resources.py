@@ -11,6 +11,7 @@ from edge.serving.copies import CopyFolders
 from edge.serving.memory import MemoryBudget
 from edge.serving.outcomes import Outcomes
 from edge.serving.residency import Residency, Resident
+from edge.serving.router import Router
 
 
 class Machine:
@@ -39,6 +40,8 @@ class Machine:
 class SharedResources(Struct, frozen=True):
     machine: Machine
     outcomes: Outcomes
+    #: For the requests that one model makes of another.
+    router: Router
     residency: Residency
     budget: Budget
     max_model_queue_bytes: int

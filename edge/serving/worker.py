@@ -17,7 +17,7 @@ from edge.processes.states import STARTING
 from edge.processes.supervisor import SupervisedProcess, Supervisor
 from edge.serving.link import InFlightBatch, Link
 from edge.serving.memory import MemoryBudget
-from edge.serving.memory.ledger import Claim, Footprint
+from edge.serving.memory.ledger import Claim, Footprint, Slots
 
 
 class Owner(Protocol):
@@ -106,6 +106,10 @@ class Worker(SupervisedProcess):
         batch, held.batch = held.batch, []
         return batch
 
+    def end_now(self) -> None:
+        """The server is exiting, and waits for no more answers."""
+        self.kill(None)
+
     def may_start(self) -> bool:
         return self._owner.may_start(self)
 
@@ -130,17 +134,9 @@ class Worker(SupervisedProcess):
         assert self._link
         if self.row.state != STARTING:
             self._link.receive(message)
-        elif not isinstance(report := messages.decode_load_report(message), Loaded):
-            self.kill(Death("load_failed", f"cannot load: {report.message}"))
-        elif reason := self._memory.loads.end(self.claim, report):
-            self.kill(Death("load_failed", f"cannot load: {reason}"))
-        else:
-            self.claim.slots, self._link.locked_bytes = self._link, report.locked_bytes
-            self.report, self.row.device, self.idle_since = report, report.device, monotonic()
-            self.on_gpu = report.device != "cpu"
-            self._link.outputs = report.facts.signature.outputs
-            self.became_ready()
-            self._owner.loaded(self, report)
+        elif report := self._read_load_report(message):
+            self._link.locked_bytes, self._link.outputs = report.locked_bytes, report.facts.signature.outputs
+            self._begin_serving(report, self._link)
 
     def on_exit(self) -> None:
         if 0 < self.claim.load_bytes < self.row.load_peak_bytes:
@@ -160,6 +156,23 @@ class Worker(SupervisedProcess):
         batches = [(held.batch, self.row.runs_begun >= held.number) for held in self._held]
         self._link, self._held = None, []
         self._owner.stopped(self, batches, death)
+
+    def _read_load_report(self, message: bytes) -> Loaded | None:
+        """None if the load has failed, and the process has then been ended."""
+        if not isinstance(report := messages.decode_load_report(message), Loaded):
+            self.kill(Death("load_failed", f"cannot load: {report.message}"))
+        elif reason := self._memory.loads.end(self.claim, report):
+            self.kill(Death("load_failed", f"cannot load: {reason}"))
+        else:
+            return report
+        return None
+
+    def _begin_serving(self, report: Loaded, slots: Slots) -> None:
+        self.claim.slots = slots
+        self.report, self.row.device, self.idle_since = report, report.device, monotonic()
+        self.on_gpu = report.device != "cpu"
+        self.became_ready()
+        self._owner.loaded(self, report)
 
     def _on_answer(self, held: InFlightBatch, report: Done | Failed, received: float) -> None:
         self.claim.used_at = received

@@ -13,7 +13,7 @@ from msgspec import structs
 from edge.core.errors import LoadError, quoted
 from edge.core.spec import DeclaredTensor, ModelSpec, Warmup, WarmupInput
 from edge.core.tensors import ITEM_BYTES, Datatype, Shape
-from edge.repository.config import triton_tuning
+from edge.repository.config import python_model, triton_tuning
 from edge.repository.config.op_libraries import refuse_absolute
 from edge.repository.config.schema import nearest_key
 from edge.repository.config.settings import Layer
@@ -33,6 +33,9 @@ class TritonConfig:
     """A `ModelConfig` message that has been checked against the model's folder, and what it says in Edge's terms."""
 
     def __init__(self, message: Any, label: str, name: str, root: Path) -> None:
+        self.is_python = python_model.is_python(message, root)
+        if self.is_python:
+            python_model.complete(message)
         for field in _unsupported(message):
             raise LoadError(f"{field} is not supported, and the model would answer differently without it")
         if message.max_batch_size < 0:
@@ -47,14 +50,14 @@ class TritonConfig:
         # Written out, so that `/config` shows it even for an empty file.
         if policy.WhichOneof("policy_choice") in (None, "latest"):
             policy.latest.num_versions = policy.latest.num_versions or 1
-        values, self.session, warnings = triton_tuning.read(message)
+        values, self.session, warnings = (python_model.read_tuning if self.is_python else triton_tuning.read)(message)
         self.levels = triton_tuning.read_levels(message)
         if libraries := _libraries(message):
             values["customOps"] = libraries
         if message.name and message.name != name:
             warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
         self.warmups = tuple(_warmups(message, root, warnings))
-        self.inputs, self.outputs = _tensors(message, "input", root), _tensors(message, "output", root)
+        self.inputs, self.outputs = declared_tensors(message, root)
         self.layer = Layer(label, values, tuple(f"{label}: {each}" for each in warnings), _why_unbatched(message))
 
     def select_versions(self, present: Sequence[str]) -> list[str]:
@@ -77,6 +80,8 @@ class TritonConfig:
         message = self.message.SerializeToString(deterministic=True)
         spec = structs.replace(spec, session=self.session, checksums=self.checksums, triton_config=message)
         spec = structs.replace(spec, levels=self.levels)
+        if self.is_python:
+            spec = structs.replace(spec, backend="python")
         # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
         if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
             return spec
@@ -93,11 +98,24 @@ class TritonConfig:
 def read(name: str, root: Path, config_json: str | None) -> TritonConfig:
     """The override in `config_json`, or else the `config.pbtxt` in `root`. Raises LoadError."""
     label = TRITON_FILE if config_json is None else _OVERRIDE
-    message = _parse(root / TRITON_FILE) if config_json is None else _parse_override(config_json, root)
+    message = _own_message(root) if config_json is None else _parse_override(config_json, root)
     try:
+        if config_json is not None and python_model.is_python(message, root):
+            python_model.check_override(message, _own_message(root), root)
         return TritonConfig(message, label, name, root)
     except LoadError as error:
         raise LoadError(f"{label}: {error}") from None
+
+
+def declared_tensors(message: Any, root: Path) -> tuple[tuple[DeclaredTensor, ...], tuple[DeclaredTensor, ...]]:
+    """Its inputs and its outputs. Raises LoadError."""
+    return _tensors(message, "input", root), _tensors(message, "output", root)
+
+
+def _own_message(root: Path) -> Any:
+    """A Python model may do without the file."""
+    file = root / TRITON_FILE
+    return _parse(file) if os.path.lexists(file) else model_config_pb2.ModelConfig()
 
 
 def _parse(file: Path) -> Any:
@@ -157,21 +175,23 @@ def _unsupported(message: Any) -> Iterator[str]:
     for field in ("sequence_batching", "ensemble_scheduling"):
         if message.HasField(field):
             yield field
-    for field, expected in (("platform", PLATFORM), ("backend", BACKEND)):
+    is_python = message.backend == python_model.BACKEND
+    for field, expected in () if is_python else (("platform", PLATFORM), ("backend", BACKEND)):
         if getattr(message, field) not in ("", expected):
             raise LoadError(
-                f"{field} {quoted(getattr(message, field))} is not supported; Edge serves only ONNX ('{expected}')"
+                f"{field} {quoted(getattr(message, field))} is not supported; Edge serves only ONNX ('{expected}') "
+                "and Python models"
             )
     used = {
         "batch_input": message.batch_input,
         "batch_output": message.batch_output,
         "cc_model_filenames": message.cc_model_filenames,
-        "model_transaction_policy.decoupled": message.model_transaction_policy.decoupled,
+        "model_transaction_policy.decoupled": message.model_transaction_policy.decoupled and not is_python,
     }
     yield from (field for field, value in used.items() if value)
     for tensor in (*message.input, *message.output):
         for field in ("allow_ragged_batch", "is_shape_tensor", "is_non_linear_format_io"):
-            if getattr(tensor, field, False):
+            if getattr(tensor, field, False) and not (is_python and field == "allow_ragged_batch"):
                 yield f"{field} (on {quoted(tensor.name)})"
 
 

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf import json_format
+from msgspec import structs
 
 from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSettings, ModelSpec, QueueLevels, QueuePolicy
 from edge.core.tensors import TensorSpec
+from edge.repository.config import python_model
 from edge.repository.config.triton_config import BACKEND, PLATFORM
 from edge.repository.folders import GRAPH_FILE
 from edge.wire.triton_messages import model_config_pb2
@@ -22,6 +24,8 @@ _KEPT_FIELDS = (
 
 def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
     """The `ModelConfig` message."""
+    if python := facts.traits.python:
+        spec = structs.replace(spec, triton_config=python.config, declared_batch_size=python.max_batch_size)
     given = model_config_pb2.ModelConfig.FromString(spec.triton_config)
     config = model_config_pb2.ModelConfig(
         name=spec.name,
@@ -47,14 +51,19 @@ def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
     _add_instances(config, spec.settings)
     if config.max_batch_size and facts.batching.size:
         _add_batching(config, spec.settings)
+    if python:
+        python_model.adjust_view(config, given)
     if spec.levels:
         _add_levels(config.dynamic_batching, spec.levels, spec.settings)
     return config
 
 
 def model_config_json(spec: ModelSpec, facts: ModelFacts) -> dict[str, Any]:
+    return as_json(model_config(spec, facts))
+
+
+def as_json(config: Any) -> dict[str, Any]:
     """As Triton writes it: defaults are shown, unset messages are left out, and 64-bit integers are numbers."""
-    config = model_config(spec, facts)
     fields = json_format.MessageToDict(
         config, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )

@@ -35,7 +35,7 @@ _HANDLER_FILES = (
 
 def read_folder(name: str, root: Path, config_json: str | None, *, only: str = "") -> list[ModelSpec]:
     """The versions that the model's policy selects, or else `only` that one."""
-    triton = _triton_config(name, root, config_json)
+    triton = _triton_config(name, root, config_json, is_implied=folders.holds_python_model(root))
     versions = folders.version_folders(root, triton_rules=(root / folders.TRITON_FILE).exists())
     if only:
         versions = {only: root / only}
@@ -43,7 +43,7 @@ def read_folder(name: str, root: Path, config_json: str | None, *, only: str = "
     for version in triton.select_versions(list(versions)) if triton and not only else versions:
         # Taken first, so that a file that changes while it is being read is read again.
         stamp = stamps.stamp_of(stamps.version_files(root, versions[version]))
-        graph = folders.find_graph(versions[version], root, triton.file_name if triton else "")
+        graph = _model_file(versions[version], root, triton)
         places = list(dict.fromkeys([graph.parent, versions[version], root]))
         spec = ModelSpec(name=name, version=version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
         specs.append(_configure(spec, triton, _yaml_layers(places, root)))
@@ -81,6 +81,12 @@ def read_archived(name: str, root: Path, config_json: str | None) -> ModelSpec:
         if isinstance(names := layer.values.get("customOps"), list):
             refuse_absolute(names, f"{layer.label}: an archive")
     return _configure(spec, triton, layers)
+
+
+def _model_file(folder: Path, root: Path, triton: TritonConfig | None) -> Path:
+    if triton and triton.is_python:
+        return folders.find_python_file(folder, root, triton.file_name)
+    return folders.find_graph(folder, root, triton.file_name if triton else "")
 
 
 def _manifest_layer(manifest: archive.Manifest, root: Path) -> Layer:
@@ -123,9 +129,9 @@ def _misnamed(places: Sequence[Path], root: Path) -> Iterator[str]:
             yield f"{unread}; settings belong in the model's {folders.YAML_FILES[0]} or {folders.TRITON_FILE}"
 
 
-def _triton_config(name: str, root: Path, config_json: str | None) -> TritonConfig | None:
+def _triton_config(name: str, root: Path, config_json: str | None, *, is_implied: bool = False) -> TritonConfig | None:
     file = root / folders.TRITON_FILE
-    if config_json is None and not file.exists() and not file.is_symlink():
+    if config_json is None and not (file.exists() or file.is_symlink() or is_implied):
         return None
     # protobuf and tritonclient are slow to import.
     from edge.repository.config import triton_config
@@ -143,6 +149,10 @@ def _size_bytes(graph: Path) -> int:
 
 
 def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]) -> ModelSpec:
+    if triton and triton.is_python and folders.is_graph(Path(spec.path)):
+        raise LoadError(
+            f"{triton.layer.label}: a Python model is served from its folder, and not from a graph or archive"
+        )
     if triton:
         layers = [*layers, triton.layer] if triton.is_override else [triton.layer, *layers]
     settings = combine(layers, spec.folders)

@@ -42,8 +42,8 @@ class Gpu(Struct, frozen=True):
         return f"{self.name} {self.capability / 10}"
 
 
-def open_gpu(backend: Backend, device_id: int, *, wraps: bool = False) -> Gpu:
-    """Loads the libraries, or raises LoadError. If it `wraps`, the id is taken modulo the number of GPUs."""
+def find_gpu(device_id: int, *, wraps: bool) -> tuple[ctypes.CDLL, int]:
+    """The driver and the id, which if it `wraps` is taken modulo the number of GPUs. Raises LoadError."""
     try:
         driver = ctypes.CDLL(DRIVER)
     except OSError:
@@ -53,6 +53,12 @@ def open_gpu(backend: Backend, device_id: int, *, wraps: bool = False) -> Gpu:
         raise NoGpu(f"the NVIDIA driver has no usable GPU (CUDA error {code})")
     if device_id >= count.value and not wraps:
         raise LoadError(f"deviceIds names GPU {device_id}, but {count.value} are visible, counted from 0")
+    return driver, device_id % count.value
+
+
+def open_gpu(backend: Backend, device_id: int, *, wraps: bool = False) -> Gpu:
+    """Loads the libraries, or raises LoadError. The id is as for `find_gpu`."""
+    driver, device_id = find_gpu(device_id, wraps=wraps)
     _check_build(backend)
     if hasattr(onnxruntime, "preload_dlls"):
         with contextlib.redirect_stdout(io.StringIO()):
@@ -60,7 +66,7 @@ def open_gpu(backend: Backend, device_id: int, *, wraps: bool = False) -> Gpu:
     versions = f"ONNX Runtime {onnxruntime.__version__}"
     if backend == "tensorrt":
         versions += f", TensorRT {_load_tensorrt()}"
-    return _describe_device(driver, device_id % count.value, versions)
+    return _describe_device(driver, device_id, versions)
 
 
 def cuda_major() -> str:

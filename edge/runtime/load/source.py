@@ -79,8 +79,8 @@ def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
         try:
             snapshot.begin()
             snapshot.add([path])
-            graph = read_graph(snapshot.place(path))
-            snapshot.add(others := [*(path.parent / name for name in graph.weight_files), *sidecars])
+            graph = _read_graph(spec, snapshot.place(path))
+            snapshot.add(others := [*(path.parent / name for name in (graph.weight_files if graph else ())), *sidecars])
             _verify_checksums(spec, [path, *others], snapshot.place)
             snapshot.finish(spec)
         except OSError as error:
@@ -89,7 +89,7 @@ def _first(spec: ModelSpec, snapshot: Snapshot | None) -> Source:
         else:
             return replace(_read(snapshot.view(spec), graph), snapshot=snapshot, sidecars=sidecars)
     file_stamp(path)
-    source = _read(spec, read_graph(path))
+    source = _read(spec, _read_graph(spec, path))
     _verify_checksums(spec, [*source.paths, *sidecars], Path)
     warning = f"Edge cannot keep a copy of its files ({problem}), so no worker can start again if they change"
     return replace(source, warnings=(warning,), sidecars=sidecars)
@@ -136,7 +136,15 @@ def _hash_of(path: Path) -> str:
     return content_hash(path.parent, [path.name])
 
 
-def _read(spec: ModelSpec, graph: Graph, known_hash: str = "") -> Source:
+def _read_graph(spec: ModelSpec, path: Path) -> Graph | None:
+    return None if spec.backend == "python" else read_graph(path)
+
+
+def _read(spec: ModelSpec, graph: Graph | None, known_hash: str = "") -> Source:
+    """A Python model has no graph, and its signature is known only once its code has run."""
+    if graph is None:
+        path = Path(spec.path)
+        return Source(spec, Signature((), ()), GraphTraits(), (path.name,), _hash_of(path), None)
     signature = served_signature(graph, spec)
     if spec.settings.padding:
         check_padding(spec.settings.padding, signature)

@@ -63,7 +63,7 @@ def pass_warmup_file(
 def pass_declared_warmup(warmup: Warmup, model_name: str, session: Session) -> Arrays:
     """Gives the input that it ran."""
     try:
-        inputs = to_arrays(_checked([_declared_tensor(each) for each in warmup.inputs], model_name, session.signature))
+        inputs = to_arrays(_checked([declared_tensor(each) for each in warmup.inputs], model_name, session.signature))
         for _ in range(max(warmup.count, 1)):
             session.run(inputs)
     except (EdgeError, RunFailure) as error:
@@ -96,7 +96,7 @@ def _mismatch(actual: Tensor, expected: Tensor, given_tolerance: float | None, d
     return f"has {show(got[index])} at element {index}, but {show(wanted[index])} is expected{within}"
 
 
-def _declared_tensor(declared: WarmupInput) -> Tensor:
+def declared_tensor(declared: WarmupInput) -> Tensor:
     name, datatype, shape = declared.name, declared.datatype, declared.shape
     count = prod(shape)
     if declared.source == "random":

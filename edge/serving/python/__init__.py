@@ -1,0 +1,1 @@
+"""The front's side of Python models. Nothing imports it until one is served."""

@@ -1,0 +1,155 @@
+"""The requests that a Python model makes of other models, and the check that keeps them from waiting in a circle."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Protocol
+
+from edge._native.account import Account, Charge
+from edge._native.batcher import Job
+from edge.core.errors import Cancelled, EdgeError, ModelCrashed
+from edge.core.inference import GRPC_STREAM_INFER, InferRequest, Partial, RequestedOutput
+from edge.core.tensors import Tensor
+from edge.ipc.python_messages import Call, Response, frame, heads_of
+from edge.serving.python.forms import checked_tensors, error_to_send
+from edge.serving.python.sockets import Writer
+from edge.serving.router import Router
+from edge.wire.outputs import select_outputs
+
+#: `InferRequest.method` of a call that takes one response. One that takes several is as a request on a gRPC stream.
+MODEL_CALL = "call"
+#: Of calls within calls. Only those that hold no worker can get so far.
+_MAX_DEPTH = 64
+
+
+class Caller(Protocol):
+    """A worker, as far as its waiting goes."""
+
+    #: The jobs in Python models that its batch cannot end without, each with the workers that could run it.
+    awaited: list[tuple[Job, Sequence["Caller"]]]
+
+    def runs(self, job: Job) -> bool: ...
+
+
+class OpenCall:
+    """One call, from the worker's message until its last response has been taken. It is its own job's `on_done`."""
+
+    def __init__(self, calls: "Calls", message: Call) -> None:
+        self.job: Job | None = None
+        #: The worker that waits for it, if one does.
+        self.waiter = calls.caller if message.holds_worker else None
+        #: Sent, and not yet read by the model. While they are kept, the callee is held back.
+        self.untaken: deque[Partial] = deque()
+        self.inputs = Charge(calls.account)
+        self._calls, self._number, self._is_streamed = calls, message.request.number, message.is_streamed
+
+    def __call__(self, job: Job) -> None:
+        outputs = None
+        if job.error is None and job.facts is not None and not job.facts.traits.is_decoupled:
+            outputs = select_outputs(job.request, job.outputs, job.facts.signature)
+        self.end(outputs, job.error)
+
+    def take_partial(self, partial: Partial) -> None:
+        self.untaken.append(partial)
+        self._send(partial.outputs, partial.error, is_final=False)
+
+    def end(self, outputs: list[Tensor] | None, error: EdgeError | None) -> None:
+        self.job = None
+        self.inputs.set(0)
+        if not self.untaken:
+            self._calls.open.pop(self._number, None)
+        self._send(outputs, error, is_final=True)
+
+    def _send(self, outputs: list[Tensor] | None, error: EdgeError | None, *, is_final: bool) -> None:
+        heads, charge = None if outputs is None else heads_of(outputs), Charge(self._calls.account)
+        charge.set(sum(head[3] for head in heads or ()) if is_final else 0)
+        response = Response(self._number, heads, None if error is None else error_to_send(error), is_final)
+        self._calls.replies.send(frame(response, outputs or ()), charge)
+
+
+class Calls:
+    """The open calls of one worker process."""
+
+    def __init__(self, caller: Caller, router: Router, account: Account, replies: Writer) -> None:
+        self.caller, self.account, self.replies = caller, account, replies
+        self.open: dict[int, OpenCall] = {}
+        self._router = router
+
+    def make(self, message: Call, data: memoryview | EdgeError, parent: Job | None) -> None:
+        """`parent` is a job that the worker has in hand. It has none while it loads."""
+        given, call = message.request, OpenCall(self, message)
+        try:
+            inputs = checked_tensors(given.tensors, data, "input", given.model)
+            call.inputs.take(sum(head[3] for head in given.tensors), "a call's inputs")
+            if sum(1 for _ in _lineage(parent)) >= _MAX_DEPTH:
+                raise ModelCrashed(f"call cycle: calls are nested over {_MAX_DEPTH} deep")
+        except EdgeError as error:
+            call.end(None, error)
+            return
+        request = InferRequest(given.model, given.version, inputs, given.id)
+        request.outputs = [RequestedOutput(name) for name in given.outputs]
+        request.method = GRPC_STREAM_INFER if message.is_streamed else MODEL_CALL
+        request.timeout_s, request.priority = given.timeout_us / 1e6, given.priority
+        request.sequence, request.parameters = given.sequence, given.parameters
+        self.open[given.number] = call
+        job = self._router.submit_for(parent or Job(request, None, monotonic()), request, call)
+        if job.on_done is not None:
+            call.job, job.on_partial = job, call.take_partial if message.is_streamed else None
+
+    def taken(self, number: int, is_last: bool) -> None:
+        if (call := self.open.get(number)) is None:
+            return
+        if is_last:
+            call.untaken.clear()
+        elif call.untaken:
+            call.untaken.popleft()
+        if is_last and call.job is not None:
+            self._router.cancel(call.job)
+            call.end(None, Cancelled("the call was cancelled"))
+        elif call.job is None and not call.untaken:
+            del self.open[number]
+
+    def close(self) -> None:
+        """The worker has gone, so nobody waits for its calls."""
+        calls, self.open = self.open, {}
+        for call in calls.values():
+            call.untaken.clear()
+            job, call.job = call.job, None
+            if job is not None:
+                self._router.cancel(job)
+
+
+def note_wait(job: Job, workers: Sequence[Caller]) -> None:
+    """A job is about to queue for these workers. Raises EdgeError if none of them can be free before it has ended."""
+    call = next((each.on_done for each in _lineage(job) if isinstance(each.on_done, OpenCall)), None)
+    if call is None or (waiter := call.waiter) is None:
+        return
+    waiter.awaited = [entry for entry in waiter.awaited if not entry[0].done] + [(job, workers)]
+    if is_deadlocked(waiter):
+        waiter.awaited.pop()
+        raise ModelCrashed(
+            f"call cycle: every worker of model '{job.request.model}' waits, directly or not, for this call to end; "
+            "break the cycle, or give that model more instances"
+        )
+
+
+def is_deadlocked(start: Caller) -> bool:
+    """Whether a worker is among some that each wait for a job that only the others, or they themselves, could run."""
+    needs: dict[Caller, list[Sequence[Caller]]] = {}
+    unseen = [start]
+    while unseen:
+        if (worker := unseen.pop()) not in needs:
+            needs[worker] = [
+                [each for each in able if each.runs(job)] or able for job, able in worker.awaited if not job.done
+            ]
+            unseen += [each for able in needs[worker] for each in able]
+    stuck = set(needs)
+    while free := {each for each in stuck if not any(able and stuck.issuperset(able) for able in needs[each])}:
+        stuck -= free
+    return start in stuck
+
+
+def _lineage(job: Job | None) -> Iterator[Job]:
+    while job is not None:
+        yield job
+        job = job.parent
