@@ -11,7 +11,7 @@ import msgspec
 from bench.figures import Run
 from bench.host import BenchError
 from bench.process import HOST, Running
-from bench.samples import encode_request
+from bench.samples import Body, encode_request
 from bench.servers.base import Deployment
 from bench.workloads import Workload, trace_header
 
@@ -28,7 +28,8 @@ class Totals(msgspec.Struct, frozen=True):
 class Load:
     """One workload for one deployment, whose answers are checked before any load is sent."""
 
-    def __init__(self, running: Running, deployment: Deployment, workload: Workload) -> None:
+    def __init__(self, running: Running, deployment: Deployment, workload: Workload, given: Body | None = None) -> None:
+        """`given` is sent in place of the sample, and its answer is the caller's to check."""
         running.check_answers(deployment, workload)
         self._running = running
         self._arguments = ["--threads=1", f"--connections={workload.connections}", "--timeout=30s"]
@@ -36,8 +37,8 @@ class Load:
         self._arguments += [f"http://{HOST}:{running.ports.http}{running.server.infer_path(deployment.name)}", "--"]
         samples = deployment.model.samples[: None if workload.mixed else 1]
         for index, sample in enumerate(samples):
-            body = encode_request(sample, workload.encoding)
-            file = running.folder / f"{deployment.name}-{workload.name}-{index}.body"
+            body = given or encode_request(sample, workload.encoding)
+            file = running.folder / f"{deployment.name}-{workload.name}-{index}-{id(self)}.body"
             file.write_bytes(body.content)
             # wrk holds each request whole. A prime count keeps a connection from getting the same one again.
             count = 1 if workload.mixed or not workload.traced else 251 if len(body.content) < 10_000 else 3

@@ -139,7 +139,7 @@ def write_response(str model not None, str version not None, str id not None, li
                    are_binary not None, /):
     """The JSON of an InferenceResponse, in which a binary tensor has only its size. Raises BadRequest.
 
-    `are_binary` has a flag for each tensor, or is empty if none is binary.
+    `are_binary` has a flag for each tensor, or is empty if none is binary. A flag of None leaves the data out.
     """
     cdef Buffer values
     cdef Writer writer
@@ -171,6 +171,9 @@ def write_response(str model not None, str version not None, str id not None, li
             writer.word('],"parameters":{"binary_data_size":')
             writer.number(values.size())
             writer.word("}}")
+            continue
+        if has_flags and are_binary[index] is None:
+            writer.word("]}")
             continue
         writer.word('],"data":')
         try:

@@ -33,7 +33,6 @@ EXTENSIONS = [
 ]
 #: What to tell a caller of each extension that Edge lacks.
 UNSUPPORTED = {
-    "system_shared_memory": "the system_shared_memory extension is not supported; send tensors in the request",
     "cuda_shared_memory": "the cuda_shared_memory extension is not supported; send tensors in the request",
     "trace": "the trace extension is not supported; timings are in the statistics and the Server-Timing header",
     "logging": "the logging extension is not supported; use --log-level and --log-format",
@@ -59,7 +58,9 @@ class Metadata:
         self._context = context
 
     async def server(self) -> ServerMetadata:
-        return ServerMetadata(self._context.settings.id, __version__, EXTENSIONS)
+        settings = self._context.settings
+        optional = ["system_shared_memory"] if settings.allow_client_shm else []
+        return ServerMetadata(settings.id, __version__, EXTENSIONS + optional)
 
     async def model(self, model: FromPath[str], version: FromPath[str] = "") -> ModelMetadata:
         return await model_metadata(self._context.engine, model, version)
@@ -84,16 +85,16 @@ class Repository:
 
     async def index(self, request: HttpRequest) -> list[IndexEntry]:
         """The body is empty, or `{"ready": true}` for only those that can infer."""
-        return await self._catalog.index((await _decode(request, IndexRequest)).ready)
+        return await self._catalog.index((await decode_body(request, IndexRequest)).ready)
 
     async def load(self, request: HttpRequest, model: FromPath[str]) -> Response[bytes]:
         """The body is empty, or `{"parameters": {"config": "<JSON>"}}`. If the load fails, nothing has changed."""
-        await self._catalog.load(model, _config_override((await _decode(request, ControlRequest)).parameters))
+        await self._catalog.load(model, _config_override((await decode_body(request, ControlRequest)).parameters))
         return Response(b"")
 
     async def unload(self, request: HttpRequest, model: FromPath[str]) -> Response[bytes]:
         """Returns once its workers have answered what they hold and exited."""
-        await _decode(request, ControlRequest)
+        await decode_body(request, ControlRequest)
         await self._catalog.unload(model)
         return Response(b"")
 
@@ -133,14 +134,14 @@ def _config_json(spec: ModelSpec, facts: ModelFacts) -> dict[str, Any]:
     return model_config_json(spec, facts)
 
 
-async def _decode(request: HttpRequest, kind: type[_T]) -> _T:
+async def decode_body(request: HttpRequest, kind: type[_T], topic: str = "repository") -> _T:
     try:
         body = inflate(await request.body(), headers_of(request).get(b"content-encoding", b""), _MAX_BODY_BYTES)
         return read_envelope(body if body.strip() else b"{}", msgspec.json.Decoder(kind))
     except TooLarge:
-        raise TooLarge(f"the body of a repository call is over {_MAX_BODY_BYTES} bytes; files cannot be sent") from None
+        raise TooLarge(f"the body of a {topic} call is over {_MAX_BODY_BYTES} bytes; files cannot be sent") from None
     except BadRequest as error:
-        raise BadRequest(f"the body is not a valid repository request: {error}") from None
+        raise BadRequest(f"the body is not a valid {topic} request: {error}") from None
 
 
 def _config_override(parameters: dict[str, Any]) -> str | None:

@@ -8,6 +8,7 @@ from msgspec import Meta, structs
 from edge.api.health import Health
 from edge.api.oip import UNSUPPORTED, ControlRequest, IndexRequest, Metadata, Repository, refusal
 from edge.api.pages import Pages
+from edge.api.shared_memory import RegisterRequest, SharedMemory
 from edge.api.torchserve.management import ManagementRoutes
 from edge.api.torchserve.management_forms import Registration, Scaling
 from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
@@ -47,7 +48,6 @@ _PREDICT = Doc(
 )
 _SHARED_MEMORY = ("status", "unregister", *(f"region/{{region}}/{act}" for act in ("status", "register", "unregister")))
 _UNSUPPORTED_PATHS = {
-    "system_shared_memory": [f"/v2/systemsharedmemory/{path}" for path in _SHARED_MEMORY],
     "cuda_shared_memory": [f"/v2/cudasharedmemory/{path}" for path in _SHARED_MEMORY],
     "trace": ["/v2/trace/setting", "/v2/models/{model}/trace/setting"],
     "logging": ["/v2/logging"],
@@ -64,6 +64,7 @@ def route_table(context: Context) -> list[Route]:
     routes: list[Route] = []
     health, metadata, repository = Health(context), Metadata(context), Repository(context)
     management, pages = ManagementRoutes(context), Pages(context, routes)
+    shared = SharedMemory(context)
     probe = partial(Route, READ, area="health", key="none")
     page = partial(Route, READ, area="page", key="none")
     torchserve = partial(Route, encode_error=predictions.encode_error)
@@ -90,6 +91,12 @@ def route_table(context: Context) -> list[Route]:
         Route(GET, _model("/config"), metadata.config, Doc("Metadata", "Model configuration")),
         Route(GET, _model("/stats"), metadata.statistics, Doc("Metadata", "Model statistics")),
         *(Route(GET + POST, tuple(_UNSUPPORTED_PATHS[name]), refusal(name)) for name in UNSUPPORTED),
+
+        Route(GET, _regions("status"), shared.status, Doc("Shared memory", "Registered regions")),
+        Route(POST, _regions("register")[1:], shared.register,
+              Doc("Shared memory", "Register a region", body={_JSON: RegisterRequest}, reply={}), key="change"),
+        Route(POST, _regions("unregister"), shared.unregister,
+              Doc("Shared memory", "Unregister regions", reply={}), key="change"),
 
         control(("/v2/repository/index",), repository.index, _control("List models and their states", IndexRequest)),
         control(("/v2/repository/models/{model}/load",), repository.load,
@@ -122,6 +129,10 @@ def route_table(context: Context) -> list[Route]:
 
 def _model(ending: str) -> tuple[str, ...]:
     return f"/v2/models/{{model}}{ending}", f"/v2/models/{{model}}/versions/{{version}}{ending}"
+
+
+def _regions(act: str) -> tuple[str, ...]:
+    return f"/v2/systemsharedmemory/{act}", f"/v2/systemsharedmemory/region/{{region}}/{act}"
 
 
 def _question(summary: str, status_for_no: int) -> Doc:

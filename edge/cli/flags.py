@@ -25,7 +25,7 @@ _ADVICE = {
     ),
     "not supported; leave out": (
         "grpc-use-ssl-mutual grpc-root-cert model-config-name reuse-*-port grpc-max-connection-age* "
-        "grpc-infer-response-compression-level *-header-forward-pattern allow-client-shm trace-config cache-config "
+        "grpc-infer-response-compression-level *-header-forward-pattern trace-config cache-config "
         "rate-limit model-namespacing model-load-gpu-limit allow-sagemaker allow-vertex-ai workflow-store plugins-path"
     ),
     "leave out; Edge runs in the foreground": "start foreground",

@@ -46,6 +46,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     grpc_address: Annotated[str, _flag("In place of `--host`, for gRPC.", "ADDRESS")] = ""
     metrics_address: Annotated[str, _flag("In place of `--host`, for the metrics port.", "ADDRESS")] = ""
     unix_socket: Annotated[str, _flag("Also serve HTTP and gRPC there, for callers on the same box.", "PATH")] = ""
+    allow_client_shm: Annotated[
+        bool, _flag("Let callers on the same box pass tensors in shared memory that they register.")
+    ] = False
     allow_grpc: Annotated[bool, _flag("Open the gRPC port.")] = True
     allow_metrics: Annotated[bool, _flag("Open the metrics port.")] = True
     torchserve: Annotated[bool, _flag("Also open TorchServe's three ports, and keep its `ts_*` metrics.")] = False

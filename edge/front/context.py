@@ -7,6 +7,7 @@ from edge.catalog.catalog import Catalog
 from edge.core.settings import Settings
 from edge.front.access import Access
 from edge.front.body_budget import BodyBudget
+from edge.front.client_memory import ClientMemory
 from edge.front.codec_threads import CodecThreads
 from edge.front.cors import Cors
 from edge.front.descriptors import Descriptors
@@ -24,5 +25,6 @@ class Context(Struct, frozen=True):
     account: Account
     bodies: BodyBudget
     descriptors: Descriptors
+    client_memory: ClientMemory
     #: None without `--cors-origin`.
     cors: Cors | None = None

@@ -3,6 +3,7 @@
 from math import prod
 
 from edge.core.inference import InferRequest, Outcome
+from edge.core.tensors import Tensor
 from edge.wire.outputs import MAX_CLASSIFICATION_ELEMENTS
 
 #: What a reply that is written in pieces holds besides its outputs.
@@ -21,8 +22,13 @@ def tensor_bytes(request: InferRequest) -> int:
         if isinstance(tensor.data, bytes):
             size_bytes += len(tensor.data)
         if tensor.datatype == "BYTES":
-            size_bytes += prod(tensor.shape) * _ELEMENT_BYTES
+            size_bytes += string_bytes(tensor)
     return size_bytes
+
+
+def string_bytes(tensor: Tensor) -> int:
+    """What the elements of a BYTES tensor take besides its data."""
+    return prod(tensor.shape) * _ELEMENT_BYTES
 
 
 def encoding_bytes(outcome: Outcome) -> int:

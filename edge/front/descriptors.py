@@ -23,9 +23,10 @@ class Closable(Protocol):
 class Descriptors:
     """Counts the connections of all ports against what the process's limit leaves for them."""
 
-    def __init__(self, count_processes: Callable[[], int]) -> None:
+    def __init__(self, count_processes: Callable[[], int], reserved: int = 0) -> None:
         self._count_processes = count_processes
         self._limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._reserved = reserved
         self._has_warned = False
         #: Both oldest first.
         self._served: dict[Closable, None] = {}
@@ -55,7 +56,7 @@ class Descriptors:
                 self._close(connection)
 
     def _room(self) -> int:
-        kept = _OTHERS + _PER_PROCESS * (self._count_processes() + _SPARE_PROCESSES)
+        kept = _OTHERS + self._reserved + _PER_PROCESS * (self._count_processes() + _SPARE_PROCESSES)
         return max(self._limit - kept, 16)
 
     def _close(self, connection: Closable) -> None:

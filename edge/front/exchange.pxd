@@ -5,13 +5,14 @@ from edge.core.call cimport Call, Endpoint, Reply
 from edge.core.slots cimport InferRequest, Tensor
 from edge.serving.router cimport Router
 
+cdef object SharedInput, SharedOutput
 cdef Py_ssize_t LARGE_BYTES, _COMPRESS_FROM_BYTES
 
 
 @cython.final
 @cython.freelist(128)
 cdef class Exchange:
-    cdef object _context, _respond, _on_answer, _pending, _postponed, _charges, _outputs
+    cdef object _context, _respond, _on_answer, _pending, _postponed, _charges, _outputs, _transfer
     cdef bint _is_parked
     cdef Router _engine
     cdef Endpoint _endpoint
@@ -19,6 +20,7 @@ cdef class Exchange:
     cdef Job _job
 
     cpdef start(self, on_answer=*)
+    cpdef Py_ssize_t shared_bytes(self) except -1
     cdef _decode(self, body, model)
     @cython.locals(job=Job)
     cpdef _submit(self, InferRequest request)
@@ -33,4 +35,5 @@ cdef class Exchange:
 
 @cython.locals(size_bytes=Py_ssize_t, tensor=Tensor)
 cdef Py_ssize_t _output_bytes(Job job) except -1
+cdef bint _names_regions(InferRequest request) except -1
 cdef bint _classifies(InferRequest request) except -1

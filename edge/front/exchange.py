@@ -13,11 +13,13 @@ from edge.core.errors import Cancelled, EdgeError, InternalError
 from edge.core.inference import InferRequest, ModelFacts
 from edge.core.spec import ModelSpec
 from edge.front.body_budget import BodyBudget
+from edge.front.client_memory import Transfer
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.context import Context
 from edge.front.costs import PIECE_BYTES, encoding_bytes, tensor_bytes
 from edge.host.logs import log
 from edge.wire.compression import announced_size, choose_encoding, compress, inflate
+from edge.wire.regions import SharedInput, SharedOutput
 
 # Smaller replies fit one packet anyway.
 _COMPRESS_FROM_BYTES = 1024
@@ -47,6 +49,8 @@ class Exchange:
         #: For the inflated body and the tensors, and for the outputs.
         self._charges: tuple[Charge, Charge] | None = None
         self._outputs: Charge | None = None
+        #: Set if the request has tensors in a client's shared memory.
+        self._transfer: Transfer | None = None
 
     def start(self, on_answer: Callable[[Call, int], None] | None = None) -> None:
         """`on_answer` is for a transport that replies in order and at its reader's pace. It is told the size of the
@@ -79,6 +83,10 @@ class Exchange:
         request, self._postponed = self._postponed, None
         if request is not None:
             self._submit(request)
+
+    def shared_bytes(self) -> int:
+        """The size of the inputs that it takes from a client's shared memory."""
+        return 0 if self._transfer is None else self._transfer.input_bytes
 
     def cancel(self) -> None:
         """The caller has left. After the reply, this does nothing."""
@@ -161,7 +169,22 @@ class Exchange:
         else:
             self._resolve(body)
 
+    def _read_shared(self, request: InferRequest) -> None:
+        try:
+            transfer = self._transfer = self._context.client_memory.begin(request)
+            if not transfer.is_quick_to_read:
+                self._after(self._context.client_memory.run(transfer.read), self._submit)
+                return
+            transfer.read()
+        except Exception as error:
+            self._fail(error)
+        else:
+            self._submit(request)
+
     def _submit(self, request: InferRequest) -> None:
+        if self._transfer is None and _names_regions(request):
+            self._read_shared(request)
+            return
         request.method = self._endpoint.method
         request.headers = self._call.headers
         try:
@@ -187,6 +210,8 @@ class Exchange:
     def _answer(self, job: Job) -> None:
         try:
             size_bytes = _output_bytes(job)
+            if self._transfer is not None and not self._write_shared(self._transfer, job, size_bytes):
+                return
             if size_bytes > LARGE_BYTES or _classifies(job.request):
                 self._hold(job)
                 charge = self._charge_outputs(size_bytes)
@@ -206,6 +231,20 @@ class Exchange:
         charge.set(size_bytes)
         return charge
 
+    def _write_shared(self, transfer: Transfer, job: Job, size_bytes: int) -> bool:
+        """False if a thread does it, and then makes the reply too."""
+        if transfer.is_quick_to_write(size_bytes):
+            transfer.write(job.outputs)
+            return True
+        self._hold(job)
+        work = partial(self._write_and_encode, transfer, job, self._charge_outputs(size_bytes))
+        self._after(self._context.client_memory.run(work), self._send)
+        return False
+
+    def _write_and_encode(self, transfer: Transfer, job: Job, charge: Charge) -> Reply:
+        transfer.write(job.outputs)
+        return self._encode_large(job, charge)
+
     def _encode_large(self, job: Job, charge: Charge) -> Reply:
         output_bytes = charge.size_bytes
         charge.take(output_bytes + encoding_bytes(job), _REPLY)
@@ -224,7 +263,7 @@ class Exchange:
         return reply
 
     def _send(self, reply: Reply) -> None:
-        self._charges = self._outputs = None
+        self._charges = self._outputs = self._transfer = None
         try:
             self._respond(self._call, reply)
         finally:
@@ -278,6 +317,16 @@ def _output_bytes(job: Job) -> int:
     for tensor in job.outputs:
         size_bytes += len(tensor.data)
     return size_bytes
+
+
+def _names_regions(request: InferRequest) -> bool:
+    for tensor in request.inputs:
+        if type(tensor) is SharedInput:
+            return True
+    for output in request.outputs:  # noqa: SIM110 (as below)
+        if type(output) is SharedOutput:
+            return True
+    return False
 
 
 def _classifies(request: InferRequest) -> bool:

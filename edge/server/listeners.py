@@ -10,6 +10,7 @@ from edge.catalog.catalog import Catalog
 from edge.core.settings import Settings
 from edge.front.access import Access, is_loopback
 from edge.front.body_budget import BodyBudget
+from edge.front.client_memory import ClientMemory
 from edge.front.codec_threads import CodecThreads
 from edge.front.context import Context
 from edge.front.cors import Cors
@@ -26,10 +27,12 @@ from edge.telemetry.metrics import Metrics
 def create_context(settings: Settings, engine: Engine, catalog: Catalog, metrics: Metrics) -> Context:
     threads = CodecThreads(min(8, engine.machine.cores), settings.max_body_bytes)
     access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
-    account, descriptors = engine.machine.memory.account, Descriptors(engine.machine.supervisor.process_count)
+    account = engine.machine.memory.account
     bodies = BodyBudget(account, settings.max_body_bytes)
     cors = Cors(settings.cors_origin) if settings.cors_origin else None
-    return Context(settings, engine, catalog, access, metrics, threads, account, bodies, descriptors, cors)
+    client_memory = ClientMemory(settings, account, bodies)
+    descriptors = Descriptors(engine.machine.supervisor.process_count, client_memory.max_regions)
+    return Context(settings, engine, catalog, access, metrics, threads, account, bodies, descriptors, client_memory, cors)
 
 
 async def listen(context: Context, ports: Sequence[Port], tls: ssl.SSLContext | None) -> list[Server]:

@@ -50,6 +50,11 @@ def settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
     addresses = [settings.http_address] + [settings.grpc_address] * settings.allow_grpc
     if settings.model_control_mode == "explicit" and not settings.admin_key and not all(map(is_loopback, addresses)):
         raise StartupError("anyone on the network could change the models: set --admin-key, or listen on loopback only")
+    if settings.allow_client_shm and not settings.admin_key and not all(map(is_loopback, addresses)):
+        raise StartupError(
+            "with --allow-client-shm, anyone on the network could read and write this box's shared memory: "
+            "set --admin-key, or listen on loopback only"
+        )
     if settings.load_model and settings.model_control_mode != "explicit":
         raise StartupError("--load-model needs --model-control-mode explicit")
     if bool(settings.tls_cert) != bool(settings.tls_key):

@@ -8,7 +8,7 @@ import msgspec
 from edge._native.tensor_json import check_binary, count_elements, parse, scan
 from edge.core.errors import BadRequest, TooLarge, quoted
 from edge.core.tensors import ITEM_BYTES, Datatype, Shape, Tensor
-from edge.wire.parameters import refuse_shared_memory
+from edge.wire.regions import SharedInput, extent_of
 from edge.wire.schemas import InferenceTensor, RequestOutput
 
 Envelope = TypeVar("Envelope")
@@ -56,15 +56,27 @@ def _explain(message: str, envelope: Any) -> str:
     return message
 
 
-def read_tensors(entries: list[InferenceTensor], text: Bytes, binary: Bytes, role: str, model: str) -> list[Tensor]:
-    """Binary tensors are views of `binary`, all of which they must use. `role` is their name in messages."""
-    tensors = []
+def read_tensors(
+    entries: list[InferenceTensor], text: Bytes, binary: Bytes, role: str, model: str, may_share: bool = False
+) -> list[Tensor]:
+    """Binary tensors are views of `binary`, all of which they must use. `role` is their name in messages.
+
+    With `may_share`, one that is in shared memory becomes a SharedInput.
+    """
+    tensors: list[Tensor] = []
     used = 0
     for entry in entries:
         size = None
         if (parameters := entry.parameters) is not None:
-            refuse_shared_memory(parameters)
             size = parameters.binary_data_size
+            if may_share and (extent := extent_of(parameters, role, entry.name)):
+                if entry.data is not None or size is not None:
+                    raise BadRequest(
+                        f"{role} {quoted(entry.name)} must set only one of 'data', 'binary_data_size' "
+                        "and 'shared_memory_region'"
+                    )
+                tensors.append(SharedInput(entry.name, entry.datatype, entry.shape, b"", extent))
+                continue
         if (span := entry.data) is not None and size is None:
             try:
                 data = parse(text, span, entry.datatype, entry.shape)

@@ -25,6 +25,7 @@ from edge.wire.framing import (
 from edge.wire.json_pieces import WHOLE_BYTES, write_flat
 from edge.wire.outputs import select_outputs
 from edge.wire.parameters import apply_parameters, requested_output
+from edge.wire.regions import SharedOutput
 from edge.wire.schemas import InferenceRequest
 
 _REQUEST = msgspec.json.Decoder(InferenceRequest)
@@ -86,7 +87,7 @@ def decode_request(body: bytes, header_length: bytes | None, model: str, version
     """`header_length` is the raw value of Inference-Header-Content-Length. Binary tensors are views of `body`."""
     text, binary = (body, b"") if header_length is None else split_body(body, header_length)
     envelope = read_envelope(text, _REQUEST)
-    inputs = read_tensors(envelope.inputs, text, binary, "input", model)
+    inputs = read_tensors(envelope.inputs, text, binary, "input", model, True)
     request = InferRequest(model, version, inputs, envelope.id or "")
     if envelope.parameters is not None:
         apply_parameters(request, envelope.parameters)
@@ -145,14 +146,15 @@ def encode_response(
 
 def _chosen_outputs(
     request: InferRequest, outputs: list[Tensor], signature: Signature
-) -> tuple[list[Tensor], Sequence[bool]]:
-    """With a flag for each that says whether it is binary, or with no flags if none is."""
+) -> tuple[list[Tensor], Sequence[bool | None]]:
+    """With a flag for each that says whether it is binary, or with no flags if none is. None is for shared memory."""
     if wanted := request.outputs:
-        return select_outputs(request, outputs, signature), [output.binary for output in wanted]
+        flags = [None if type(output) is SharedOutput else output.binary for output in wanted]
+        return select_outputs(request, outputs, signature), flags
     return outputs, [True] * len(outputs) if request.binary_outputs else ()
 
 
-def _text_bytes(outputs: list[Tensor], are_binary: Sequence[bool]) -> int:
+def _text_bytes(outputs: list[Tensor], are_binary: Sequence[bool | None]) -> int:
     size_bytes = 0
     for index, tensor in enumerate(outputs):
         if not (are_binary and are_binary[index]):
@@ -160,14 +162,14 @@ def _text_bytes(outputs: list[Tensor], are_binary: Sequence[bool]) -> int:
     return size_bytes
 
 
-def _long_reply(request: InferRequest, version: str, outputs: list[Tensor], are_binary: Sequence[bool]) -> Reply:
+def _long_reply(request: InferRequest, version: str, outputs: list[Tensor], are_binary: Sequence[bool | None]) -> Reply:
     flags = are_binary or [False] * len(outputs)
     # With no data, each tensor that is text leaves a mark in the envelope, where its values go.
     hollow, texts, binary = [], [], []
     for tensor, is_binary in zip(outputs, flags, strict=True):
         if is_binary:
             binary.append(tensor.data)
-        else:
+        elif is_binary is not None:
             _check_writable(tensor)
             texts.append(tensor)
         hollow.append(tensor if is_binary else Tensor(tensor.name, tensor.datatype, tensor.shape, b""))
@@ -203,7 +205,7 @@ def _write_pieces(around: list[bytes], texts: list[Tensor], binary: list[Bytes])
 
 
 def _write_whole(
-    request: InferRequest, version: str, outputs: list[Tensor], are_binary: Sequence[bool]
+    request: InferRequest, version: str, outputs: list[Tensor], are_binary: Sequence[bool | None]
 ) -> tuple[list[bytes | memoryview], int | None]:
     chunks: list[Bytes] = [write_response(request.model, version, request.id, outputs, are_binary)]
     for index, is_binary in enumerate(are_binary):

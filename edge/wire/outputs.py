@@ -5,13 +5,14 @@ import math
 from edge.core.errors import BadRequest, quoted
 from edge.core.inference import InferRequest
 from edge.core.tensors import Signature, Tensor, TensorSpec, pack_strings, to_array
+from edge.wire.regions import SharedOutput
 from edge.wire.validate import requested_specs
 
 MAX_CLASSIFICATION_ELEMENTS = 1_000_000
 
 
 def select_outputs(request: InferRequest, outputs: list[Tensor], signature: Signature) -> list[Tensor]:
-    """Picks from the outputs that were computed, in the request's order."""
+    """Picks from the outputs that were computed, in the request's order. Those for shared memory have no data."""
     if not request.outputs:
         return outputs
     selected, computed = [], {tensor.name: tensor for tensor in outputs}
@@ -20,6 +21,8 @@ def select_outputs(request: InferRequest, outputs: list[Tensor], signature: Sign
         tensor = computed[wanted.name]
         if wanted.classification:
             tensor = classify(tensor, specs[index], wanted.classification, signature.denies_batch_axis)
+        elif type(wanted) is SharedOutput:
+            tensor = Tensor(tensor.name, tensor.datatype, tensor.shape, b"")
         selected.append(tensor)
     return selected
 

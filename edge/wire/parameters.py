@@ -1,15 +1,9 @@
 """What a request's parameters mean, over HTTP and gRPC alike."""
 
-from edge.core.errors import Unsupported
+from edge.core.errors import BadRequest, quoted
 from edge.core.inference import InferRequest, RequestedOutput, SequenceStep
-from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
-
-
-def refuse_shared_memory(parameters: SharedMemoryParameters) -> None:
-    if parameters.shared_memory_region is parameters.shared_memory_byte_size is parameters.shared_memory_offset is None:
-        return
-    name = next(name for name in SharedMemoryParameters.__struct_fields__ if getattr(parameters, name) is not None)
-    raise Unsupported(f"shared memory is not supported (parameter '{name}'); send tensors in the request")
+from edge.wire.regions import SharedOutput, extent_of
+from edge.wire.schemas import OutputParameters, RequestParameters
 
 
 def apply_parameters(request: InferRequest, parameters: RequestParameters) -> None:
@@ -27,6 +21,10 @@ def apply_parameters(request: InferRequest, parameters: RequestParameters) -> No
 def requested_output(name: str, parameters: OutputParameters | None, binary_default: bool) -> RequestedOutput:
     if parameters is None:
         return RequestedOutput(name, binary_default)
-    refuse_shared_memory(parameters)
+    if extent := extent_of(parameters, "output", name):
+        if parameters.classification or parameters.binary_data:
+            other = "classification" if parameters.classification else "binary_data"
+            raise BadRequest(f"output {quoted(name)} can't set both 'shared_memory_region' and '{other}'")
+        return SharedOutput(name, extent=extent)
     binary = binary_default if parameters.binary_data is None else parameters.binary_data
     return RequestedOutput(name, binary, parameters.classification or 0)

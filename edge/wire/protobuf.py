@@ -13,7 +13,8 @@ from edge.core.inference import InferRequest
 from edge.core.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings, unpack_strings
 from edge.wire.framing import DATATYPE_NAMES, Bytes, binary_tensor
 from edge.wire.outputs import select_outputs
-from edge.wire.parameters import apply_parameters, refuse_shared_memory, requested_output
+from edge.wire.parameters import apply_parameters, requested_output
+from edge.wire.regions import Extent, SharedInput, extent_of
 from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
 from edge.wire.triton_messages import service_pb2
 
@@ -93,31 +94,41 @@ def _read_parameters(parameters: Any, schema: type[Parameters]) -> Parameters:
 
 def _read_inputs(message: Any, raw: list[Bytes]) -> list[Tensor]:
     entries = message.inputs
+    extents = [_read_extent(entry) if entry.parameters else None for entry in entries]
     for entry in entries:
-        if entry.parameters:
-            refuse_shared_memory(_read_parameters(entry.parameters, SharedMemoryParameters))
         if raw and entry.HasField("contents") and entry.contents.ListFields():
             raise BadRequest(
                 f"contents field must not be specified when using raw_input_contents for {quoted(entry.name)} "
                 f"for model {quoted(message.model_name)}"
             )
-    if raw and len(raw) != len(entries):
+    if raw and len(raw) != (count := extents.count(None)):
+        others = " that are not in shared memory" if any(extents) else ""
         raise BadRequest(
-            f"raw_input_contents needs one entry for each of the {len(entries)} inputs, but has {len(raw)}"
+            f"raw_input_contents needs one entry for each of the {count} inputs{others}, but has {len(raw)}"
         )
-    tensors = []
-    for index, entry in enumerate(entries):
+    tensors: list[Tensor] = []
+    unused = iter(raw)
+    for entry, extent in zip(entries, extents, strict=True):
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:_AXES_READ])
         if datatype not in ITEM_BYTES:
             raise BadRequest(
                 f"unknown datatype {quoted(datatype)} for input {quoted(name)}; "
                 f"the valid datatypes are {DATATYPE_NAMES}"
             )
-        if not raw:
+        if extent:
+            tensors.append(SharedInput(name, datatype, shape, b"", extent))
+        elif not raw:
             tensors.append(Tensor(name, datatype, shape, _pack_contents(name, datatype, shape, entry.contents)))
         else:
-            tensors.append(binary_tensor(name, datatype, shape, raw[index], "input", message.model_name))
+            tensors.append(binary_tensor(name, datatype, shape, next(unused), "input", message.model_name))
     return tensors
+
+
+def _read_extent(entry: Any) -> Extent | None:
+    extent = extent_of(_read_parameters(entry.parameters, SharedMemoryParameters), "input", entry.name)
+    if extent and entry.contents.ListFields():
+        raise BadRequest(f"unexpected 'content' provided when using shared memory for input {quoted(entry.name)}")
+    return extent
 
 
 def _pack_contents(name: str, datatype: Datatype, shape: Shape, contents: Any) -> bytes:

@@ -19,13 +19,14 @@ TensorData = Annotated[
 TensorName = Annotated[str, Meta(description="The tensor's name in the model's metadata.")]
 TensorShape = Annotated[tuple[int, ...], Meta(description="The size of each axis; empty for a scalar.")]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-SharedMemoryField = Annotated[str | int | None, Meta(description="Shared memory is not supported: gives 501.")]
 
 
 class SharedMemoryParameters(Struct, frozen=True, gc=False, omit_defaults=True):
-    shared_memory_region: SharedMemoryField = None
-    shared_memory_byte_size: SharedMemoryField = None
-    shared_memory_offset: SharedMemoryField = None
+    shared_memory_region: Annotated[
+        str | None, Meta(description="The registered region that holds this tensor's bytes, in place of the body.")
+    ] = None
+    shared_memory_byte_size: Annotated[Count | None, Meta(description="Its size there, or the room for it.")] = None
+    shared_memory_offset: Annotated[Count | None, Meta(description="Where it starts in the region.")] = None
 
 
 class TensorParameters(SharedMemoryParameters, frozen=True):

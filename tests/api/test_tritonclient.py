@@ -204,8 +204,8 @@ def test_a_priority_and_parameters_of_the_callers_own_are_accepted(client):
 def test_what_is_not_supported_is_refused_by_name(client):
     shared = client.module.InferInput("x", [2, 3], "FP32")
     shared.set_shared_memory("region", 24)
+    assert not client.get_system_shared_memory_status()
     for name, call in [
-        ("system_shared_memory", client.get_system_shared_memory_status),
         ("system_shared_memory", lambda: client.register_system_shared_memory("region", "/key", 24)),
         ("cuda_shared_memory", client.unregister_cuda_shared_memory),
         ("trace", client.get_trace_settings),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tritonclient.http as triton
 
-from edge.core.errors import BadRequest, TooLarge, Unsupported
+from edge.core.errors import BadRequest, TooLarge
 from edge.core.inference import InferRequest, RequestedOutput
 from edge.core.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype, pack_strings
 from edge.wire.client import decode_response, encode_request
@@ -168,18 +168,6 @@ def test_parameters_reach_the_request():
     assert decode({"id": "7", "inputs": [], "outputs": outputs, "parameters": parameters}) == InferRequest(
         "m", "", [], "7", [RequestedOutput("a", True), RequestedOutput("b", False, 3)], True, 0.25
     )
-
-
-@pytest.mark.parametrize(
-    ("body", "name"),
-    [
-        ({"inputs": [{**X, "data": None, "parameters": {"shared_memory_region": "r"}}]}, "shared_memory_region"),
-        ({"inputs": [], "outputs": [{"name": "y", "parameters": {"shared_memory_offset": 0}}]}, "shared_memory_offset"),
-    ],
-)
-def test_unsupported_extensions_are_refused_by_name(body, name):
-    with pytest.raises(Unsupported, match=name):
-        decode(body)
 
 
 @pytest.mark.parametrize("datatype", ITEM_BYTES)

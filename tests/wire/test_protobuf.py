@@ -5,7 +5,7 @@ import pytest
 from tritonclient.grpc import InferResult
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
-from edge.core.errors import BadRequest, Unsupported
+from edge.core.errors import BadRequest
 from edge.core.inference import InferRequest, RequestedOutput, SequenceStep
 from edge.core.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, from_array, numpy_dtype
 from edge.wire.protobuf import decode_request, encode_response, request_message, response_message
@@ -89,7 +89,7 @@ def test_parameters_mean_what_they_do_over_http():
     assert decode(raw=[b"\1"], request={"parameters": {"priority": {"uint64_param": 1}, "timeout": {}}}).timeout_s == 0
     step = {"sequence_id": {"int64_param": 4}, "sequence_end": {"bool_param": True}}
     assert decode(raw=[b"\1"], request={"parameters": step}).sequence == SequenceStep(4, is_end=True)
-    with pytest.raises(Unsupported, match="shared_memory_region"):
+    with pytest.raises(BadRequest, match="must be specified along with"):
         decode(parameters={"shared_memory_region": {"string_param": "r"}})
 
 

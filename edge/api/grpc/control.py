@@ -10,6 +10,7 @@ from edge.api.oip import UNSUPPORTED, Metadata, model_metadata
 from edge.core.errors import BadRequest, Unsupported, quoted
 from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
+from edge.front.client_memory import RegionStatus
 from edge.front.context import Context
 from edge.serving.health import why_model_not_ready, why_not_ready
 from edge.telemetry.statistics import statistics
@@ -21,7 +22,6 @@ Answer = Callable[[Any], Awaitable[Any]]
 
 _REGION_ACTS = ("Status", "Register", "Unregister")
 _EXTENSION_OF = {
-    **{f"SystemSharedMemory{act}": "system_shared_memory" for act in _REGION_ACTS},
     **{f"CudaSharedMemory{act}": "cuda_shared_memory" for act in _REGION_ACTS},
     "TraceSetting": "trace",
     "LogSettings": "logging",
@@ -42,6 +42,9 @@ def control_methods(context: Context) -> dict[str, tuple[Answer, str]]:
         "RepositoryIndex": (control.repository_index, "use"),
         "RepositoryModelLoad": (control.load, "change"),
         "RepositoryModelUnload": (control.unload, "change"),
+        "SystemSharedMemoryStatus": (control.region_status, "use"),
+        "SystemSharedMemoryRegister": (control.register_region, "change"),
+        "SystemSharedMemoryUnregister": (control.unregister_region, "change"),
         **{name: (_refusal(extension), "use") for name, extension in _EXTENSION_OF.items()},
     }
 
@@ -112,6 +115,18 @@ class _Control:
         _refuse_repository_name(request)
         await self._context.catalog.unload(request.model_name)
         return service_pb2.RepositoryModelUnloadResponse()
+
+    async def region_status(self, request: Any) -> Any:
+        regions = {each.name: msgspec.to_builtins(each) for each in self._context.client_memory.status(request.name)}
+        return service_pb2.SystemSharedMemoryStatusResponse(regions=regions)
+
+    async def register_region(self, request: Any) -> Any:
+        self._context.client_memory.register(RegionStatus(request.name, request.key, request.offset, request.byte_size))
+        return service_pb2.SystemSharedMemoryRegisterResponse()
+
+    async def unregister_region(self, request: Any) -> Any:
+        self._context.client_memory.unregister(request.name)
+        return service_pb2.SystemSharedMemoryUnregisterResponse()
 
 
 def _refusal(extension: str) -> Answer:

@@ -34,6 +34,8 @@ class _Request(Call):
     reply: Reply | None = None
     #: The size of its answer, while that waits for its turn.
     parked_bytes = 0
+    #: The size of its inputs in shared memory, which count in the window as a message does.
+    shared_bytes = 0
 
 
 class StreamInfer(Rpc):
@@ -46,7 +48,7 @@ class StreamInfer(Rpc):
         self._unanswered: deque[_Request] = deque()
         #: How many of them may be with the model, going by the size of recent answers. The others are postponed.
         self._most_running = _WINDOW_REQUESTS
-        self._answer_bytes = 0
+        self._answer_bytes = self._shared_bytes = 0
         self._has_input_ended = self._is_sending = self._has_postponed = False
         #: The status to end with, once the input has ended and been answered.
         self._ending: EdgeError | None = None
@@ -109,10 +111,13 @@ class StreamInfer(Rpc):
     def _begin(self, request: _Request) -> None:
         if self.open_rpcs.logs_access:
             request.started = monotonic()
-        request.exchange = Exchange(self.open_rpcs.context, self.method.action, request, self._respond)
+        request.exchange = exchange = Exchange(self.open_rpcs.context, self.method.action, request, self._respond)
         self._unanswered.append(request)
         self.open_rpcs.streamed_count += 1
         request.exchange.start(self._on_answer)
+        if self._unanswered and (shared_bytes := exchange.shared_bytes()):
+            request.shared_bytes = shared_bytes
+            self._shared_bytes += shared_bytes
         if self._is_full():
             self.stream.pause()
 
@@ -169,7 +174,7 @@ class StreamInfer(Rpc):
 
     def _is_full(self) -> bool:
         window = _BUSY_WINDOW_REQUESTS if self.open_rpcs.streamed_count >= _BUSY_FROM_REQUESTS else _WINDOW_REQUESTS
-        held_bytes = self.taken_bytes + self.parked_bytes + self.stream.unsent_bytes
+        held_bytes = self.taken_bytes + self._shared_bytes + self.parked_bytes + self.stream.unsent_bytes
         return len(self._unanswered) >= min(window, self._most_running) or held_bytes >= self._window_bytes
 
     def _send(self, request: _Request) -> None:
@@ -189,6 +194,7 @@ class StreamInfer(Rpc):
     def _forget(self, request: _Request, error: EdgeError | None) -> None:
         self.log(request, error)
         self.open_rpcs.streamed_count -= 1
+        self._shared_bytes -= request.shared_bytes
         # The two refer to each other, and tensors must not wait for the garbage collector.
         del request.exchange
 

@@ -95,8 +95,6 @@ def test_a_raw_binary_request_is_one_row_and_is_answered_in_binary(server):
 @pytest.mark.parametrize(
     ("method", "path", "name"),
     [
-        ("GET", "systemsharedmemory/region/a/status", "system_shared_memory"),
-        ("POST", "systemsharedmemory/unregister", "system_shared_memory"),
         ("POST", "cudasharedmemory/region/a/register", "cuda_shared_memory"),
         ("POST", "trace/setting", "trace"),
         ("GET", "models/affine/trace/setting", "trace"),
