@@ -32,7 +32,9 @@ def create_context(settings: Settings, engine: Engine, catalog: Catalog, metrics
     cors = Cors(settings.cors_origin) if settings.cors_origin else None
     client_memory = ClientMemory(settings, account, bodies)
     descriptors = Descriptors(engine.machine.supervisor.process_count, client_memory.max_regions)
-    return Context(settings, engine, catalog, access, metrics, threads, account, bodies, descriptors, client_memory, cors)
+    return Context(
+        settings, engine, catalog, access, metrics, threads, account, bodies, descriptors, client_memory, cors
+    )
 
 
 async def listen(context: Context, ports: Sequence[Port], tls: ssl.SSLContext | None) -> list[Server]:

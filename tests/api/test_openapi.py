@@ -39,7 +39,7 @@ def problems(document, schema, value):
 
 def call(server, document, method, path, model="iris", **options):
     """Makes a call, and holds its reply against the document."""
-    response = server.client.request(method, path.format(model=model, version="1"), **options)
+    response = server.client.request(method, path.format(model=model, version="1", region="absent"), **options)
     listed = document["paths"][path][method]["responses"]
     status = str(response.status_code)
     assert status in listed or response.is_error, (method, path, status)
@@ -73,7 +73,9 @@ def test_it_asks_for_the_key_exactly_where_the_server_does(server, document):
 def test_every_reading_route_answers_as_documented(server, document):
     assert call(server, document, "post", INFER, json=IRIS) == 200
     for method, path, _ in operations(document):
-        if method in ("get", "head") and not path.startswith("/predictions"):
+        if method == "get" and "{region}" in path:
+            assert call(server, document, method, path) == 404
+        elif method in ("get", "head") and not path.startswith("/predictions"):
             assert call(server, document, method, path) == 200, path
             assert (call(server, document, method, path, model="absent") >= 400) == ("{model}" in path), path
 

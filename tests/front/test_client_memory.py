@@ -126,7 +126,10 @@ def test_a_stream_is_paced_by_what_its_requests_read(server, region):
     size, count = 4 << 20, 40
     assert size * count > 2 * MAX_BODY_BYTES
     region("r", bytes(2 * size))
-    source, target = tritonclient.grpc.InferInput("x", [1, size // 4], "FP32"), tritonclient.grpc.InferRequestedOutput("y")
+    source, target = (
+        tritonclient.grpc.InferInput("x", [1, size // 4], "FP32"),
+        tritonclient.grpc.InferRequestedOutput("y"),
+    )
     source.set_shared_memory("r", size)
     target.set_shared_memory("r", size, offset=size)
     errors = queue.Queue()
