@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from edge.core.ensemble import EnsembleSpec
 from edge.core.tensors import Datatype, Shape
 
 #: For a model whose rows are independent, and whose settings give no batch size.
@@ -227,6 +228,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     #: Of a Python model it is `model.py`, and of an ensemble the version's folder.
     path: str
     backend: Literal["onnxruntime", "python", "ensemble"] = "onnxruntime"
+    ensemble: EnsembleSpec | None = None
     #: What the user gave to name its folder, file or archive.
     origin: str = ""
     #: Where files that go with the model (`warmup.json`, `tokenizer.json`, a handler) are looked for, in order.

@@ -12,6 +12,7 @@ from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
 from edge.host.proc import OwnMemory
 from edge.serving.deployment import Deployment
+from edge.serving.ensemble.ensemble import Ensemble
 from edge.serving.outcomes import Counters
 from edge.serving.pool import cannot_load
 from edge.serving.residency import Residency
@@ -24,9 +25,9 @@ _REVIEW_EVERY_S = 0.25
 
 
 class _Version(Struct, frozen=True, eq=False):
-    #: What is routed to: the deployment, or what wraps it.
+    #: What is routed to: the deployment or ensemble, or what wraps that.
     servable: Servable
-    deployment: Deployment
+    deployment: Deployment | None
 
 
 class Engine(Router):
@@ -111,12 +112,13 @@ class Engine(Router):
                 self._retire(name, servable)
             raise
         for version, spec in zip(chosen, specs, strict=True):
-            version.deployment.spec = version.deployment.pool.spec = spec
-            self._residency.configure(version.deployment.pool)
+            if version.deployment:
+                version.deployment.spec = version.deployment.pool.spec = spec
+                self._residency.configure(version.deployment.pool)
         self._switch(name, chosen, default)
 
     def shed_spare_workers(self, name: str, version: str) -> None:
-        if served := self._served.get(name, {}).get(version):
+        if (served := self._served.get(name, {}).get(version)) and served.deployment:
             self._residency.shed_spares(served.deployment.pool)
 
     async def drained(self, name: str) -> None:
@@ -133,7 +135,11 @@ class Engine(Router):
 
     def _prepare(self, name: str, spec: ModelSpec) -> _Version:
         replaced = self._served.get(name, {}).get(spec.version)
-        deployment = Deployment(spec, replaced.servable.counters if replaced else Counters(), self._shared)
+        counters = replaced.servable.counters if replaced else Counters()
+        if spec.ensemble:
+            self._alive.add(servable := self._wrap(Ensemble(spec, counters, self, self.machine.memory.account)))
+            return _Version(servable, None)
+        deployment = Deployment(spec, counters, self._shared)
         servable = self._wrap(deployment)
         self._alive.add(servable)
         try:
@@ -166,7 +172,8 @@ class Engine(Router):
         now = monotonic()
         other_bytes = self.machine.supervisor.resident_bytes(except_role=Worker.role)
         self.machine.memory.review(self._own_memory.anonymous_bytes(), other_bytes, now)
-        deployments = [each.deployment for versions in self._served.values() for each in versions.values()]
+        served = [each.deployment for versions in self._served.values() for each in versions.values()]
+        deployments = [each for each in served if each]
         for deployment in deployments:
             deployment.quarantine.forget_until(now)
         if self.accepting:

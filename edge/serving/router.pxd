@@ -11,6 +11,7 @@ cdef class Router:
     cdef readonly Outcomes outcomes
     cdef readonly dict unreadable
     cdef public bint accepting
+    cdef readonly long long generation
     cdef dict _routes
 
     cpdef Job submit(self, InferRequest request, on_done)

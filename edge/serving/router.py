@@ -21,6 +21,8 @@ class Router:
         #: and their requests get 503.
         self.unreadable: dict[str, str] = {}
         self.accepting = True
+        #: Goes up with every change of a route.
+        self.generation = 0
         #: By name, then by version. The empty version is the default one again.
         self._routes: dict[str, dict[str, Servable]] = {}
 
@@ -79,6 +81,7 @@ class Router:
 
     def route(self, name: str, versions: dict[str, Servable], default: str) -> None:
         """Makes these the model's only versions, with the last as default unless one of them is named."""
+        self.generation += 1
         self.unreadable.pop(name, None)
         self._routes.pop(name, None)
         if versions:

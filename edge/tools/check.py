@@ -15,6 +15,7 @@ import uvloop
 from msgspec import structs
 
 from edge.catalog.state_folder import StateFolder
+from edge.core.ensemble import Step
 from edge.core.errors import LoadError, StartupError
 from edge.core.settings import Settings
 from edge.core.spec import ModelSpec
@@ -24,7 +25,7 @@ from edge.repository.sources.layout import ModelSource, read_model, resolve_each
 from edge.server.lifecycle import create_engine
 from edge.serving.engine import Engine
 from edge.serving.proof import try_samples
-from edge.serving.servable import ModelSnapshot
+from edge.serving.servable import ModelSnapshot, Servable
 from edge.tools.terminal import as_lines, plain, show, table
 
 #: A report is rows of a label and a text.
@@ -70,20 +71,26 @@ async def _check(settings: Settings, sources: Sequence[ModelSource]) -> list[boo
     folder = StateFolder(settings.state_dir, saves=False)
     folder.use_archives()
     specs: list[ModelSpec] = []
+    failures: dict[str, str] = {}
+    failed: list[ModelSpec] = []
     for source in sources:
         try:
             specs += read_model(source, unpack_dir=folder.unpack_dir)
         except LoadError as error:
             _show(source.name, False, [("error", str(error))])
             verdicts.append(False)
+            failures[source.name] = str(error)
 
     def report(spec: ModelSpec, outcome: Rows | LoadError) -> None:
         verdicts.append(not isinstance(outcome, LoadError))
         if isinstance(outcome, LoadError):
+            failures[spec.name] = str(outcome)
+            failed.append(spec)
             outcome = [("error", str(outcome)), *(("printed", line) for line in printed.lines[_label(spec)])]
         _show(_label(spec), verdicts[-1], outcome)
 
     engine = create_engine(settings)
+    ensembles, specs = [spec for spec in specs if spec.ensemble], [spec for spec in specs if not spec.ensemble]
     try:
         # As in a server, these must fit together, and one that loads on demand must fit beside them.
         resident = [spec for spec in specs if spec.settings.min_workers]
@@ -94,6 +101,11 @@ async def _check(settings: Settings, sources: Sequence[ModelSource]) -> list[boo
                 report(spec, await _load(engine, spec))
                 await engine.deploy(_label(spec), [])
                 await engine.drained(_label(spec))
+        if ensembles:
+            _serve_by_name(engine, [spec for spec in specs if spec not in failed] + ensembles)
+            engine.unreadable.update({name: why for name, why in failures.items() if not engine.versions(name)})
+        for spec in ensembles:
+            report(spec, await _check_ensemble(engine.find(_label(spec))))
     finally:
         await engine.close(deadline=0)
     return verdicts
@@ -113,6 +125,34 @@ async def _load(engine: Engine, spec: ModelSpec) -> Rows | LoadError:
         return error
     threads, _ = engine.machine.share_cores(spec)
     return _describe(spec, engine.find(_label(spec)).status(), threads)
+
+
+def _serve_by_name(engine: Engine, specs: Sequence[ModelSpec]) -> None:
+    """Lets ensembles find their members, as in a server. What has not been kept loaded is loaded on demand."""
+    for spec in specs:
+        if not engine.versions(_label(spec)):
+            engine.start(_label(spec), [spec])
+        engine.route(spec.name, engine.versions(spec.name) | engine.versions(_label(spec)), "")
+
+
+async def _check_ensemble(ensemble: Servable) -> Rows | LoadError:
+    try:
+        await ensemble.loaded(1)
+    except LoadError as error:
+        return error
+    spec, facts = ensemble.spec, ensemble.facts
+    assert spec.ensemble and facts
+    return [
+        *(("input", _tensor(tensor)) for tensor in facts.signature.inputs),
+        *(("output", _tensor(tensor)) for tensor in facts.signature.outputs),
+        *(("step", _step(step)) for step in spec.ensemble.steps),
+        *(("warning", warning) for warning in spec.warnings),
+    ]
+
+
+def _step(step: Step) -> str:
+    model = f"{step.model}/{step.version}" if step.version else step.model
+    return f"{model}: {', '.join(step.inputs.values())} -> {', '.join(step.outputs.values())}"
 
 
 def _describe(spec: ModelSpec, model: ModelSnapshot, threads: int) -> Rows:

@@ -1,7 +1,7 @@
 """Checks model settings, wherever they come from, and lays one source of them over another."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,6 +18,8 @@ from edge.repository.names import stays_inside
 
 BUILT_IN_HANDLERS = ("image_classifier", "object_detector", "text_embedder")
 _GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt", "precision", "overlapCopies", "cudaGraphs")
+#: An ensemble has no workers and no batches, so all other keys belong to its members.
+ENSEMBLE_KEYS = ("jobQueueSize", "clientTimeoutInMills", "responseCache", "defaultVersion", "traffic", "shadow")
 BATCH_KEYS = ("preferredBatchSizes", "padding", "padBatchTo")
 
 # TorchServe's keys that mean nothing here, and those that change answers when they are switched on.
@@ -81,6 +83,8 @@ def unbatched_reason(layers: Sequence[Layer]) -> str:
 
 def with_overrides(spec: ModelSpec, changes: Mapping[str, object]) -> ModelSpec:
     """Applies camelCase setting changes from an API, with the checks that a file gets. Raises BadRequest."""
+    if spec.ensemble and (problem := ensemble_problem(changes)):
+        raise BadRequest(problem)
     if isinstance(handler := changes.get("handler"), str):
         changes = {**changes, "handler": resolve_handler(handler, spec.folders)}
     try:
@@ -88,6 +92,12 @@ def with_overrides(spec: ModelSpec, changes: Mapping[str, object]) -> ModelSpec:
     except InvalidSetting as error:
         raise BadRequest(str(error)) from None
     return structs.replace(spec, settings=settings)
+
+
+def ensemble_problem(keys: Iterable[str]) -> str:
+    """Empty if an ensemble can have all of these settings."""
+    wrong = ", ".join(key for key in keys if key not in ENSEMBLE_KEYS)
+    return wrong and f"an ensemble has no workers or batches of its own; set {wrong} on a member"
 
 
 def _still_valid(earlier: dict[str, Any], keys: Mapping[str, object], later: ModelSettings) -> dict[str, Any]:

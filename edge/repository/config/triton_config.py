@@ -16,7 +16,8 @@ from edge.core.tensors import ITEM_BYTES, Datatype, Shape
 from edge.repository.config import python_model, triton_tuning
 from edge.repository.config.op_libraries import refuse_absolute
 from edge.repository.config.schema import nearest_key
-from edge.repository.config.settings import Layer
+from edge.repository.config.settings import ENSEMBLE_KEYS, Layer
+from edge.repository.config.triton_ensemble import read_ensemble
 from edge.repository.config.triton_files import check_file_name, read_checksums, read_labels, verify
 from edge.repository.folders import TRITON_FILE
 from edge.repository.names import version_order
@@ -33,11 +34,14 @@ class TritonConfig:
     """A `ModelConfig` message that has been checked against the model's folder, and what it says in Edge's terms."""
 
     def __init__(self, message: Any, label: str, name: str, root: Path) -> None:
-        self.is_python = python_model.is_python(message, root)
+        self.ensemble = read_ensemble(message, name)
+        self.is_python = not self.ensemble and python_model.is_python(message, root)
         if self.is_python:
             python_model.complete(message)
-        for field in _unsupported(message):
-            raise LoadError(f"{field} is not supported, and the model would answer differently without it")
+        if fields := list(_unsupported(message)):
+            verb, them = ("is", "it") if len(fields) == 1 else ("are", "them")
+            listed = ", ".join(fields)
+            raise LoadError(f"{listed} {verb} not supported, and the model would answer differently without {them}")
         if message.max_batch_size < 0:
             raise LoadError(f"max_batch_size: expected 0 or more, got {message.max_batch_size}")
         self.message, self.is_override = message, label == _OVERRIDE
@@ -52,6 +56,8 @@ class TritonConfig:
             policy.latest.num_versions = policy.latest.num_versions or 1
         values, self.session, warnings = (python_model.read_tuning if self.is_python else triton_tuning.read)(message)
         self.levels = triton_tuning.read_levels(message)
+        if self.ensemble:
+            values = {key: value for key, value in values.items() if key in ENSEMBLE_KEYS}
         if libraries := _libraries(message):
             values["customOps"] = libraries
         if message.name and message.name != name:
@@ -82,6 +88,8 @@ class TritonConfig:
         spec = structs.replace(spec, levels=self.levels)
         if self.is_python:
             spec = structs.replace(spec, backend="python")
+        if self.ensemble:
+            spec = structs.replace(spec, backend="ensemble", ensemble=self.ensemble)
         # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
         if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
             return spec
@@ -172,11 +180,11 @@ def _why_unbatched(message: Any) -> str:
 
 
 def _unsupported(message: Any) -> Iterator[str]:
-    for field in ("sequence_batching", "ensemble_scheduling"):
-        if message.HasField(field):
-            yield field
+    if message.HasField("sequence_batching"):
+        yield "sequence_batching"
     is_python = message.backend == python_model.BACKEND
-    for field, expected in () if is_python else (("platform", PLATFORM), ("backend", BACKEND)):
+    is_onnx = not (is_python or message.HasField("ensemble_scheduling"))
+    for field, expected in (("platform", PLATFORM), ("backend", BACKEND)) if is_onnx else ():
         if getattr(message, field) not in ("", expected):
             raise LoadError(
                 f"{field} {quoted(getattr(message, field))} is not supported; Edge serves only ONNX ('{expected}') "

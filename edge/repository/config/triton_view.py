@@ -27,6 +27,9 @@ def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
     if python := facts.traits.python:
         spec = structs.replace(spec, triton_config=python.config, declared_batch_size=python.max_batch_size)
     given = model_config_pb2.ModelConfig.FromString(spec.triton_config)
+    if spec.ensemble:
+        given.name, given.platform = spec.name, "ensemble"
+        return given
     config = model_config_pb2.ModelConfig(
         name=spec.name,
         platform=PLATFORM,

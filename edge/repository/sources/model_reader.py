@@ -14,7 +14,7 @@ from edge.core.errors import LoadError, quoted
 from edge.core.spec import ModelSpec
 from edge.repository import folders
 from edge.repository.config.op_libraries import EXTENSIONS, library_paths, refuse_absolute
-from edge.repository.config.settings import Layer, combine, unbatched_reason, yaml_layer
+from edge.repository.config.settings import Layer, combine, ensemble_problem, unbatched_reason, yaml_layer
 from edge.repository.sources import archive, stamps
 
 if TYPE_CHECKING:
@@ -43,8 +43,11 @@ def read_folder(name: str, root: Path, config_json: str | None, *, only: str = "
     for version in triton.select_versions(list(versions)) if triton and not only else versions:
         # Taken first, so that a file that changes while it is being read is read again.
         stamp = stamps.stamp_of(stamps.version_files(root, versions[version]))
-        graph = _model_file(versions[version], root, triton)
-        places = list(dict.fromkeys([graph.parent, versions[version], root]))
+        if triton and triton.ensemble:
+            graph, places = versions[version], list(dict.fromkeys([versions[version], root]))
+        else:
+            graph = _model_file(versions[version], root, triton)
+            places = list(dict.fromkeys([graph.parent, versions[version], root]))
         spec = ModelSpec(name=name, version=version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
         specs.append(_configure(spec, triton, _yaml_layers(places, root)))
     return specs
@@ -155,6 +158,9 @@ def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]
         )
     if triton:
         layers = [*layers, triton.layer] if triton.is_override else [triton.layer, *layers]
+    for layer in layers if triton and triton.ensemble else ():
+        if problem := ensemble_problem(layer.values):
+            raise LoadError(f"{layer.label}: {problem}")
     settings = combine(layers, spec.folders)
     places = [Path(folder) for folder in spec.folders]
     warnings = (*(text for layer in layers for text in layer.warnings), *_misnamed(places, places[-1]))
