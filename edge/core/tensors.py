@@ -60,12 +60,20 @@ class Signature(Struct, frozen=True):
     outputs: tuple[TensorSpec, ...]
     #: The model or its config declares that all required inputs have the same first axis.
     shares_rows: bool = False
-    #: BYTES inputs are ONNX strings and must be UTF-8. False for a handler, which takes files.
+    #: BYTES inputs are ONNX strings and must be UTF-8. False where code reads them, and may take files.
     text_only: bool = True
     #: `config.pbtxt` has `max_batch_size: 0`, which says that no first axis is a batch axis.
     denies_batch_axis: bool = False
     #: The outputs whose first axis counts something other than the request's rows, such as detections.
     rowless_outputs: tuple[str, ...] = ()
+
+    @property
+    def gives_replies(self) -> bool:
+        """Its outputs are a handler's: bodies, and their content types."""
+        return not self.text_only and self.outputs == REPLY_OUTPUTS
+
+
+REPLY_OUTPUTS = (TensorSpec("result", "BYTES", (-1,)), TensorSpec("content_type", "BYTES", (-1,)))
 
 
 def pack_strings(elements: Iterable[bytes]) -> bytes:

@@ -34,7 +34,7 @@ def string_bytes(tensor: Tensor) -> int:
 def encoding_bytes(outcome: Outcome) -> int:
     """What making a reply takes for a moment, where it is more than a piece's worth."""
     size_bytes, ranked = 0, {output.name for output in outcome.request.outputs if output.classification}
-    is_handled = outcome.facts is not None and not outcome.facts.signature.text_only
+    is_handled = outcome.facts is not None and outcome.facts.signature.gives_replies
     for tensor in outcome.outputs:
         elements = prod(tensor.shape)
         if tensor.name in ranked:

@@ -52,7 +52,7 @@ class PredictionsEndpoint(Endpoint):
         facts, content_type = outcome.facts, JSON
         assert facts is not None
         outputs, signature, is_batched = outcome.outputs, facts.signature, facts.batching.size > 0
-        if not signature.text_only:
+        if signature.gives_replies:
             body, content_type = encode_results(outputs, call.memo)
             if content_type != JSON:
                 content_type = content_type if is_content_type(content_type) else b"application/octet-stream"

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from edge.core.errors import HANDLER_MISTAKE, BadRequest, quoted
 from edge.core.inference import Batching
 from edge.core.spec import ModelSpec
-from edge.core.tensors import Signature, Tensor, TensorSpec, numpy_dtype, pack_strings, unpack_strings
+from edge.core.tensors import REPLY_OUTPUTS, Signature, Tensor, TensorSpec, numpy_dtype, pack_strings, unpack_strings
 from edge.handler import BadInput, Response
 from edge.ipc.messages import RowFailure
 from edge.runtime.failures import classify
@@ -69,7 +69,7 @@ class HandledModel:
         self._extras = [name for name in (FORM_INPUT, QUERY_INPUT) if name in parameters]
         self.signature = Signature(
             inputs=tuple(TensorSpec(name, "BYTES", (-1,)) for name in ("data", *self._extras)),
-            outputs=(TensorSpec("result", "BYTES", (-1,)), TensorSpec("content_type", "BYTES", (-1,))),
+            outputs=REPLY_OUTPUTS,
             shares_rows=True,
             text_only=False,
         )

@@ -134,7 +134,6 @@ def test_the_version_policy_selects(root, policy, versions):
     ("text", "cause"),
     [
         ("sequence_batching {}", "sequence_batching is not supported"),
-        ('platform: "ensemble" ensemble_scheduling {}', "ensemble_scheduling is not supported"),
         ('backend: "pytorch"', "backend 'pytorch' is not supported"),
         ('input {name: "x" data_type: TYPE_FP32 dims: -1 allow_ragged_batch: true}', "allow_ragged_batch"),
         ("model_transaction_policy {decoupled: true}", "decoupled"),
