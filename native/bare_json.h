@@ -22,33 +22,9 @@ struct Column {
     std::string data;
 };
 
-class Reader {
-  public:
-    std::vector<Column> columns;
-    int bare_column = -1;  // The input that a value without a name is for, if there is one.
-    bool named = false;
-    bool has_instances = false;
-    size_t instances = 0;
-
-    void check(const Buffer &body) {
-        GilReleased released(body.size());
-        begin(body.text());
-        skip_value(0);
-        finish();
-    }
-
-    void read(const Buffer &body) {
-        GilReleased released(body.size());
-        text = body.text();
-        begin(text);
-        if (cursor.next() == '{' && !find("instances") && starts_with_instances())
-            read_instances();
-        else
-            read_instance();
-        finish();
-    }
-
-  private:
+// JSON's syntax, for the readers that give it a meaning.
+class Walker {
+  protected:
     Cursor cursor{};
     // A copy of the body, in which a float input's `null` becomes `NaN ` and every position stays the same.
     std::string text;
@@ -129,7 +105,35 @@ class Reader {
             if (cursor.take(word)) return;
         cursor.expected("a JSON value", cursor.at);
     }
+};
 
+class Reader : Walker {
+  public:
+    std::vector<Column> columns;
+    int bare_column = -1;  // The input that a value without a name is for, if there is one.
+    bool named = false;
+    bool has_instances = false;
+    size_t instances = 0;
+
+    void check(const Buffer &body) {
+        GilReleased released(body.size());
+        begin(body.text());
+        skip_value(0);
+        finish();
+    }
+
+    void read(const Buffer &body) {
+        GilReleased released(body.size());
+        text = body.text();
+        begin(text);
+        if (cursor.next() == '{' && !find("instances") && starts_with_instances())
+            read_instances();
+        else
+            read_instance();
+        finish();
+    }
+
+  private:
     std::unordered_map<std::string_view, Column *> by_name;  // Only where there are many.
 
     Column *find(std::string_view name) {
@@ -232,14 +236,14 @@ class Writer {
     std::vector<Field> fields;
     std::string text;
 
-    // Records are objects if the fields have keys, and are separated by commas.
-    void write(size_t records) {
+    // Records are objects if the fields have keys, and have the separator between them.
+    void write(size_t records, char separator) {
         size_t work_bytes = 0;
         for (const Field &field : fields) work_bytes += field.data.size();
         GilReleased released(work_bytes);
         bool keyed = fields.empty() || !fields[0].key.empty();
         for (size_t record = 0; record < records; ++record) {
-            if (record) text += ',';
+            if (record) text += separator;
             if (keyed) text += '{';
             for (Field &field : fields) {
                 if (&field != &fields[0]) text += ',';

@@ -4,6 +4,7 @@
 Bad input raises ValueError, with a message fit for the caller. Large data is handled with the GIL released.
 """
 
+cimport cython
 from libc.stdint cimport int64_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -52,7 +53,32 @@ cdef extern from "bare_json.h" namespace "bare_json":
     cppclass Writer:
         vector[Field] fields
         string text
-        void write(size_t records) except +
+        void write(size_t records, char separator) except +
+
+
+cdef extern from "bare_json_records.h" namespace "bare_json":
+    cppclass Key:
+        string name
+        size_t count
+        size_t first_row
+        int column
+
+    cppclass RecordColumn:
+        size_t input
+        bint may_be_absent
+
+    cppclass RecordReader:
+        vector[Key] keys
+        vector[RecordColumn] columns
+        vector[Column] inputs
+        const char *layout
+        size_t rows
+        size_t row
+        int column
+        void scan(const Buffer &body, size_t max_keys, size_t first_line) except +
+        void fill(const Buffer &body, bint is_lenient) except +
+
+    size_t count_separators(const Buffer &body)
 
 
 cdef dict DATATYPES = {DATATYPE_NAMES[code].decode(): code for code in range(<int>BYTES + 1)}
@@ -94,8 +120,8 @@ def read(body, list inputs not None, int bare_index, /):
     return reader.named, reader.instances if reader.has_instances else None, given
 
 
-def write(list fields not None, size_t records, /):
-    """Records, separated by commas. A field is its key, datatype, shape in one record, class keys, and all its data.
+def write(list fields not None, size_t records, bytes separator not None=b",", /):
+    """Records, with one byte between. A field is its key, datatype, shape in one record, class keys, and all its data.
 
     Keys are JSON strings and a colon. A lone field may have an empty key, and then a record is just its value.
     """
@@ -111,5 +137,74 @@ def write(list fields not None, size_t records, /):
             field.shape.add(dim)
         field.class_keys = class_keys
         field.data = bytes(data)
-    writer.write(records)
+    writer.write(records, separator[0])
     return <bytes>writer.text
+
+
+def count_cells(body, /):
+    """The most cells that the body can have as CSV."""
+    cdef Buffer text
+    text.hold(body)
+    return count_separators(text) + 1
+
+
+@cython.final
+cdef class Records:
+    """Objects with a value for each column, read in two passes: `scan` finds their keys, and `fill` their values.
+
+    After a ValueError, `place` says where the reader stood.
+    """
+
+    cdef Buffer text
+    cdef RecordReader reader
+
+    def __cinit__(self, body):
+        self.text.hold(body)
+
+    @property
+    def layout(self):
+        """One of "list", "lines", "object" and "instances"."""
+        return self.reader.layout.decode()
+
+    @property
+    def rows(self):
+        return self.reader.rows
+
+    @property
+    def place(self):
+        """The row, which for lines is the line, or 0; and the column, or -1."""
+        return self.reader.row, self.reader.column
+
+    def scan(self, size_t max_keys, size_t first_line, /):
+        """Each key, how often it comes, and its first row. A `first_line` other than 0 says that these are lines."""
+        cdef size_t index
+        cdef Key *key
+        self.reader.scan(self.text, max_keys, first_line)
+        found = []
+        for index in range(self.reader.keys.size()):
+            key = &self.reader.keys[index]
+            found.append(((<bytes>key.name).decode(), key.count, key.first_row))
+        return found
+
+    def fill(self, list key_columns not None, list inputs not None, bint is_lenient, /):
+        """The data of each input, given its datatype, its count of columns, and whether they may be left out.
+
+        `key_columns` has each key's column, counted through all inputs, or -1. If `is_lenient`, true and false are
+        numbers too, and null is an empty string.
+        """
+        cdef size_t index
+        cdef RecordColumn column
+        self.reader.columns.clear()
+        self.reader.inputs.clear()
+        self.reader.inputs.resize(len(inputs))
+        for index, (datatype, width, may_be_absent) in enumerate(inputs):
+            self.reader.inputs[index].datatype = <Datatype><int>DATATYPES[datatype]
+            self.reader.inputs[index].values = width
+            column.input, column.may_be_absent = index, may_be_absent
+            self.reader.columns.resize(self.reader.columns.size() + <size_t>width, column)
+        for index in range(self.reader.keys.size()):
+            if key_columns[index] >= <int>self.reader.columns.size():
+                raise IndexError("a key has a column that no input has")
+            self.reader.keys[index].column = key_columns[index]
+        self.reader.fill(self.text, is_lenient)
+        return [<bytes>self.reader.inputs[index].data for index in range(self.reader.inputs.size())]

@@ -113,18 +113,19 @@ async def model_metadata(engine: Engine, name: str, version: str) -> ModelMetada
         name=name,
         versions=[version] if version else list(engine.versions(name)),
         platform="onnxruntime_onnx" if servable.spec.backend == "onnxruntime" else servable.spec.backend,
-        inputs=[_tensor(spec) for spec in facts.signature.inputs],
+        inputs=[
+            _tensor(spec, () if spec.optional else servable.spec.settings.columns) for spec in facts.signature.inputs
+        ],
         outputs=[_tensor(spec) for spec in facts.signature.outputs],
         properties={"content_hash": facts.content_hash, "device": devices, "batching": facts.batching.reason},
     )
 
 
-def _tensor(spec: TensorSpec) -> TensorMetadata:
+def _tensor(spec: TensorSpec, columns: tuple[str, ...] = ()) -> TensorMetadata:
     # The protocol has no way to say "any rank".
     shape = (-1,) if spec.shape is None else spec.shape
-    return TensorMetadata(
-        spec.name, spec.datatype, shape, (spec.classes and TensorMetadataParameters(spec.classes)) or None
-    )
+    parameters = TensorMetadataParameters(spec.classes, columns) if spec.classes or columns else None
+    return TensorMetadata(spec.name, spec.datatype, shape, parameters)
 
 
 def _config_json(spec: ModelSpec, facts: ModelFacts) -> dict[str, Any]:

@@ -41,9 +41,15 @@ _INFER = Doc(
 _PREDICT = Doc(
     "Inference",
     "Predict",
-    "Takes a file for a model with a handler, and plain JSON for any other: raw, or in the form field `data`. "
+    "Takes a file for a model with a handler, and JSON or a table for any other: raw, or in the form field `data`. "
     "GET is only for a handler that allows it.",
-    body={_JSON: Any, _BINARY: bytes, "multipart/form-data": {"data": bytes}},
+    body={
+        _JSON: Any,
+        _BINARY: bytes,
+        "text/csv": str,
+        "application/x-ndjson": str,
+        "multipart/form-data": {"data": bytes},
+    },
     reply={_JSON: Any, "*/*": bytes},
 )
 _SHARED_MEMORY = ("status", "unregister", *(f"region/{{region}}/{act}" for act in ("status", "register", "unregister")))

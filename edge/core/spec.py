@@ -119,6 +119,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         str | None, Meta(description="The name of a built-in handler, or a `.py` file beside the model.")
     ] = None
     handler_options: Annotated[dict[str, Any], Meta(description="Free-form values for the handler.")] = {}
+    columns: Annotated[
+        tuple[str, ...], Meta(description="Names for the columns of a model with one input, so that it takes tables.")
+    ] = ()
     padding: Annotated[Padding | None, Meta(description="Pad inputs to length buckets so that they batch.")] = None
     pad_batch_to: Annotated[
         tuple[_Count, ...], Meta(description="Fill each batch up to the next of these row counts.")

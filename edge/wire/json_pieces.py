@@ -43,7 +43,7 @@ def write_flat(data: bytes | memoryview, datatype: str) -> Iterator[bytes]:
     yield b"[]" if opening == b"[" else b"]"
 
 
-def write_records(fields: list[Field], records: int) -> Iterator[bytes]:
+def write_records(fields: list[Field], records: int, separator: bytes = b",") -> Iterator[bytes]:
     """What `bare_json.write` gives."""
     values = sum(_count_values(field[2]) for field in fields)
     rests, step = [memoryview(field[4]) for field in fields], max(1, _PIECE_VALUES // values)
@@ -55,15 +55,15 @@ def write_records(fields: list[Field], records: int) -> Iterator[bytes]:
             end = elements * ITEM_BYTES[datatype] or tensor_json.strings_end(rest, elements, len(rest))
             part.append((key, datatype, shape, class_keys, rest[:end]))
             rests[index] = rest[end:]
-        comma = b"," if start else b""
+        before = separator if start else b""
         if values <= _PIECE_VALUES and sum(len(field[4]) for field in part) <= WHOLE_BYTES:
-            yield comma + bare_json.write(part, count)
+            yield before + bare_json.write(part, count, separator)
         else:
-            yield comma
-            yield from _write_apart(part, count)
+            yield before
+            yield from _write_apart(part, count, separator)
 
 
-def _write_apart(fields: list[Field], records: int) -> Iterator[bytes]:
+def _write_apart(fields: list[Field], records: int, separator: bytes) -> Iterator[bytes]:
     """For records that are too long to be one piece."""
     if records > 1:
         first, second = [], []
@@ -72,9 +72,9 @@ def _write_apart(fields: list[Field], records: int) -> Iterator[bytes]:
             end = elements * ITEM_BYTES[datatype] or tensor_json.strings_end(data, elements, len(data))
             first.append((key, datatype, shape, class_keys, data[:end]))
             second.append((key, datatype, shape, class_keys, data[end:]))
-        yield from write_records(first, records // 2)
-        yield b","
-        yield from write_records(second, records - records // 2)
+        yield from write_records(first, records // 2, separator)
+        yield separator
+        yield from write_records(second, records - records // 2, separator)
         return
     is_keyed = bool(fields[0][0])
     for index, (key, datatype, shape, class_keys, data) in enumerate(fields):

@@ -6,22 +6,33 @@ from urllib.parse import unquote_to_bytes
 
 import multipart  # type: ignore[import-untyped]
 
-from edge._native.tensor_json import count_commas
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, MethodNotAllowed, ModelNotFound, VersionNotFound, quoted
-from edge.core.inference import InferRequest, ModelFacts, Outcome
+from edge.core.inference import BACKGROUND, InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
 from edge.core.tensors import Signature, Tensor, pack_strings
 from edge.handler import Field
 from edge.wire.image_requests import TAKE_OPTIONS, is_envelope, with_options
 from edge.wire.json_pieces import is_long
 from edge.wire.oip import error_reply
-from edge.wire.torchserve import JSON, Form, check_json, decode_json, encode_json, encode_json_in_pieces, encode_results
+from edge.wire.torchserve import (
+    JSON,
+    LINES_TYPES,
+    Form,
+    check_json,
+    count_values,
+    decode_json,
+    encode_json,
+    encode_json_in_pieces,
+    encode_results,
+)
 from edge.wire.torchserve_form import FORM_INPUT, MAX_FIELDS, QUERY_INPUT, decode_query, encode_form, is_content_type
 
 _DATA_FIELDS = ("data", "body")
 _UNQUOTE_BYTES = 16 * 1024
 _FIELD_NAME = re.compile(rb"[\w.%+\[\]-]{1,200}=")
+#: The least urgency of RFC 9218, in the `Priority` header.
+_LEAST_URGENT = re.compile(rb"(?:^|,)[ \t]*u=7[ \t]*(?:[,;]|$)")
 _NO_HANDLER = (
     "this model has no handler, so it takes its inputs as JSON; to post a file or a text, "
     "set `handler` in its model-config.yaml"
@@ -45,8 +56,12 @@ class PredictionsEndpoint(Endpoint):
         http: Any = call
         if http.method == b"GET" and not (facts.task and facts.task.allows_get):
             raise MethodNotAllowed(f"model {quoted(call.model)} takes POST and PUT; GET is for handlers with allow_get")
-        inputs, call.memo = decode_body(body, content_type, facts.signature, spec.settings.handler, http.target.query)
-        return InferRequest(call.model, call.version, inputs)
+        inputs, call.memo = decode_body(
+            body, content_type, facts.signature, spec.settings.handler, http.target.query, columns=spec.settings.columns
+        )
+        urgency = call.headers.get(b"priority")
+        priority = BACKGROUND if urgency and _LEAST_URGENT.search(urgency) else 0
+        return InferRequest(call.model, call.version, inputs, priority=priority)
 
     def encode(self, call: Call, outcome: Outcome) -> Reply:
         facts, content_type = outcome.facts, JSON
@@ -57,6 +72,10 @@ class PredictionsEndpoint(Endpoint):
             if content_type != JSON:
                 content_type = content_type if is_content_type(content_type) else b"application/octet-stream"
                 return Reply(200, b"content-type: %b\r\n%b" % (content_type, _INERT), [body])
+        elif call.memo.table:
+            from edge.wire.tables.bodies import encode_table
+
+            return encode_table(outputs, facts, call.memo)
         elif is_long(outputs):
             reply = Reply(200, b"content-type: %b\r\n" % JSON, [])
             reply.pieces = encode_json_in_pieces(outputs, signature, call.memo, is_batched=is_batched)
@@ -78,7 +97,7 @@ class PredictionsEndpoint(Endpoint):
 
     def decoding_bytes(self, call: Call, body: bytes) -> int:
         # A form's file and a tensor's values are each held three times on their way.
-        return 3 * (len(body) + 8 * count_commas(body))
+        return 3 * (len(body) + 8 * count_values(body))
 
     def needs_model(self, call: Call) -> bool:
         return True
@@ -93,7 +112,12 @@ def _shown(name: str) -> str:
 
 
 def decode_body(
-    body: bytes, content_type: str, signature: Signature, handler: str | None, query: bytes = b""
+    body: bytes,
+    content_type: str,
+    signature: Signature,
+    handler: str | None,
+    query: bytes = b"",
+    columns: tuple[str, ...] = (),
 ) -> tuple[list[Tensor], Form]:
     """`handler` is the model's setting of that name. Raises only EdgeError, and is safe to call from any thread."""
     extras = [] if handler is None else [spec.name for spec in signature.inputs[1:]]
@@ -112,7 +136,7 @@ def decode_body(
         data, media_type = main.data, main.content_type
 
     if handler is None:
-        return _decode_tensors(data, signature)
+        return _decode_tensors(data, media_type, options, signature, columns)
     is_json = media_type == "application/json" or media_type.endswith("+json")
     if handler in TAKE_OPTIONS:
         tensors, form = decode_json(data, signature) if is_json and not is_envelope(data) else _one_file(data)
@@ -134,10 +158,20 @@ def _one_file(data: bytes) -> tuple[list[Tensor], Form]:
     return [Tensor("data", "BYTES", (1,), pack_strings([data]))], Form(one_row=True)
 
 
-def _decode_tensors(data: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
+def _decode_tensors(
+    data: bytes, media_type: str, options: dict[str, str], signature: Signature, columns: tuple[str, ...]
+) -> tuple[list[Tensor], Form]:
     try:
-        return decode_json(data, signature)
+        tensors, form = decode_json(data, signature)
+        # NDJSON of one line is a table too, and so may leave out a value.
+        if media_type in LINES_TYPES and len(tensors) < sum(not each.optional for each in signature.inputs):
+            raise BadRequest("the line lacks an input")
+        return tensors, form
     except BadRequest as error:
+        from edge.wire.tables.bodies import decode_table
+
+        if table := decode_table(data, media_type, options, signature, columns):
+            return table
         # What starts like an array or an object, in any encoding, was meant as JSON.
         if data[:1024].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"[", b"{", b""):
             raise

@@ -111,6 +111,7 @@ class TensorMetadataParameters(Struct, frozen=True, omit_defaults=True):
     classes: Annotated[
         tuple[str | int, ...] | None, Meta(description="The class of each position along the last axis.")
     ] = None
+    columns: Annotated[tuple[str, ...], Meta(description="The names that the model's `columns` key gives.")] = ()
 
 
 class TensorMetadata(Struct, frozen=True, omit_defaults=True):

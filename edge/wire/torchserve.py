@@ -12,12 +12,14 @@ import msgspec
 from msgspec import Struct
 
 from edge._native import bare_json
-from edge._native.tensor_json import check_text
+from edge._native.tensor_json import check_text, count_commas
 from edge.core.errors import BadRequest, ModelCrashed, quoted
 from edge.core.tensors import Shape, Signature, Tensor, TensorSpec, unpack_strings
 from edge.wire.json_pieces import Field, write_records
 
 JSON = b"application/json"
+CSV_TYPES = ("text/csv", "application/csv", "text/tab-separated-values")
+LINES_TYPES = ("application/x-ndjson", "application/ndjson", "application/jsonl", "application/jsonlines")
 
 
 class Form(Struct, frozen=True, gc=False):
@@ -25,10 +27,14 @@ class Form(Struct, frozen=True, gc=False):
 
     #: Inputs were keyed by name.
     named: bool = False
-    #: The length of `instances`, where the request had that key.
+    #: The length of `instances`, where the request had that key, or the rows of a table.
     instances: int | None = None
     #: The batch axis was left out.
     one_row: bool = False
+    #: For a table: "list", "lines" or "csv".
+    table: str = ""
+    delimiter: str = ","
+    decimal_mark: str = "."
 
 
 def decode_json(body: bytes, signature: Signature) -> tuple[list[Tensor], Form]:
@@ -114,13 +120,27 @@ def _lay_out(
     for tensor, spec, count in zip(outputs, signature.outputs, rows, strict=True):
         drops_rows = by_instance or (form.one_row and count == (1,))
         shape = tensor.shape[1:] if drops_rows else tensor.shape
-        class_keys = _class_keys(spec.classes) if spec.classes and shape[-1:] == (len(spec.classes),) else ()
-        fields.append((_key(spec.name) if keyed else b"", tensor.datatype, shape, class_keys, tensor.data))
+        fields.append(_field(tensor, spec, shape, keyed))
     if form.instances is None:
         return b"", fields, 1, b""
     return (
         (b'{"predictions":[', fields, form.instances, b"]}") if by_instance else (b'{"predictions":', fields, 1, b"}")
     )
+
+
+def row_fields(tensors: Sequence[Tensor], specs: Sequence[TensorSpec]) -> list[Field]:
+    """For writing each row of these tensors as an object."""
+    return [_field(tensor, spec, tensor.shape[1:], True) for tensor, spec in zip(tensors, specs, strict=True)]
+
+
+def _field(tensor: Tensor, spec: TensorSpec, shape: Shape, is_keyed: bool) -> Field:
+    class_keys = _class_keys(spec.classes) if spec.classes and shape[-1:] == (len(spec.classes),) else ()
+    return _key(spec.name) if is_keyed else b"", tensor.datatype, shape, class_keys, tensor.data
+
+
+def count_values(body: bytes) -> int:
+    """At least as many as the body can hold, whether it is JSON or CSV."""
+    return count_commas(body) if body[:64].lstrip()[:1] in (b"[", b"{") else bare_json.count_cells(body)
 
 
 def _key(name: str) -> bytes:

@@ -145,6 +145,8 @@ def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tup
             f"maxBatchDelay ({settings.max_batch_delay_ms:g} ms) is not less than clientTimeoutInMills "
             f"({settings.queue_timeout_ms:g} ms), so a lone request would expire; lower maxBatchDelay",
         )
+    if settings.columns and settings.handler:
+        yield "columns", "columns is for a model that takes tables, but a handler takes files; remove one of them"
     if list(settings.pad_batch_to) != sorted(set(settings.pad_batch_to)):
         yield "padBatchTo", f"padBatchTo: expected rising sizes, got {list(settings.pad_batch_to)}"
     if padding := settings.padding:

@@ -1,10 +1,10 @@
-"""Checks what a model's settings say of its tensors against the graph: those of `config.pbtxt`, and `padding`."""
+"""Checks what a model's settings say of its tensors against the graph: `config.pbtxt`, `padding`, `columns`."""
 
 from math import prod
 
 from msgspec.structs import replace
 
-from edge.core.errors import LoadError, quoted
+from edge.core.errors import BadRequest, LoadError, quoted
 from edge.core.padding import element_bytes
 from edge.core.spec import DeclaredTensor, ModelSpec, Padding
 from edge.core.tensors import Signature, TensorSpec
@@ -31,7 +31,18 @@ def served_signature(graph: Graph, spec: ModelSpec) -> Signature:
     )
     shares_rows = dynamic and (bool(spec.declared_batch_size) or (graph.signature.shares_rows and as_in_graph))
     served = replace(graph.signature, inputs=inputs, outputs=outputs or graph.signature.outputs)
+    if spec.settings.columns:
+        _check_columns(inputs, spec.settings.columns)
     return replace(served, shares_rows=shares_rows, denies_batch_axis=spec.declared_batch_size == 0)
+
+
+def _check_columns(inputs: tuple[TensorSpec, ...], columns: tuple[str, ...]) -> None:
+    from edge.wire.tables.columns import Table
+
+    try:
+        Table(inputs, columns)
+    except BadRequest as error:
+        raise LoadError(str(error)) from None
 
 
 def check_padding(padding: Padding, signature: Signature) -> None:
