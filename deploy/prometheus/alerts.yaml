@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: "{{ $labels.model }} cannot infer; /v2/health/ready says why"
 
+      - alert: EdgeUpdateFailed
+        expr: edge_model_update_failed > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The latest update of {{ $labels.model }} did not take effect; `edge status` says why"
+
       - alert: EdgeWorkersRestarting
         expr: sum without (cause) (increase(edge_worker_restarts_total[15m])) > 3
         labels: {severity: warning}

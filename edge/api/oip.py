@@ -88,12 +88,15 @@ class Repository:
         return await self._catalog.index((await decode_body(request, IndexRequest)).ready)
 
     async def load(self, request: HttpRequest, model: FromPath[str]) -> Response[bytes]:
-        """The body is empty, or `{"parameters": {"config": "<JSON>"}}`. If the load fails, nothing has changed."""
-        await self._catalog.load(model, _config_override((await decode_body(request, ControlRequest)).parameters))
+        """The body is empty, or `{"parameters": {"config": "<JSON>", "force": true}}`. A failure changes nothing."""
+        parameters = (await decode_body(request, ControlRequest)).parameters
+        if not isinstance(force := parameters.get("force"), bool | None):
+            raise BadRequest("parameters.force: expected true or false")
+        await self._catalog.load(model, _config_override(parameters), force=bool(force))
         return Response(b"")
 
     async def unload(self, request: HttpRequest, model: FromPath[str]) -> Response[bytes]:
-        """Returns once its workers have answered what they hold and exited."""
+        """Cancels its pending loads, and returns once its workers have answered what they hold and exited."""
         await decode_body(request, ControlRequest)
         await self._catalog.unload(model)
         return Response(b"")
@@ -149,8 +152,8 @@ def _config_override(parameters: dict[str, Any]) -> str | None:
     for key in parameters:
         if key.startswith("file:"):
             raise Unsupported("sending model files with a load call is not supported; copy them to the repository")
-        if key != "config":
-            raise BadRequest(f"unknown load parameter {quoted(key)}; the only one is config")
+        if key not in ("config", "force"):
+            raise BadRequest(f"unknown load parameter {quoted(key)}; there are config and force")
     config = parameters.get("config")
     if config is not None and not isinstance(config, str):
         raise BadRequest("parameters.config: expected the model's config as a string of JSON")

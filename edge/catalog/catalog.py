@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from time import monotonic
+from typing import Annotated, Literal
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
+from edge.catalog import fallback
 from edge.catalog.management import Management
 from edge.catalog.reconciler import Reconciler
 from edge.catalog.records import ModelRecord
@@ -28,6 +30,17 @@ class IndexEntry(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
 
 
+class Update(Struct, frozen=True):
+    """A change to one model that has not taken effect: it is still loading, or it failed and so changed nothing."""
+
+    name: str
+    state: Literal["loading", "failed"]
+    reason: Annotated[str, Meta(description="Why it failed; empty while it loads.")]
+    age_s: Annotated[float, Meta(description="Since it began to load, or first failed for this reason.")]
+    served_versions: Annotated[tuple[str, ...], Meta(description="Those that are served meanwhile.")]
+    versions: Annotated[tuple[str, ...], Meta(description="While it loads, those that it will serve.")] = ()
+
+
 class Catalog:
     """The way into this package: the start, Triton's index, load and unload, and TorchServe's `management`.
 
@@ -41,6 +54,7 @@ class Catalog:
         self._reconciler = Reconciler(settings, engine, sources)
         self.management = Management(settings, self._reconciler)
         self._watching: asyncio.Task[None] | None = None
+        self._starting: list[asyncio.Future[None]] = []
 
     def start(self) -> None:
         """Routes every model that is served from the start, without waiting for any to load. Raises StartupError."""
@@ -48,6 +62,9 @@ class Catalog:
         reconciler.restore()
         registered = {each.name for each in reconciler.state.registered}
         listed = self._chosen_at_start(registered)
+        reconciler.last_served.restore(listed.keys() | registered)
+        poll_s = settings.repository_poll_secs if settings.model_control_mode == "poll" else None
+        newcomers = []
         for name in sorted(listed.keys() | registered):
             choices = reconciler.state.choices(name)
             record = ModelRecord(name=name, listed=None if choices.withdrawn else listed.get(name), at_start=True)
@@ -57,11 +74,22 @@ class Catalog:
                 continue
             if choices.default_version and choices.default_version not in record.versions and not record.problem:
                 log.warning("%s no longer has its default version, %s", name, choices.default_version)
-            reconciler.start(record)
-        if self._sources and not reconciler.records and not settings.load_model:
+            if poll_s and reconciler.last_served.versions(name) == ():
+                # It came while the server ran, and never loaded. It did not count against readiness then either.
+                newcomers.append(record)
+            else:
+                record = fallback.start(reconciler, record)
+                self._starting.append(asyncio.create_task(fallback.see_through(reconciler, record)))
+        if self._sources and not (reconciler.records or newcomers or settings.load_model):
             log.info("no model is loaded yet; --load-model '*' loads all of them at start")
-        poll_s = settings.repository_poll_secs if settings.model_control_mode == "poll" else None
-        self._watching = asyncio.create_task(Watcher(reconciler, poll_s).run())
+        watcher = Watcher(reconciler, poll_s)
+        self._starting += [watcher.follow(record, None, record.stamp) for record in newcomers]
+        self._watching = asyncio.create_task(watcher.run())
+
+    async def started(self) -> None:
+        """Waits until each new version has loaded or failed, and what stands in for a failed one has too."""
+        if self._starting:
+            await asyncio.wait(self._starting)
 
     def close(self) -> None:
         """Shutdown has begun: nothing more is polled or loaded."""
@@ -69,23 +97,43 @@ class Catalog:
         if self._watching:
             self._watching.cancel()
 
+    def updates(self) -> list[Update]:
+        """By name. A model has two while a new attempt follows one that failed."""
+        reconciler, now = self._reconciler, monotonic()
+
+        def served(name: str) -> tuple[str, ...]:
+            models = (each.status() for each in reconciler.engine.versions(name).values())
+            return tuple(model.spec.version for model in models if model.state not in ("loading", "failed"))
+
+        updates = [
+            Update(name, "failed", each.reason, now - each.since, served(name))
+            for name, each in reconciler.failures.items()
+        ]
+        updates += [
+            Update(name, "loading", "", now - each.since, served(name), each.versions)
+            for name, each in reconciler.loading.items()
+        ]
+        return sorted(updates, key=lambda update: update.name)
+
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         """Every model that is served or could be, with its state."""
         reconciler = self._reconciler
         names = set(await reconciler.listed()) | {each.name for each in reconciler.state.registered}
-        names |= reconciler.loading | {name for name, record in reconciler.records.items() if not record.unloaded}
+        names |= reconciler.loading.keys() | {
+            name for name, record in reconciler.records.items() if not record.unloaded
+        }
         entries = [entry for name in sorted(names) for entry in _entries(reconciler, name)]
         return [entry for entry in entries if entry.state == "READY" or not ready_only]
 
-    async def load(self, name: str, config_json: str | None = None) -> None:
-        """Serves what the model's files hold now. Raises EdgeError, and then nothing has changed."""
+    async def load(self, name: str, config_json: str | None = None, *, force: bool = False) -> None:
+        """Serves what its files hold now; with `force`, from new workers in any case. On EdgeError nothing changed."""
         self._check_mode()
-        await self._reconciler.edit(name, lambda: self._load(name, config_json))
+        await self._reconciler.edit(name, lambda: self._load(name, config_json, force))
 
     async def unload(self, name: str) -> None:
-        """Returns once its workers have answered what they hold and exited. Raises EdgeError."""
+        """Cancels its loads, and returns once its workers have answered what they hold and exited. Raises EdgeError."""
         self._check_mode()
-        await self._reconciler.edit(name, lambda: self._unload(name))
+        await self._reconciler.edit(name, lambda: self._unload(name), cancels_loads=True)
 
     def _check_mode(self) -> None:
         """The status and the first words are Triton's."""
@@ -109,7 +157,7 @@ class Catalog:
             return by_name
         return {name: source for name, source in by_name.items() if name in wanted}
 
-    async def _load(self, name: str, config_json: str | None) -> None:
+    async def _load(self, name: str, config_json: str | None, force: bool) -> None:
         reconciler = self._reconciler
         listed, old = (await reconciler.listed()).get(name), reconciler.records.get(name)
         choices = structs.replace(reconciler.state.choices(name), withdrawn=False, unregistered_versions=frozenset())
@@ -121,10 +169,11 @@ class Catalog:
         try:
             if record.problem:
                 raise LoadError(record.problem)
-            await reconciler.apply(record, choices, retry_failed=True)
+            await reconciler.apply(record, choices, retry_failed=True, force=force)
             # Those that are unchanged were kept, and may still be on their first load.
-            for version in reconciler.engine.versions(name):
-                await reconciler.engine.describe(name, version)
+            async with reconciler.interruptions.allowed(name):
+                for version in reconciler.engine.versions(name):
+                    await reconciler.engine.describe(name, version)
         except LoadError as error:
             reconciler.report_failure(name, str(error))
             kind = BadRequest if record.problem and config_json is not None else LoadError
@@ -141,7 +190,8 @@ class Catalog:
 
 
 def _entries(reconciler: Reconciler, name: str) -> Iterator[IndexEntry]:
-    record, failure = reconciler.records.get(name), reconciler.failures.get(name, "")
+    record = reconciler.records.get(name)
+    failure = reconciler.failures[name].reason if name in reconciler.failures else ""
     served = reconciler.engine.versions(name)
     for version in sorted(record.versions, key=version_order) if record else ("",):
         if version in served:

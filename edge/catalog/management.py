@@ -89,7 +89,7 @@ class Management:
         accepted: asyncio.Future[ModelSpec] = asyncio.get_running_loop().create_future()
 
         async def work() -> ModelSpec:
-            async with self._downloads:
+            async with self._reconciler.interruptions.allowed(), self._downloads:
                 source = await asyncio.to_thread(self._locate, url)
             source = structs.replace(source, name=name or source.name)
             async with self._reconciler.turn(source.name):
@@ -126,7 +126,13 @@ class Management:
         await self._reconciler.edit(name, work)
 
     async def unregister(self, name: str, version: str) -> None:
+        """A version whose registration has been accepted, and is still loading, has that cancelled."""
+        is_pending = self._is_pending(name, version)
+
         async def work() -> None:
+            held = self._held(name)
+            if is_pending and (held is None or version not in ("", *held.versions)):
+                return
             record, choices, found = self._find(name, version)
             rest = {key: each for key, each in record.versions.items() if key and key != found}
             if rest and found == default_version(record, choices):
@@ -142,7 +148,14 @@ class Management:
             self._reconciler.forget_failures([name])
             log.info("%s/%s is unregistered", name, found)
 
-        await self._reconciler.edit(name, work)
+        await self._reconciler.edit(name, work, cancels_loads=is_pending)
+
+    def _is_pending(self, name: str, version: str) -> bool:
+        reconciler = self._reconciler
+        if name not in reconciler.loading or (record := self._held(name)) is None:
+            return False
+        version = version or default_version(record, reconciler.state.choices(name))
+        return version in record.versions and version not in reconciler.engine.versions(name)
 
     def _loads_at_start(self, name: str) -> bool:
         return not {"*", name}.isdisjoint(self._settings.load_model)
@@ -198,6 +211,9 @@ class Management:
                 await reconciler.apply_early(record, choices, lambda: accepted.set_result(highest))
         except EdgeError as error:
             log.error("%s is not registered: %s", name, error)
+            # A caller that did not wait has no other way to learn of it.
+            if accepted and isinstance(error, LoadError):
+                reconciler.report_failure(name, str(error))
             raise
         reconciler.forget_failures([name])
         log.info("%s is registered, with version %s", name, " and ".join(added))

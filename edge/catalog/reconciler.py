@@ -2,10 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from time import monotonic
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from msgspec import Struct
+
+from edge.catalog.differences import Routed, log_update
+from edge.catalog.interruptions import Interruptions
+from edge.catalog.last_served import LastServed
 from edge.catalog.records import ModelRecord, RecordReader, plan
 from edge.catalog.saved_state import Choices, SavedState
 from edge.catalog.state_folder import StateFolder
@@ -17,6 +23,18 @@ from edge.serving.engine import Engine
 from edge.serving.router import SHUTTING_DOWN
 
 _T = TypeVar("_T")
+
+
+class PendingLoad(Struct, frozen=True):
+    #: Those that will be served once it ends.
+    versions: tuple[str, ...]
+    #: On the clock of `time.monotonic`.
+    since: float
+
+
+class FailedLoad(Struct, frozen=True):
+    reason: str
+    since: float
 
 
 class Reconciler:
@@ -32,11 +50,13 @@ class Reconciler:
         self.reader = RecordReader(self.folder, settings.max_archive_size)
         self.listing = Listing(settings.model_repository, sources)
         self.state = SavedState()
+        self.last_served = LastServed(settings.state_dir)
+        self.interruptions = Interruptions()
         self.records: dict[str, ModelRecord] = {}
-        #: By name: why the latest load or reload failed.
-        self.failures: dict[str, str] = {}
-        #: The names that have new workers loading.
-        self.loading: set[str] = set()
+        #: By name: the latest load or reload, if it failed.
+        self.failures: dict[str, FailedLoad] = {}
+        #: By name: those that have new workers loading.
+        self.loading: dict[str, PendingLoad] = {}
         self.closed = False
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._tasks: set[asyncio.Task[object]] = set()
@@ -53,6 +73,7 @@ class Reconciler:
 
     def close(self) -> None:
         self.closed = True
+        self.interruptions.close()
 
     async def listed(self) -> dict[str, ModelSource]:
         async with self._listing_turn:
@@ -73,12 +94,19 @@ class Reconciler:
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return asyncio.shield(task)
 
-    def edit(self, name: str, work: Callable[[], Awaitable[_T]]) -> "asyncio.Future[_T]":
-        """A `change` that waits for this model's turn."""
+    def edit(
+        self, name: str, work: Callable[[], Awaitable[_T]], *, cancels_loads: bool = False
+    ) -> "asyncio.Future[_T]":
+        """A `change` that waits for this model's turn. With `cancels_loads`, the loads that are ahead of it fail."""
 
         async def in_turn() -> _T:
-            async with self.turn(name):
+            turn = self.turn(name)
+            with self.interruptions.cancelling(name) if cancels_loads else nullcontext():
+                await turn.acquire()
+            try:
                 return await work()
+            finally:
+                turn.release()
 
         return self.change(in_turn)
 
@@ -89,19 +117,32 @@ class Reconciler:
         if record.problem:
             log.error("%s cannot load: %s", record.name, record.problem)
 
-    async def apply(self, record: ModelRecord, choices: Choices, *, retry_failed: bool = False) -> None:
+    async def apply(
+        self, record: ModelRecord, choices: Choices, *, retry_failed: bool = False, force: bool = False
+    ) -> None:
         """Loads what is new, saves, switches, and waits for what is old to exit. On EdgeError nothing has changed."""
         name = record.name
         specs, default = plan(record, choices)
+        before = Routed.of(self.engine, name)
         if specs:
-            self.loading.add(name)
+            self.loading[name] = PendingLoad(tuple(spec.version for spec in specs), monotonic())
         try:
-            await self.engine.deploy(
-                name, specs, default, retry_failed=retry_failed, commit=lambda: self._save(name, choices)
-            )
+            async with self.interruptions.allowed(name) as disallow:
+
+                async def commit() -> None:
+                    disallow()
+                    await self._save(name, choices)
+
+                await self.engine.deploy(name, specs, default, retry_failed=retry_failed, force=force, commit=commit)
         finally:
-            self.loading.discard(name)
+            self.loading.pop(name, None)
         self._record(record)
+        after = Routed.of(self.engine, name)
+        log_update(name, before, after)
+        if not record.versions:
+            await self.last_served.note(name, None)
+        elif specs and all(each.facts or not each.spec.settings.min_workers for each in after.versions.values()):
+            await self.last_served.note(name, after.versions)
         await self.engine.drained(name)
 
     async def apply_early(self, record: ModelRecord, choices: Choices, on_saved: Callable[[], None]) -> None:
@@ -125,14 +166,14 @@ class Reconciler:
             raise
 
     def forget_failures(self, names: Collection[str]) -> None:
-        self.failures = {name: reason for name, reason in self.failures.items() if name not in names}
+        self.failures = {name: failure for name, failure in self.failures.items() if name not in names}
 
     def report_failure(self, name: str, reason: str) -> None:
         """For a load or reload that changed nothing."""
-        if self.failures.get(name) != reason:
+        if name not in self.failures or self.failures[name].reason != reason:
             kept = "; what was loaded before is still served" if self.engine.versions(name) else ""
             log.error("%s cannot load: %s%s", name, reason, kept)
-        self.failures[name] = reason
+            self.failures[name] = FailedLoad(reason, monotonic())
         if name in self.engine.unreadable:
             self.engine.unreadable[name] = reason
 

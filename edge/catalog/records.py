@@ -1,6 +1,6 @@
 """One model as its files last described it, and what that and the operator's choices mean should be served."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -41,6 +41,8 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     at_start: bool = False
     #: Remembered for the index, and for as long as it is registered.
     unloaded: bool = False
+    #: Its files hold newer versions too, which could not load at start.
+    is_held_back: bool = False
 
     @property
     def problem(self) -> str:
@@ -63,27 +65,33 @@ class RecordReader:
         self._folder = folder
         self._limit_bytes = limit_bytes
 
-    def read_source(self, source: ModelSource, config_json: str | None = None) -> dict[str, VersionRecord]:
+    def read_source(
+        self, source: ModelSource, config_json: str | None = None, among: Collection[str] = ()
+    ) -> dict[str, VersionRecord]:
         """Raises LoadError."""
         if any(archive_stem(Path(path)) is not None for path in source.paths):
             self._folder.use_archives()
         specs = read_model(
-            source, unpack_dir=self._folder.unpack_dir, config_json=config_json, limit_bytes=self._limit_bytes
+            source,
+            unpack_dir=self._folder.unpack_dir,
+            config_json=config_json,
+            limit_bytes=self._limit_bytes,
+            among=among,
         )
-        return {spec.version: VersionRecord(source, spec) for spec in specs}
+        return {spec.version: VersionRecord(source, spec) for spec in specs if not among or spec.version in among}
 
-    def read(self, record: ModelRecord, choices: Choices) -> ModelRecord:
-        """The record with its versions read anew. A source that cannot be read spoils only its own."""
+    def read(self, record: ModelRecord, choices: Choices, among: Collection[str] = ()) -> ModelRecord:
+        """The record with its versions read anew, or only those `among` these. A bad source spoils only its own."""
         new_stamp = stamp_of(record.listed, choices.registered)
         versions: dict[str, VersionRecord] = {}
         for source, expected in _sources(record.listed, choices.registered):
             try:
-                versions = self.read_source(source, record.config_json) | versions
+                versions = self.read_source(source, record.config_json, among) | versions
             except LoadError as error:
                 unread = VersionRecord(source, None, str(error), isinstance(error, NoRoom))
                 versions = dict.fromkeys(expected or ("",), unread) | versions
         kept = {name: version for name, version in versions.items() if name not in choices.unregistered_versions}
-        return structs.replace(record, versions=kept, stamp=new_stamp)
+        return structs.replace(record, versions=kept, stamp=new_stamp, is_held_back=False)
 
 
 def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> list[tuple[ModelSource, tuple[str, ...]]]:

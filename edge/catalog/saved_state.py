@@ -128,7 +128,7 @@ class StateFile:
             if state is None:
                 self._copy.unlink(missing_ok=True)
             elif state != copy:
-                _replace([self._copy], _encode(state))
+                replace_files([self._copy], _encode(state))
         return state or SavedState(), None
 
     def has_damaged_copy(self) -> bool:
@@ -141,7 +141,7 @@ class StateFile:
                 _read(self._path)
             except _Damaged:
                 self._keep_damaged()
-            _replace([self._path, self._copy], _encode(state))
+            replace_files([self._path, self._copy], _encode(state))
         except _Untouchable as error:
             raise EdgeError(f"the change cannot be saved: {_FILE_NAME} in --state-dir {error}") from None
         except OSError as error:
@@ -152,7 +152,7 @@ class StateFile:
             if replacement is None:
                 return self._path.rename(self._next_aside()).name
             name = self._keep_damaged()
-            _replace([self._path], _encode(replacement))
+            replace_files([self._path], _encode(replacement))
         except OSError as error:
             raise _Untouchable(f"is damaged and cannot be moved aside ({error.strerror})") from None
         return name
@@ -160,7 +160,7 @@ class StateFile:
     def _keep_damaged(self) -> str:
         """Copies it. Were it moved, a crash before its replacement would look like an operator's deletion."""
         aside = self._next_aside()
-        _replace([aside], self._path.read_bytes())
+        replace_files([aside], self._path.read_bytes())
         return aside.name
 
     def _next_aside(self) -> Path:
@@ -190,7 +190,7 @@ def _read(path: Path) -> SavedState | None:
     return state
 
 
-def _replace(paths: Sequence[Path], content: bytes) -> None:
+def replace_files(paths: Sequence[Path], content: bytes) -> None:
     """Gives files of one folder this content. All are written before any is renamed, so a full disk changes none."""
     folder = paths[0].parent
     created = [path for path in (folder, *folder.parents) if not path.exists()]

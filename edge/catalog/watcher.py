@@ -8,6 +8,7 @@ from time import monotonic
 
 from msgspec import Struct, structs
 
+from edge.catalog.interruptions import LoadCancelled
 from edge.catalog.reconciler import Reconciler
 from edge.catalog.records import ModelRecord, stamp_of
 from edge.catalog.saved_state import SavedState
@@ -82,14 +83,20 @@ class Watcher:
         if self._polls:
             reconciler.forget_failures(reconciler.failures.keys() - watched)
         previous, self._changing = self._changing, {}
+        for name in self._in_hand - listed.keys() if self._polls else ():
+            reconciler.interruptions.interrupt(name)
         for name, stamp in stamps.items():
             if name in self._in_hand or not self._is_news(name, stamp, held.get(name)):
                 continue
             if previous.get(name) == stamp or (name in self._failed and self._failed[name].stamp == stamp):
-                self._in_hand.add(name)
-                reconciler.edit(name, partial(self._follow, watched[name], held.get(name), stamp))
+                self.follow(watched[name], held.get(name), stamp)
             else:
                 self._changing[name] = stamp
+
+    def follow(self, wanted: ModelRecord, seen: ModelRecord | None, stamp: str) -> "asyncio.Future[None]":
+        """Starts a change from `seen` to what `wanted`'s files hold, if they still have this stamp."""
+        self._in_hand.add(wanted.name)
+        return self._reconciler.edit(wanted.name, partial(self._follow, wanted, seen, stamp))
 
     def _pause_s(self, now: float) -> float:
         """A long poll interval holds up neither files that are settling nor an archive that waits for room."""
@@ -105,7 +112,7 @@ class Watcher:
         models = (each.status() for each in self._reconciler.engine.versions(record.name).values())
         # One that has loaded before is restarted by its supervisor, unless it loads on demand.
         is_stuck = any(model.load_error and (model.facts is None or not model.workers) for model in models)
-        return not record.unloaded and (bool(record.problem) or is_stuck)
+        return not record.unloaded and (bool(record.problem) or record.is_held_back or is_stuck)
 
     def _to_poll(self, listed: Mapping[str, ModelSource]) -> dict[str, ModelRecord]:
         held = self._reconciler.records
@@ -142,9 +149,12 @@ class Watcher:
                 failure = after_unreadable(record, self._failed.get(name), monotonic())
                 raise LoadError(record.problem)
             await reconciler.apply(record, choices, retry_failed=True)
-            log.info("%s %s", name, "is unloaded: its files are gone" if stamp == _GONE else "follows its files")
+            if stamp == _GONE:
+                log.info("%s is unloaded: its files are gone", name)
             self._failed.pop(name, None)
             reconciler.forget_failures([name])
+        except LoadCancelled:
+            pass
         except Exception as error:
             self._failed[name] = failure
             # A disk's fault is logged once, though its text changes with the file at which the room ran out.
@@ -154,6 +164,8 @@ class Watcher:
             if not isinstance(error, EdgeError):
                 log.exception("%s could not follow its files", name)
             elif not reconciler.closed and not is_known:
+                if seen is None and self._polls:
+                    await reconciler.last_served.note(name, ())
                 reconciler.report_failure(name, str(error))
         finally:
             self._in_hand.discard(name)

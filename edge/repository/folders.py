@@ -24,7 +24,8 @@ BASE_MODEL_FOLDER = "edge_base_model"
 # Files that belong to one model, and so show that the folder around them is not a repository.
 _SIDECARS = (*CONFIG_FILES, "warmup.json", "config.json", "tokenizer.json", "index_to_name.json")
 _CLUTTER = re.compile(
-    r"[.#].*|~\$.*|.*(~|\.(pyc|swp|tmp|bak|log|part|crdownload)|:Zone\.Identifier)"
+    r"[.#].*|~\$.*|.*(~|\.(pyc|swp|tmp|log|part|crdownload)|:Zone\.Identifier)"
+    r"|.*\.(?i:old|bak|orig|backup)([-_.]?[0-9][-_.0-9]*)?"
     r"|__pycache__|__MACOSX|@eaDir|lost\+found|node_modules|venv|nohup\.out|Thumbs\.db|desktop\.ini",
     re.DOTALL,
 )
@@ -34,7 +35,7 @@ _OTHER_FORMATS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".pt2", ".plan
 
 
 def entries(folder: Path) -> list[Path]:
-    """What a folder holds, by name, without hidden files and the leavings of editors and tools."""
+    """What a folder holds, by name, without hidden files, backups and the leavings of editors and tools."""
     return [folder / name for name in sorted(os.listdir(folder)) if not _CLUTTER.fullmatch(name)]
 
 

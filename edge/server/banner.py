@@ -4,6 +4,7 @@ import contextlib
 import math
 import shlex
 
+from edge.catalog.catalog import Catalog
 from edge.core.errors import LoadError
 from edge.core.settings import Settings
 from edge.core.tensors import ITEM_BYTES, Tensor
@@ -14,7 +15,8 @@ from edge.serving.servable import ModelSnapshot
 from edge.wire.client import encode_envelope
 
 
-async def show_when_loaded(settings: Settings, engine: Engine, url: str) -> None:
+async def show_when_loaded(settings: Settings, engine: Engine, catalog: Catalog, url: str) -> None:
+    await catalog.started()
     for servable in engine.servables():
         if workers := servable.spec.settings.min_workers:
             with contextlib.suppress(LoadError):
@@ -25,6 +27,8 @@ async def show_when_loaded(settings: Settings, engine: Engine, url: str) -> None
     models = [each.status() for each in engine.servables()]
     rows = [("MODEL", "VERSION", "DEVICE", "WORKERS", "BATCHING"), *map(_row, models)]
     rows += [(name, "-", "-", "0", f"cannot load: {reason}") for name, reason in engine.unreadable.items()]
+    failed = (update for update in catalog.updates() if update.state == "failed")
+    rows += [(update.name, "-", "-", "0", f"its update cannot load: {update.reason}") for update in failed]
     widths = [max(len(row[column]) for row in rows) for column in range(4)] + [0]
     lines = ["", *("  ".join(map(str.ljust, row, widths)) for row in rows), "", f"Edge is serving at {url}"]
     curl = 'curl -H "Authorization: Bearer $EDGE_API_KEY"' if settings.api_key else "curl"

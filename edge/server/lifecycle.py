@@ -77,12 +77,13 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     from edge.server.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
 
-    context = listeners.create_context(settings, engine, catalog, Metrics(settings, engine, capture))
+    context = listeners.create_context(settings, engine, catalog, Metrics(settings, engine, catalog, capture))
     servers, addresses = await listeners.listen(context, ports, tls), {port.name: port.address for port in ports}
     closers = [each.close for each in (*servers, engine.machine.supervisor.launcher, capture) if each]
     log.info("listening", extra={"fields": addresses})
     tuning.once_started(settings.memory_limit)
-    banner = asyncio.create_task(show_when_loaded(settings, engine, f"{servers[0].scheme}://{addresses['http']}"))
+    url = f"{servers[0].scheme}://{addresses['http']}"
+    banner = asyncio.create_task(show_when_loaded(settings, engine, catalog, url))
     notifier = asyncio.create_task(systemd.keep_informed(banner))
 
     signalled = await signals.get()

@@ -78,13 +78,14 @@ class Engine(Router):
         default: str = "",
         *,
         retry_failed: bool = True,
+        force: bool = False,
         commit: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """Makes these the model's only versions (none unloads it), with the last as default unless one is named.
 
-        Changed versions, and with `retry_failed` those that cannot load, are loaded beside the old ones. Once all have,
-        `commit` runs and traffic switches; after an error, nothing has changed. The old ones then answer what they hold
-        and exit, which `drained` waits for.
+        Changed versions, with `retry_failed` those that cannot load, and with `force` all, are loaded beside the old
+        ones. Once all have, `commit` runs and traffic switches; after an error, nothing has changed. The old ones then
+        answer what they hold and exit, which `drained` waits for.
         """
         if not self.accepting:
             raise Unavailable(SHUTTING_DOWN)
@@ -96,6 +97,7 @@ class Engine(Router):
                 version = current.get(spec.version)
                 if (
                     version is None
+                    or force
                     or not _differs_only_in_workers(version.servable.spec, spec)
                     or (retry_failed and version.servable.status().load_error)
                 ):
@@ -104,7 +106,12 @@ class Engine(Router):
                 chosen.append(version)
             # An on-demand version is proved too, or a bad file could replace a good one.
             for servable in fresh:
-                await servable.loaded(servable.spec.settings.min_workers)
+                try:
+                    await servable.loaded(servable.spec.settings.min_workers)
+                except LoadError as error:
+                    if {*current, *(spec.version for spec in specs)} == {servable.spec.version}:
+                        raise
+                    raise LoadError(f"version {servable.spec.version}: {error}") from None
             if commit:
                 await commit()
         except BaseException:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, get_args
 
 from edge import __version__
+from edge.catalog.catalog import Catalog
 from edge.core.settings import Settings
 from edge.host import proc
 from edge.host.nvml import Gpus
@@ -38,6 +39,8 @@ _LATENCY = Family("edge_request_duration_seconds", "histogram", "Time from arriv
 _BATCH_ROWS = Family("edge_batch_rows", "histogram", "Rows in a run")
 _BATCH_LIMIT = Family("edge_batch_limit_rows", "gauge", "Most rows in a run; 0 when batching is off")
 _MODEL_READY = Family("edge_model_ready", "gauge", "1 if the version is ready")
+_MODEL_INFO = Family("edge_model_info", "gauge", "Always 1; the label is the hash of the graph and its weights")
+_UPDATE_FAILED = Family("edge_model_update_failed", "gauge", "1 if the model's latest update failed")
 _MEMORY = Family("edge_model_memory_bytes", "gauge", "Resident memory of the workers")
 _MODEL_BUDGET = Family("edge_model_budget_bytes", "gauge", "Its part of the memory budget, by use")
 _WORKERS = Family("edge_workers", "gauge", "Workers in each state")
@@ -87,9 +90,10 @@ _VERSIONS_AT_ONCE = 8
 class Metrics:
     """Writes the metrics page: Triton's metrics, those that Triton lacks, and TorchServe's if asked for."""
 
-    def __init__(self, settings: Settings, engine: Engine, capture: "Capture | None") -> None:
+    def __init__(self, settings: Settings, engine: Engine, catalog: Catalog, capture: "Capture | None") -> None:
         self._settings = settings
         self._engine = engine
+        self._catalog = catalog
         self._capture = capture
         self._gpus = Gpus()
         self._ticks, self._utilization = (0, 0), 0.0
@@ -107,6 +111,9 @@ class Metrics:
                 await asyncio.sleep(0)
         for name in engine.unreadable:
             page.add(_MODEL_READY, labels(model=name, version=""), 0)
+        failed = {update.name for update in self._catalog.updates() if update.state == "failed"}
+        for name in sorted({*engine.names(), *failed}):
+            page.add(_UPDATE_FAILED, labels(model=name), int(name in failed))
         page.add(_READY, "", int(not why_not_ready(engine, self._settings.strict_readiness)))
         for status, count in engine.outcomes.denied.items():
             page.add(_DENIED, labels(reason=_DENIAL_REASONS[status]), count)
@@ -169,6 +176,8 @@ def _add_requests(page: Page, model: str, snapshot: ModelSnapshot) -> None:
 def _add_workers(page: Page, model: str, snapshot: ModelSnapshot) -> None:
     page.add(_LOAD_SECS, model, snapshot.load_s)
     page.add(_MODEL_READY, model, int(not snapshot.reason))
+    if snapshot.facts:
+        page.add(_MODEL_INFO, f"{model},{labels(content_hash=snapshot.facts.content_hash)}", 1)
     page.add(_MEMORY, model, snapshot.memory_bytes)
     page.add(_MODEL_BUDGET, f'{model},use="model"', snapshot.model_bytes)
     page.add(_MODEL_BUDGET, f'{model},use="run"', snapshot.run_bytes)

@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, structs
 
 from edge import __version__
+from edge.catalog.catalog import Catalog, Update
 from edge.core.settings import Settings
 from edge.core.tensors import Datatype
 from edge.host.proc import resident_bytes
@@ -68,6 +69,7 @@ class ModelStatus(Struct, frozen=True):
     state: ModelState
     reason: Annotated[str, Meta(description="Why it is not ready; empty when it is.")]
     is_default: Annotated[bool, Meta(description="It gets the requests that name no version.")] = False
+    content_hash: Annotated[str, Meta(description="SHA-256 of the graph and its weights, once it has loaded.")] = ""
     handler: str = ""
     unproved_reason: Annotated[str, Meta(description="Set until a user's handler has answered once.")] = ""
     fallback_reason: Annotated[str, Meta(description="Why it ended on the CPU, unless that was asked for.")] = ""
@@ -99,9 +101,10 @@ class ServerStatus(Struct, frozen=True):
     latency_bounds_s: Annotated[tuple[float, ...], Meta(description="The upper bound of each latency bucket.")]
     models: tuple[ModelStatus, ...]
     memory: MemoryStatus = MemoryStatus()
+    updates: tuple[Update, ...] = ()
 
 
-def read_status(settings: Settings, engine: Engine, started: float) -> ServerStatus:
+def read_status(settings: Settings, engine: Engine, catalog: Catalog, started: float) -> ServerStatus:
     """Never loads a model or waits for a worker. `started` is on the clock of `time.monotonic`."""
     reason = why_not_ready(engine, settings.strict_readiness)
     models = [_model(each.status(), each is engine.find(each.spec.name)) for each in engine.servables()]
@@ -118,6 +121,7 @@ def read_status(settings: Settings, engine: Engine, started: float) -> ServerSta
         latency_bounds_s=LATENCY_BOUNDS_S,
         models=tuple(sorted(models, key=lambda model: model.name)),
         memory=MemoryStatus(**structs.asdict(engine.machine.memory.ledger.snapshot())),
+        updates=tuple(catalog.updates()),
     )
 
 
@@ -130,6 +134,7 @@ def _model(model: ModelSnapshot, is_default: bool) -> ModelStatus:
         state=model.state,
         reason=model.reason,
         is_default=is_default,
+        content_hash=facts.content_hash if facts else "",
         handler=spec.settings.handler or "",
         unproved_reason=model.unproved_reason,
         fallback_reason=max((each.report.fallback_reason for each in workers if each.report), default=""),

@@ -13,6 +13,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from edge.catalog.catalog import Update
 from edge.core.errors import StartupError
 from edge.core.settings import MIB
 from edge.telemetry.status import MemoryStatus, ModelStatus, ServerStatus, Totals
@@ -71,9 +72,11 @@ def _render(status: ServerStatus, before: ServerStatus | None) -> RenderableType
     if before and (before.pid != status.pid or before.uptime_s >= status.uptime_s):
         before = None
     memory_bytes = status.memory_bytes + sum(map(_memory_bytes, status.models))
+    has_failed_update = any(update.state == "failed" for update in status.updates)
     heading = Text.assemble(
         plain(f"{status.name} {status.version} is ", "bold"),
         ("ready", "bold green") if status.ready else ("not ready", "bold red"),
+        (", but an update failed" if status.ready and has_failed_update else "", "bold yellow"),
         f": pid {status.pid}, up {timedelta(seconds=int(status.uptime_s))}, {memory_bytes // MIB} MiB in all\n",
         _budget(status.memory),
     )
@@ -91,8 +94,17 @@ def _render(status: ServerStatus, before: ServerStatus | None) -> RenderableType
     notes = [plain(f"{_label(model)}: {note}") for model in status.models for note in _notes(model)]
     if not status.ready and not any(model.reason for model in status.models):
         notes.append(plain(status.reason))
+    notes += map(_update_note, status.updates)
     tables = [workers, "", traffic, ""] if status.models else ["No model is served."]
     return Group(heading, *tables, *notes)
+
+
+def _update_note(update: Update) -> Text:
+    age, served = timedelta(seconds=int(update.age_s)), ", ".join(update.served_versions)
+    meanwhile = f"still served: version {served}" if served else "nothing is served"
+    if update.state == "loading":
+        return plain(f"{update.name}: loading version {', '.join(update.versions)} for {age} ({meanwhile})", "yellow")
+    return plain(f"{update.name}: an update failed {age} ago ({meanwhile}): {update.reason}", "red")
 
 
 def _budget(memory: MemoryStatus) -> str:

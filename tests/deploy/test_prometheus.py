@@ -35,6 +35,7 @@ def queue(mean_s):
 CASES = {
     "EdgeDown": [{'up{job="edge"}': "0x30"}, {'up{job="edge"}': "1x19 0"}, {'up{job="other"}': "0x30"}],
     "EdgeModelNotReady": [{f"edge_model_ready{{{MODEL}}}": values} for values in ("1x10 0x20", "1x17 0x9")],
+    "EdgeUpdateFailed": [{'edge_model_update_failed{model="m"}': values} for values in ("0x10 1x20", "0x17 1x9")],
     "EdgeWorkersRestarting": [restarts(crash="0x10 2x20", hang="0x10 2x20"), restarts(crash="50x10 51x20")],
     "EdgeCpuFallback": [{f"edge_cpu_fallback_workers{{{MODEL}}}": values} for values in ("1x30", "0x30")],
     "EdgeRequestsFailing": [failures(REJECTED=3, BACKEND=3), failures(REJECTED=4), failures(BACKEND=0, OTHER=90)],

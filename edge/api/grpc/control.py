@@ -101,14 +101,17 @@ class _Control:
         for name in request.parameters:
             if name.startswith("file:"):
                 raise Unsupported(f"parameter {quoted(name)} is not supported; copy model files to the repository")
-            if name != "config":
-                raise BadRequest(f"unknown load parameter {quoted(name)}; the only one is config")
+            if name not in ("config", "force"):
+                raise BadRequest(f"unknown load parameter {quoted(name)}; there are config and force")
         config_json = None
         if "config" in request.parameters:
             if not request.parameters["config"].HasField("string_param"):
                 raise BadRequest("parameter 'config' must be a string_param that holds JSON")
             config_json = request.parameters["config"].string_param or None
-        await self._context.catalog.load(request.model_name, config_json)
+        force = request.parameters.get("force")
+        if force is not None and not force.HasField("bool_param"):
+            raise BadRequest("parameter 'force' must be a bool_param")
+        await self._context.catalog.load(request.model_name, config_json, force=force is not None and force.bool_param)
         return service_pb2.RepositoryModelLoadResponse()
 
     async def unload(self, request: Any) -> Any:

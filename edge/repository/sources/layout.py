@@ -1,7 +1,7 @@
 """Finds models on disk, and reads each into one specification per version."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
@@ -132,11 +132,12 @@ def read_model(
     unpack_dir: str,
     config_json: str | None = None,
     limit_bytes: int = archive.UNPACKED_LIMIT_BYTES,
+    among: Collection[str] = (),
 ) -> list[ModelSpec]:
     """The versions to serve, the default (highest) last. It blocks, and raises LoadError.
 
     `config_json` stands in for `config.pbtxt`, and wins over `model-config.yaml`. `limit_bytes` bounds an unpacked
-    archive.
+    archive. With `among`, a folder's other versions are taken not to be there.
     """
     if problem := name_problem(source.name):
         raise LoadError(problem)
@@ -157,7 +158,7 @@ def read_model(
             elif source.is_version:
                 found = read_folder(source.name, path.parent, config_json, only=path.name)
             elif path.is_dir():
-                found = read_folder(source.name, path, config_json)
+                found = read_folder(source.name, path, config_json, among=among)
             else:
                 # A config can name code to run, so one that reached the hub's cache by other means is not read.
                 found = [read_graph(source.name, path, config_json, trusted=not source.origin.startswith(hub.SCHEME))]

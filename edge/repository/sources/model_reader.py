@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,10 +33,13 @@ _HANDLER_FILES = (
 )  # fmt: skip
 
 
-def read_folder(name: str, root: Path, config_json: str | None, *, only: str = "") -> list[ModelSpec]:
+def read_folder(
+    name: str, root: Path, config_json: str | None, *, only: str = "", among: Collection[str] = ()
+) -> list[ModelSpec]:
     """The versions that the model's policy selects, or else `only` that one."""
     triton = _triton_config(name, root, config_json, is_implied=folders.holds_python_model(root))
     versions = folders.version_folders(root, triton_rules=(root / folders.TRITON_FILE).exists())
+    versions = {version: folder for version, folder in versions.items() if version in among} or versions
     if only:
         versions = {only: root / only}
     specs = []

@@ -14,6 +14,10 @@ _DEPTH = 5
 _COMPANION_SUFFIXES = (".json", ".yaml", ".yml", ".pbtxt", ".py", ".txt", ".bin", ".data", ".pb", ".weights")
 #: sentence-transformers' modules, such as `2_Dense`, Triton's warm-up data, and a hub model's base model.
 _COMPANION_FOLDER = re.compile(rf"\d+_[A-Za-z]\w*|warmup|{folders.BASE_MODEL_FOLDER}")
+#: Files for people, which change no answer.
+_DOCUMENT = re.compile(
+    r"(readme([-_.]\w\w)?|licen[cs]e|copying|notice|changelog|model[-_ ]?card)(\.(md|txt|rst|pdf|html))?", re.IGNORECASE
+)
 
 
 def stamp_of(paths: Iterable[Path]) -> str:
@@ -64,6 +68,8 @@ def sidecar_folders(graph: Path) -> list[Path]:
 
 def _describe(path: Path, depth: int) -> Iterator[str]:
     try:
+        if _DOCUMENT.fullmatch(path.name) and not path.is_dir():
+            return
         if not path.is_dir():
             status = path.stat()
             # The change time gives away a copy that kept the size and the modification time.

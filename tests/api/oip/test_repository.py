@@ -56,9 +56,14 @@ def test_loading_unchanged_files_keeps_the_workers(server):
 def test_calls_for_one_model_take_turns(server, store):
     put_model(store / "fought", 4)
     before = len(children(server))
+    actions = ["load", "load", "unload"] * 2
     with ThreadPoolExecutor(6) as threads:
-        replies = threads.map(lambda action: control(server, action, "fought"), ["load", "load", "unload"] * 2)
-        assert [reply.status_code for reply in replies] == [200] * 6
+        for action, reply in zip(
+            actions, threads.map(lambda each: control(server, each, "fought"), actions), strict=True
+        ):
+            assert reply.status_code == 200 or (
+                action == "load" and "cancelled, because the model was unloaded" in reply.text
+            )
     assert control(server, "load", "fought").status_code == 200
     assert (scale_of(server, "fought"), len(children(server))) == (4, before + 1)
 
