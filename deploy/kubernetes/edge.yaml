@@ -42,10 +42,9 @@ spec:
             - --shutdown-delay-secs=10
             - --exit-timeout-secs=40
           env:
-            # To serve the whole cluster with no key, set EDGE_REQUIRE_API_KEY to "false" instead.
-            - name: EDGE_API_KEY
-              valueFrom:
-                secretKeyRef: {name: edge, key: api-key}
+            # To serve the whole cluster with no key, set EDGE_REQUIRE_API_KEY to "false" instead, and mount no keys.
+            # A file, and not the Secret's value, so that running pods follow a change of keys.
+            - {name: EDGE_API_KEY_FILE, value: /etc/edge/keys/api-key}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -78,11 +77,14 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
+            - {name: keys, mountPath: /etc/edge/keys, readOnly: true}
             - {name: state, mountPath: /var/lib/edge}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: models
           persistentVolumeClaim: {claimName: edge-models, readOnly: true}
+        - name: keys
+          secret: {secretName: edge}
         - {name: state, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
 ---

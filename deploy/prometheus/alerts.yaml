@@ -64,3 +64,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The payload processor {{ $labels.processor }} is losing calls"
+
+      # For certificates that live under a month, shorten the week.
+      - alert: EdgeCertificateExpiring
+        expr: edge_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The server's TLS certificate expires within a week"
+
+      - alert: EdgeCredentialReloadFailed
+        expr: edge_credential_reload_failed > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The files for {{ $labels.credential }} cannot be used, so a restart would fail; `edge status` says why"

@@ -41,7 +41,8 @@ class Pages:
 
     async def status(self) -> Response[ServerStatus]:
         """200 whether or not the server is ready. It loads no model. Later releases may add fields."""
-        status = read_status(self._context.settings, self._context.engine, self._context.catalog, self._started)
+        context = self._context
+        status = read_status(context.settings, context.engine, context.catalog, context.credentials, self._started)
         return Response(status, headers={"cache-control": "no-store"})
 
     async def openapi(self) -> Response[bytes]:

@@ -14,7 +14,7 @@ def server_options(command: _Command) -> _Command:
     """Their values are Client's keyword arguments."""
     for flag, metavar, default, text in (
         ("ca-cert", "FILE", "", "A PEM certificate to trust for https."),
-        ("api-key-file", "FILE", "", "A file that holds it."),
+        ("api-key-file", "FILE", "", "A file that holds it; of several, the first is sent."),
         ("api-key", "KEY", "", "The server's API key."),
         ("url", "URL", DEFAULT_URL, f"The server. Default: {DEFAULT_URL}."),
     ):

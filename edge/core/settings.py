@@ -59,7 +59,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     express: Annotated[bool, _flag("Answer infer calls in the express lane, ahead of the Litestar app.")] = True
 
     api_key: Annotated[str, _flag("Needed for inference and metadata.", "KEY")] = ""
-    api_key_file: Annotated[str, _flag("A file that holds the API key.", "FILE")] = ""
+    api_key_file: Annotated[str, _flag("API keys, one a line. It is read again when it changes.", "FILE")] = ""
     require_api_key: Annotated[bool, _flag("Do not start without an API key. The container image sets this.")] = False
     allowed_host: Annotated[
         tuple[str, ...], _flag("A host name, such as a proxy's, that a keyless loopback server answers to.", "NAME")
@@ -68,8 +68,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         tuple[str, ...], _flag("Pages from here, such as https://app.example, may call the inference routes.", "ORIGIN")
     ] = ()
     admin_key: Annotated[str, _flag("Needed for every change.", "KEY")] = ""
-    admin_key_file: Annotated[str, _flag("A file that holds the admin key.", "FILE")] = ""
-    tls_cert: Annotated[str, _flag("A PEM certificate chain. Every port then speaks TLS.", "FILE")] = ""
+    admin_key_file: Annotated[str, _flag("Admin keys, in the same way.", "FILE")] = ""
+    tls_cert: Annotated[str, _flag("A PEM chain, read again when it changes. Every port speaks TLS.", "FILE")] = ""
     tls_key: Annotated[str, _flag("Its PEM private key.", "FILE")] = ""
 
     http_max_input_size: Annotated[

@@ -1,7 +1,5 @@
 """Who may infer and who may change models: one set of rules for every transport."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 from collections.abc import Iterable
@@ -9,6 +7,7 @@ from urllib.parse import urlsplit
 
 from edge.core.errors import Forbidden, Unauthorized, quoted
 from edge.core.inference import Headers
+from edge.host.keys import KeyKind, Keys
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?", re.ASCII | re.IGNORECASE)
 
@@ -29,14 +28,13 @@ def is_loopback(host: str) -> bool:
 class Access:
     """Checks a call's key, host name and origin. Each `check_*` method raises AccessDenied."""
 
-    def __init__(self, api_key: str, admin_key: str, allowed_hosts: Iterable[str] = ()) -> None:
-        self.needs_key = bool(api_key)
-        self._api_digests = [_digest(key.encode()) for key in (api_key, admin_key) if key]
-        self._admin_digests = [_digest(admin_key.encode())] if admin_key else []
+    def __init__(self, keys: Keys, allowed_hosts: Iterable[str] = ()) -> None:
+        self.needs_key = keys.has("api")
+        self._keys = keys
         self._allowed_hosts = {each if each == "*" else host_name(each) for each in allowed_hosts}
 
     def may_use(self, headers: Headers) -> bool:
-        return not self.needs_key or _presents(headers, self._api_digests)
+        return not self.needs_key or self._presents(headers, "api", "admin")
 
     def check_host(self, headers: Headers) -> bytes | None:
         """For a loopback port with no API key, which a web page can reach by pointing its own name at 127.0.0.1.
@@ -47,7 +45,7 @@ class Access:
         name = host_name(host.decode("latin-1"))
         if not host or _cannot_be_rebound(name) or not self._allowed_hosts.isdisjoint((name, "*")):
             return host
-        if _presents(headers, self._admin_digests):
+        if self._presents(headers, "admin"):
             return None
         raise Forbidden(
             f"this server has no API key, so it does not answer to the host name {quoted(host.decode('latin-1'))}; "
@@ -56,12 +54,12 @@ class Access:
 
     def check_use(self, headers: Headers) -> None:
         """For inference and metadata. The admin key opens these too."""
-        if self.needs_key and not _presents(headers, self._api_digests):
+        if not self.may_use(headers):
             raise Unauthorized("send the API key as `Authorization: Bearer KEY`")
 
     def check_change(self, headers: Headers) -> None:
-        if self._admin_digests:
-            if not _presents(headers, self._admin_digests):
+        if self._keys.has("admin"):
+            if not self._presents(headers, "admin"):
                 raise Unauthorized("changes need the admin key, as `Authorization: Bearer KEY`")
             return
         # With no admin key the server is on loopback, where the danger is a web page in the operator's browser.
@@ -78,6 +76,9 @@ class Access:
         if not is_own or headers.get(b"sec-fetch-site", b"none") not in (b"none", b"same-origin"):
             raise Forbidden("without --admin-key, changes must be addressed to localhost and not come from a web page")
 
+    def _presents(self, headers: Headers, *kinds: KeyKind) -> bool:
+        return self._keys.accepts(headers.get(b"authorization", b""), *kinds)
+
 
 def _cannot_be_rebound(name: str) -> bool:
     try:
@@ -85,14 +86,3 @@ def _cannot_be_rebound(name: str) -> bool:
     except ValueError:
         return name.rpartition(".")[2] == "localhost"
     return True
-
-
-def _digest(key: bytes) -> bytes:
-    # Digests have one length, so the comparison does not even give away the key's.
-    return hashlib.sha256(key).digest()
-
-
-def _presents(headers: Headers, digests: list[bytes]) -> bool:
-    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-    presented = _digest(key.strip())
-    return sum(hmac.compare_digest(presented, digest) for digest in digests) > 0 and scheme.lower() == b"bearer"

@@ -11,6 +11,7 @@ from edge.front.client_memory import ClientMemory
 from edge.front.codec_threads import CodecThreads
 from edge.front.cors import Cors
 from edge.front.descriptors import Descriptors
+from edge.host.credentials import Credentials
 from edge.serving.engine import Engine
 from edge.telemetry.metrics import Metrics
 
@@ -19,6 +20,7 @@ class Context(Struct, frozen=True):
     settings: Settings
     engine: Engine
     catalog: Catalog
+    credentials: Credentials
     access: Access
     metrics: Metrics
     codec_threads: CodecThreads

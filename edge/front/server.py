@@ -79,6 +79,12 @@ class Server:
         else:
             self._listeners.append(await self._loop.create_server(new_connection, sock=bound, backlog=BACKLOG))
 
+    def renew_tls(self, tls: ssl.SSLContext) -> None:
+        """Connections that are open keep what they began with."""
+        for listener in self._listeners:
+            if isinstance(listener, TlsListener):
+                listener.tls = tls
+
     async def close(self, deadline: float) -> None:
         for listener in self._listeners:
             listener.close()

@@ -37,7 +37,9 @@ class TlsListener:
     ) -> None:
         self._socket = bound
         self._new_connection = new_connection
-        self._tls, self._timeout_s = tls, timeout_s
+        #: For the connections that are accepted from now on.
+        self.tls = tls
+        self._timeout_s = timeout_s
         self._descriptors = descriptors
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -58,7 +60,7 @@ class TlsListener:
     async def _shake_hands(self, handshake: _Handshake) -> None:
         try:
             await self._loop.connect_accepted_socket(
-                self._new_connection, handshake.socket, ssl=self._tls, ssl_handshake_timeout=self._timeout_s
+                self._new_connection, handshake.socket, ssl=self.tls, ssl_handshake_timeout=self._timeout_s
             )
         except OSError:
             pass

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from edge.core.errors import StartupError
 from edge.core.settings import Settings
+from edge.host.keys import Keys
 from edge.host.logs import log
 from edge.payloads.feed import Feed, ProcessorStatistics
 from edge.payloads.headers import ReplayProof, header_filter
@@ -18,14 +19,14 @@ from edge.serving.engine import Engine
 
 
 class Capture:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine, keys: Keys) -> None:
         specs = read_uris(settings.payload_processor, settings.state_dir)
         for spec in specs:
             if spec.folder:
                 _prepare_folder(spec)
         _warn_of_stranded_spools(specs, settings.state_dir)
-        id_prefix, allowed_headers = os.urandom(8).hex(), header_filter(settings)
-        proof = ReplayProof(id_prefix, [spec.folder for spec in specs if spec.kind == "file"], settings.admin_key)
+        id_prefix, allowed_headers = os.urandom(8).hex(), header_filter(settings, keys)
+        proof = ReplayProof(id_prefix, [spec.folder for spec in specs if spec.kind == "file"], keys)
         supervisor = engine.machine.supervisor
         self._feeds = [Feed(supervisor, spec, settings, id_prefix, allowed_headers, proof) for spec in specs]
         engine.outcomes.observers.extend(feed.observe for feed in self._feeds)

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import hmac
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from edge.core.inference import REPLAY_HEADER, Headers
 from edge.core.settings import Settings
+from edge.host.keys import Keys
 from edge.host.logs import log
 
 HeaderFilter = Callable[[Headers], dict[str, str]]
@@ -21,19 +21,18 @@ _RECORD_START = re.compile(rb'\{"format": ?\d+, ?"id": ?"([0-9a-f]{16})-')
 _RECORD_START_BYTES = 64
 
 
-def header_filter(settings: Settings) -> HeaderFilter | None:
+def header_filter(settings: Settings, keys: Keys) -> HeaderFilter | None:
     """None if no header may be seen."""
     listed = dict.fromkeys(name.strip().lower() for name in settings.payload_header)
     for name in filter(_SECRET_NAME.search, listed):
         log.warning("--payload-header %s is ignored: keys and cookies never appear in payloads", name)
     names = [(os.fsencode(name), name) for name in listed if not _SECRET_NAME.search(name)]
-    keys = [key.encode() for key in (settings.api_key, settings.admin_key) if key]
 
     def allowed(headers: Headers) -> dict[str, str]:
         found = {}
         for raw_name, name in names:
             value = headers.get(raw_name)
-            if value is not None and not any(key in value for key in keys):
+            if value is not None and not any(key in value for key in keys.secrets):
                 found[name] = (base64.b64encode(value) if name.endswith("-bin") else value).decode(errors="replace")
         return found
 
@@ -48,9 +47,9 @@ class ReplayProof:
     this run or from one that is still in a capture folder, and any id with the admin key.
     """
 
-    def __init__(self, id_prefix: str, capture_folders: Iterable[str], admin_key: str) -> None:
+    def __init__(self, id_prefix: str, capture_folders: Iterable[str], keys: Keys) -> None:
         self._prefixes = {id_prefix.encode()}
-        self._admin_key = admin_key.encode()
+        self._keys = keys
         # Each start begins a new file, so a file's first line has the prefix of them all.
         for file in (file for folder in capture_folders for file in Path(folder).glob("payloads-*.jsonl")):
             with contextlib.suppress(OSError), file.open("rb") as content:
@@ -61,5 +60,4 @@ class ReplayProof:
         """For a call that has the header."""
         if headers.get(REPLAY_HEADER, b"").partition(b"-")[0] in self._prefixes:
             return True
-        key = headers.get(b"authorization", b"").partition(b" ")[2].strip()
-        return bool(self._admin_key) and hmac.compare_digest(key, self._admin_key)
+        return self._keys.accepts(headers.get(b"authorization", b""), "admin")

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -15,17 +16,16 @@ from edge.catalog.catalog import Catalog
 from edge.core.settings import MIB, Settings
 from edge.host import tuning
 from edge.host.cores import memory_limit, usable_cores
+from edge.host.credentials import Credentials
 from edge.host.logs import log, start_logging
 from edge.processes.supervisor import Supervisor
 from edge.repository.sources.layout import ModelSource
 from edge.server import systemd
-from edge.server.ports import Port, open_ports, remove_if_stale, tls_context
+from edge.server.ports import Port, open_ports, remove_if_stale
 from edge.serving.engine import Engine
 from edge.serving.resources import Machine
 
 if TYPE_CHECKING:
-    import ssl
-
     from edge.payloads.capture import Capture
 
 # The end of `--exit-timeout-secs` is kept for writing the last replies and flushing payloads.
@@ -38,8 +38,8 @@ def serve(settings: Settings, find_models: Callable[[], list[ModelSource]]) -> N
     # As PID 1 there is no default action to rely on, and a download must be interruptible.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     start_logging(settings.log_format == "json", settings.log_level)
-    tls, ports = tls_context(settings), open_ports(settings)
-    uvloop.run(_run(with_memory_bounds(settings), find_models(), ports, tls))
+    credentials, ports = Credentials(settings), open_ports(settings)
+    uvloop.run(_run(with_memory_bounds(settings), find_models(), ports, credentials))
 
 
 def with_memory_bounds(settings: Settings) -> Settings:
@@ -60,15 +60,13 @@ def create_engine(settings: Settings) -> Engine:
     return Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
 
 
-async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port], tls: "ssl.SSLContext | None") -> None:
+async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port], credentials: Credentials) -> None:
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[float]()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, lambda: signals.put_nowait(monotonic()))
-    loop.add_signal_handler(
-        signal.SIGHUP, log.warning, "SIGHUP is ignored; restart to read keys and certificates again"
-    )
+    loop.add_signal_handler(signal.SIGHUP, credentials.read_now)
     engine = create_engine(settings)
-    capture = _start_capture(settings, engine)
+    capture = _start_capture(settings, engine, credentials)
     catalog = Catalog(settings, engine, sources)
     catalog.start()
     # The first workers load while the web stack is imported.
@@ -77,14 +75,16 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     from edge.server.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
 
-    context = listeners.create_context(settings, engine, catalog, Metrics(settings, engine, catalog, capture))
-    servers, addresses = await listeners.listen(context, ports, tls), {port.name: port.address for port in ports}
+    metrics = Metrics(settings, engine, catalog, credentials, capture)
+    context = listeners.create_context(settings, engine, catalog, credentials, metrics)
+    servers, addresses = await listeners.listen(context, ports), {port.name: port.address for port in ports}
     closers = [each.close for each in (*servers, engine.machine.supervisor.launcher, capture) if each]
     log.info("listening", extra={"fields": addresses})
     tuning.once_started(settings.memory_limit)
     url = f"{servers[0].scheme}://{addresses['http']}"
     banner = asyncio.create_task(show_when_loaded(settings, engine, catalog, url))
     notifier = asyncio.create_task(systemd.keep_informed(banner))
+    renewer = asyncio.create_task(credentials.follow(partial(listeners.renew_certificate, servers)))
 
     signalled = await signals.get()
     log.info("shutting down; signal again to stop at once")
@@ -110,6 +110,7 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     for task in done:
         task.result()
     notifier.cancel()
+    renewer.cancel()
     if settings.unix_socket:
         remove_if_stale(settings.unix_socket)
     log.info("stopped")
@@ -118,9 +119,9 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     os._exit(0)
 
 
-def _start_capture(settings: Settings, engine: Engine) -> "Capture | None":
+def _start_capture(settings: Settings, engine: Engine, credentials: Credentials) -> "Capture | None":
     if not settings.payload_processor:
         return None
     from edge.payloads.capture import Capture
 
-    return Capture(settings, engine)
+    return Capture(settings, engine, credentials.keys)

@@ -1,6 +1,5 @@
 """Puts the front together, and serves each port with its transport. It imports the web stack, which is slow."""
 
-import ssl
 from collections.abc import Sequence
 from functools import partial
 
@@ -19,33 +18,48 @@ from edge.front.http1.connection import Connection
 from edge.front.protocol_sniffer import ProtocolSniffer
 from edge.front.routing import RouteTable
 from edge.front.server import Server
-from edge.server.ports import Port, tls_context
+from edge.host.certificate import Certificate
+from edge.host.credentials import Credentials
+from edge.server.ports import Port
 from edge.serving.engine import Engine
 from edge.telemetry.metrics import Metrics
 
 
-def create_context(settings: Settings, engine: Engine, catalog: Catalog, metrics: Metrics) -> Context:
+def create_context(
+    settings: Settings, engine: Engine, catalog: Catalog, credentials: Credentials, metrics: Metrics
+) -> Context:
     threads = CodecThreads(min(8, engine.machine.cores), settings.max_body_bytes)
-    access = Access(settings.api_key, settings.admin_key, settings.allowed_host)
+    access = Access(credentials.keys, settings.allowed_host)
     account = engine.machine.memory.account
     bodies = BodyBudget(account, settings.max_body_bytes)
     cors = Cors(settings.cors_origin) if settings.cors_origin else None
     client_memory = ClientMemory(settings, account, bodies)
     descriptors = Descriptors(engine.machine.supervisor.process_count, client_memory.max_regions)
     return Context(
-        settings, engine, catalog, access, metrics, threads, account, bodies, descriptors, client_memory, cors
+        settings,
+        engine,
+        catalog,
+        credentials,
+        access,
+        metrics,
+        threads,
+        account,
+        bodies,
+        descriptors,
+        client_memory,
+        cors,
     )
 
 
-async def listen(context: Context, ports: Sequence[Port], tls: ssl.SSLContext | None) -> list[Server]:
+async def listen(context: Context, ports: Sequence[Port]) -> list[Server]:
     """The HTTP server, and gRPC's if that is allowed."""
-    rows, http, grpc = route_table(context), Server(context, tls), None
+    certificate = context.credentials.certificate
+    rows, http, grpc = route_table(context), Server(context, certificate.http if certificate else None), None
     new_http = partial(Connection, http, RouteTable(rows), create_app(context, rows))
     if context.settings.allow_grpc:
         from edge.api.grpc.server import create_server
 
-        # A TLS context of its own, since only this port offers HTTP/2.
-        grpc = create_server(context, tls_context(context.settings))
+        grpc = create_server(context, certificate.grpc if certificate else None)
     for port in ports:
         if port.name == "unix":
             new_local = partial(new_http, None, False)
@@ -57,3 +71,9 @@ async def listen(context: Context, ports: Sequence[Port], tls: ssl.SSLContext | 
             checks_host = not context.access.needs_key and is_loopback(port.socket.getsockname()[0])
             await http.listen(port.socket, partial(new_http, port.areas, checks_host))
     return [http, grpc] if grpc else [http]
+
+
+def renew_certificate(servers: Sequence[Server], certificate: Certificate) -> None:
+    """`servers` are what `listen` gave."""
+    for server, tls in zip(servers, (certificate.http, certificate.grpc), strict=False):
+        server.renew_tls(tls)

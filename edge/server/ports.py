@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import socket
-import ssl
 import stat
 
 from msgspec import Struct
@@ -99,16 +98,3 @@ def _listen_locally(path: str) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             cause = "another server listens there, or it is a file that is not a socket"
         raise StartupError(f"cannot listen on {path} (--unix-socket): {cause}") from None
-
-
-def tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.tls_cert:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password=b"")
-    except OSError as error:
-        raise StartupError(
-            f"cannot use --tls-cert {settings.tls_cert} with --tls-key {settings.tls_key}: {error}"
-        ) from None
-    return context

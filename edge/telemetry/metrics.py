@@ -10,6 +10,7 @@ from edge import __version__
 from edge.catalog.catalog import Catalog
 from edge.core.settings import Settings
 from edge.host import proc
+from edge.host.credentials import Credentials
 from edge.host.nvml import Gpus
 from edge.processes.policy import Cause
 from edge.processes.states import NAMES
@@ -56,6 +57,8 @@ _MEMORY_LIMIT = Family("edge_memory_limit_bytes", "gauge", "What the whole serve
 _BUDGET = Family("edge_memory_budget_bytes", "gauge", "What is in use or promised, by use")
 _SHORTAGES = Family("edge_memory_refusals_total", "counter", "Calls refused because other work held the memory")
 _DENIED = Family("edge_denied_requests_total", "counter", "Inference calls refused for their key or their Host")
+_EXPIRY = Family("edge_certificate_expiry_timestamp_seconds", "gauge", "When the certificate in use expires")
+_RENEWAL_FAILED = Family("edge_credential_reload_failed", "gauge", "1 while its files cannot be used")
 _DENIAL_REASONS = {401: "key", 403: "host"}
 #: By the field of `ProcessorStatistics` that each shows.
 _PAYLOADS = {
@@ -90,10 +93,13 @@ _VERSIONS_AT_ONCE = 8
 class Metrics:
     """Writes the metrics page: Triton's metrics, those that Triton lacks, and TorchServe's if asked for."""
 
-    def __init__(self, settings: Settings, engine: Engine, catalog: Catalog, capture: "Capture | None") -> None:
+    def __init__(
+        self, settings: Settings, engine: Engine, catalog: Catalog, credentials: Credentials, capture: "Capture | None"
+    ) -> None:
         self._settings = settings
         self._engine = engine
         self._catalog = catalog
+        self._credentials = credentials
         self._capture = capture
         self._gpus = Gpus()
         self._ticks, self._utilization = (0, 0), 0.0
@@ -122,6 +128,10 @@ class Metrics:
         for use in ("margin", "server", "model", "run", "request"):
             page.add(_BUDGET, labels(use=use), getattr(memory, f"{use}_bytes"))
         page.add(_SHORTAGES, "", engine.machine.memory.account.refusals)
+        if expiry := self._credentials.certificate_expiry:
+            page.add(_EXPIRY, "", expiry)
+        for name, problem in self._credentials.problems.items():
+            page.add(_RENEWAL_FAILED, labels(credential=name), int(bool(problem)))
         page.add(_BUILD, labels(version=__version__), 1)
         for processor in self._capture.statistics() if self._capture else ():
             for field, family in _PAYLOADS.items():

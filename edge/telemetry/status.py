@@ -10,6 +10,7 @@ from edge import __version__
 from edge.catalog.catalog import Catalog, Update
 from edge.core.settings import Settings
 from edge.core.tensors import Datatype
+from edge.host.credentials import Credentials
 from edge.host.proc import resident_bytes
 from edge.serving.engine import Engine
 from edge.serving.health import why_not_ready
@@ -102,9 +103,15 @@ class ServerStatus(Struct, frozen=True):
     models: tuple[ModelStatus, ...]
     memory: MemoryStatus = MemoryStatus()
     updates: tuple[Update, ...] = ()
+    certificate_expiry: Annotated[float | None, Meta(description="In Unix time; null without TLS.")] = None
+    credential_problems: Annotated[
+        dict[str, str], Meta(description="Why the files of `api_key`, `admin_key` or `certificate` are not in force.")
+    ] = {}
 
 
-def read_status(settings: Settings, engine: Engine, catalog: Catalog, started: float) -> ServerStatus:
+def read_status(
+    settings: Settings, engine: Engine, catalog: Catalog, credentials: Credentials, started: float
+) -> ServerStatus:
     """Never loads a model or waits for a worker. `started` is on the clock of `time.monotonic`."""
     reason = why_not_ready(engine, settings.strict_readiness)
     models = [_model(each.status(), each is engine.find(each.spec.name)) for each in engine.servables()]
@@ -122,6 +129,8 @@ def read_status(settings: Settings, engine: Engine, catalog: Catalog, started: f
         models=tuple(sorted(models, key=lambda model: model.name)),
         memory=MemoryStatus(**structs.asdict(engine.machine.memory.ledger.snapshot())),
         updates=tuple(catalog.updates()),
+        certificate_expiry=credentials.certificate_expiry,
+        credential_problems={name: problem for name, problem in credentials.problems.items() if problem},
     )
 
 

@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 
 from edge.core.errors import StartupError, quoted
 from edge.host.http_client import HttpClient, HttpReply
-from edge.tools.keys import check_key, read_key_file
+from edge.host.keys import check_key, read_key_file
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -27,7 +27,7 @@ class Client:
     ) -> None:
         url = url or DEFAULT_URL
         if api_key_file and not api_key:
-            api_key = read_key_file("api", api_key_file)
+            api_key = read_key_file("api", api_key_file)[0]
         if api_key:
             check_key("api", api_key)
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}

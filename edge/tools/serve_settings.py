@@ -11,12 +11,12 @@ from edge.core.errors import StartupError, quoted
 from edge.core.settings import Settings
 from edge.front.access import host_name, is_loopback
 from edge.front.cors import canonical_origin
+from edge.host.keys import KeyKind, check_key, read_key_file
 from edge.repository.sources.layout import examples_path
-from edge.tools.keys import check_key, read_key_file
 
 
 def settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
-    """Afterwards each setting stands in one field: no alias, key file or empty default is left to interpret."""
+    """Afterwards each setting stands in one field: no alias or empty default is left to interpret."""
     settings = Settings(**given)
     repositories = (*paths, *settings.model_repository) or (examples_path(),)
     if settings.enable_model_api and given.get("model_control_mode", "explicit") != "explicit":
@@ -69,12 +69,13 @@ def settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
     return settings
 
 
-def _key(kind: str, given: dict[str, Any]) -> str:
+def _key(kind: KeyKind, given: dict[str, Any]) -> str:
+    """Several, as a file may hold, have spaces between them."""
     key, path = given.get(f"{kind}_key"), given.get(f"{kind}_key_file")
     if path is not None:
         if key is not None:
             raise StartupError(f"give --{kind}-key or --{kind}-key-file, not both")
-        key = read_key_file(kind, path)
+        return " ".join(read_key_file(kind, path))
     # click takes an empty variable for an unset one, but a secret that failed to expand must not open the server.
     if key is None and "" in (os.environ.get(f"EDGE_{kind.upper()}_KEY{suffix}") for suffix in ("", "_FILE")):
         key = ""

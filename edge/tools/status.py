@@ -16,6 +16,7 @@ from rich.text import Text
 from edge.catalog.catalog import Update
 from edge.core.errors import StartupError
 from edge.core.settings import MIB
+from edge.host.certificate import as_date
 from edge.telemetry.status import MemoryStatus, ModelStatus, ServerStatus, Totals
 from edge.tools.client import Client, NoAnswer
 from edge.tools.terminal import plain, table
@@ -95,6 +96,9 @@ def _render(status: ServerStatus, before: ServerStatus | None) -> RenderableType
     if not status.ready and not any(model.reason for model in status.models):
         notes.append(plain(status.reason))
     notes += map(_update_note, status.updates)
+    notes += [plain(f"{problem}; what was read before stays", "red") for problem in status.credential_problems.values()]
+    if status.certificate_expiry:
+        notes.append(plain(f"the certificate is valid until {as_date(status.certificate_expiry)}"))
     tables = [workers, "", traffic, ""] if status.models else ["No model is served."]
     return Group(heading, *tables, *notes)
 

@@ -14,6 +14,7 @@ import yaml
 from edge.cli.flags import flags
 from edge.core.settings import Settings
 from edge.repository.sources.layout import examples_path
+from tests.support.model_folders import write
 from tests.support.server import Server
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -41,13 +42,16 @@ def probes_of(container):
 
 
 @pytest.mark.parametrize("pod", PODS.values(), ids=PODS)
-def test_a_pod_passes_its_probes_and_serves_on_while_it_is_taken_out(pod):
+def test_a_pod_passes_its_probes_and_serves_on_while_it_is_taken_out(pod, tmp_path):
     (container,) = pod["containers"]
     given = {flag: "0" if flag.endswith("-port") else value for flag, value in flags_of(container).items()}
     # The delay only has to outlast the test.
     given |= {"--model-repository": examples_path()}
     given |= {flag: 100 * float(given[flag]) for flag in ("--shutdown-delay-secs", "--exit-timeout-secs")}
-    secrets = {each["name"]: "key" for each in container.get("env", ())}
+    mounts, secrets = {each["mountPath"]: each["name"] for each in container["volumeMounts"]}, {}
+    for each in container.get("env", ()):
+        assert "secret" in next(v for v in pod["volumes"] if v["name"] == mounts[str(Path(each["value"]).parent)])
+        secrets[each["name"]] = str(write(tmp_path / "key", "key"))
     with Server(*(f"{flag}={value}" for flag, value in given.items()), env=IMAGE_VARIABLES | secrets) as server:
         probes = probes_of(container)
         assert {server.client.get(probe["path"]).status_code for probe in probes.values()} == {200}

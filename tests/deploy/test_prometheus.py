@@ -1,11 +1,13 @@
 import re
 import shutil
+import ssl
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.support.certificates import make_certificate
 from tests.support.server import Server
 
 RULES = Path(__file__).parents[2] / "deploy/prometheus/alerts.yaml"
@@ -40,6 +42,10 @@ CASES = {
     "EdgeCpuFallback": [{f"edge_cpu_fallback_workers{{{MODEL}}}": values} for values in ("1x30", "0x30")],
     "EdgeRequestsFailing": [failures(REJECTED=3, BACKEND=3), failures(REJECTED=4), failures(BACKEND=0, OTHER=90)],
     "EdgeQueueSlow": [READY | queue(1.1), READY | queue(0.9), queue(5)],
+    "EdgeCertificateExpiring": [{"edge_certificate_expiry_timestamp_seconds": f"{days * 86400}x30"} for days in (6, 8)],
+    "EdgeCredentialReloadFailed": [
+        {'edge_credential_reload_failed{credential="api_key"}': values} for values in ("0x10 1x20", "0x17 1x9")
+    ],
     "EdgePayloadsLost": [
         {CALLS.format("dropped"): values, CALLS.format("failed"): "0x30"} for values in ("0+1x30", "0x17 9x9")
     ],
@@ -73,14 +79,16 @@ def test_each_alert_fires_on_its_fault_and_not_on_a_near_miss(tmp_path):
     subprocess.run(["promtool", "test", "rules", tmp_path / "tests.yaml"], check=True)
 
 
-def test_a_real_server_has_every_metric_and_label_that_the_rules_use():
-    with Server("--payload-processor", "logger://*") as server:
+def test_a_real_server_has_every_metric_and_label_that_the_rules_use(tmp_path):
+    certificate, key = make_certificate(tmp_path)
+    flags = ("--payload-processor", "logger://*", "--tls-cert", certificate, "--tls-key", key)
+    with Server(*flags, verify=ssl.create_default_context(cafile=certificate)) as server:
         scrape = server.client.get("/metrics").text
     for alert, rule in ALERTS.items():
         if alert == "EdgeDown":  # `up` is Prometheus's own.
             continue
         names = re.findall(r"\b(?:edge|nv)_\w+", rule["expr"])
-        series = {name: "\n".join(re.findall(rf"(?m)^{name}\{{.*", scrape)) for name in names}
+        series = {name: "\n".join(re.findall(rf"(?m)^{name}[{{ ].*", scrape)) for name in names}
         assert series and all(series.values()), (alert, series)
         for label in re.findall(r"(?:\$labels\.|without \()(\w+)", str(rule)):
             assert f'{label}="' in series[names[0]], (alert, label)

@@ -54,6 +54,7 @@ def test_the_unit_sets_real_variables_and_leaves_time_to_drain():
     service = parser["Service"]
     names = {pair.partition("=")[0] for pair in service["Environment"].split()} - {"HOME"}
     assert names and names <= {variable for flag in flags() for variable in flag.variables}
+    assert service["ExecReload"] == "kill -HUP $MAINPID"
     assert int(service["TimeoutStopSec"]) > Settings().exit_timeout_secs
 
 

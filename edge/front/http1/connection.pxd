@@ -11,6 +11,7 @@ cdef object receive_now, send_now, write_reply
 
 @cython.final
 cdef class Connection:
+    cdef object _keys, _known_generation
     cdef object _context, _server, _app, _areas, _known_host, _known_key, _work, _pipeline
     cdef object _transport, _is_closing, _on_reply, _unsent, _waiting, _writer, _cors
     cdef int _plain_fd

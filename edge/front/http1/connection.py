@@ -54,6 +54,7 @@ class Connection:
         #: The latest Host and Authorization that passed, which spare the next call their checks.
         self._known_host: bytes | None = None
         self._known_key = b""
+        self._keys, self._known_generation = context.credentials.keys, -1
         self._status_lines = _STATUS_LINES
         self._reader = Reader(server, routes, self._check_head, self._invite_body, self._accept)
         self._call: HttpCall | None = None
@@ -224,10 +225,10 @@ class Connection:
             call.error = error.with_traceback(None)
 
     def _check_key(self, headers: Headers) -> None:
-        presented = headers.get(b"authorization", b"")
-        if not (self._known_key and compare_digest(presented, self._known_key)):
+        presented, generation = headers.get(b"authorization", b""), self._keys.generation
+        if not (generation == self._known_generation and compare_digest(presented, self._known_key)):
             self._context.access.check_use(headers)
-            self._known_key = presented
+            self._known_key, self._known_generation = presented, generation
 
     def _invite_body(self) -> None:
         if self._call is None and not self._pipeline:

@@ -25,8 +25,6 @@ class GrpcServer(Server):
         self, context: Context, tls: ssl.SSLContext | None, table: Callable[[OpenRpcs], Iterable[Method]]
     ) -> None:
         super().__init__(context, tls)
-        if tls:
-            tls.set_alpn_protocols(["h2"])
         #: The input that streams hold and have not read yet, over all connections.
         self.backlog = Charge(context.account)
         self.open_rpcs = OpenRpcs(context, self.start_task, self.least_rate)
