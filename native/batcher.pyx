@@ -218,7 +218,10 @@ cdef class Batcher:
         for tensor in tensors:
             size_bytes += len(tensor.data)
             shape = tensor.shape
-            if not shape or (rows >= 0 and shape[0] != rows):
+            if not shape:
+                # All rows of a batch share a scalar, so only jobs that agree on it can be batched.
+                key = (key, bytes(tensor.data))
+            elif rows >= 0 and shape[0] != rows:
                 alone = True
             else:
                 rows = shape[0]
@@ -456,6 +459,9 @@ cdef class Batcher:
         part.tensors = []
         cdef Buffer data
         for index, tensor in enumerate(whole.tensors):
+            if not tensor.shape:
+                part.tensors.append(tensor)
+                continue
             data = borrow(tensor.data)
             shape = (part.rows, *tensor.shape[1:])
             start = split.offsets[index]

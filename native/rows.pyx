@@ -64,7 +64,10 @@ def gather(list batch not None, slot, list later=None):
             else:
                 copy(target.start + at, data, size_bytes)
             at += size_bytes
-        shape = tensor.shape if len(batch) == 1 else (rows, *tensor.shape[1:])
+            # A scalar is the same in every job of a batch.
+            if not tensor.shape:
+                break
+        shape = tensor.shape if len(batch) == 1 or not tensor.shape else (rows, *tensor.shape[1:])
         placements.append((tensor.name, shape, start, at - start))
     return placements, rows
 

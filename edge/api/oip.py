@@ -24,6 +24,7 @@ from edge.wire.schemas import ModelMetadata, ServerMetadata, TensorMetadata, Ten
 
 EXTENSIONS = [
     "classification",
+    "sequence",
     "model_repository",
     "schedule_policy",
     "model_configuration",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from edge.core.ensemble import EnsembleSpec
+from edge.core.sequences import Sequencing
 from edge.core.tensors import Datatype, Shape
 
 #: For a model whose rows are independent, and whose settings give no batch size.
@@ -126,6 +127,23 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     pad_batch_to: Annotated[
         tuple[_Count, ...], Meta(description="Fill each batch up to the next of these row counts.")
     ] = ()
+    batch_axis: Annotated[
+        dict[str, _Index], Meta(description="Inputs and outputs whose batch axis is not the first, each with its axis.")
+    ] = {}
+    state: Annotated[
+        dict[str, str], Meta(description="Inputs that are fed from these outputs of a sequence's previous step.")
+    ] = {}
+    sequence_idle_timeout_s: Annotated[
+        _Timeout, Meta(description="Seconds without a step before a sequence is forgotten.")
+    ] = field(default=60, name="sequenceIdleTimeout")
+    max_sequences: Annotated[_Count, Meta(description="Most open sequences.")] = 4096
+
+    @property
+    def moved_axes(self) -> dict[str, int]:
+        """The batch axes that are not first. Both ends of a state have the same, so one may be left out."""
+        pairs = [*self.state.items(), *((kept, fed) for fed, kept in self.state.items())]
+        implied = {other: self.batch_axis[name] for name, other in pairs if name in self.batch_axis}
+        return {name: axis for name, axis in (implied | self.batch_axis).items() if axis}
 
     @property
     def worker_limit(self) -> int:
@@ -244,6 +262,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     #: Why `batchSize` is 0, where the user wrote something else that implies it.
     unbatched_reason: str = ""
     warmups: tuple[Warmup, ...] = ()
+    #: Set if requests are steps of sequences. It includes the `state` of its settings.
+    sequencing: Sequencing | None = None
     session: SessionOptions = SessionOptions()
     levels: QueueLevels | None = None
     #: The absolute paths of the files that `customOps` names.
@@ -259,3 +279,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     size_bytes: int = 0
     #: Settings that were understood and ignored, for the log.
     warnings: tuple[str, ...] = ()
+
+    @property
+    def pins_sequences(self) -> bool:
+        """Its code may keep state in its process, so a sequence must stay with one worker."""
+        return self.sequencing is not None and self.backend == "python"
+
+    @property
+    def shares_scalars(self) -> bool:
+        """Requests that agree on their scalar inputs may share a batch. For other models a scalar rules that out."""
+        return bool(self.sequencing or self.settings.batch_axis)

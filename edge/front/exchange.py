@@ -56,13 +56,21 @@ class Exchange:
         """`on_answer` is for a transport that replies in order and at its reader's pace. It is told the size of the
         model's answer, which then waits for `resume` and counts as cancelled if that never comes. Errors do not wait.
         """
-        call, self._on_answer = self._call, on_answer
+        call, self._on_answer, self._is_parked = self._call, on_answer, False
         if call.error is not None:
             self._fail(call.error)
         elif self._endpoint.needs_model(call):
             self._resolve(call.take_body())
         else:
             self._decode(call.take_body(), None)
+
+    def defer(self) -> None:
+        """For a call that will be started later. It counts as cancelled if `cancel` comes first."""
+        self._is_parked = True
+
+    def decoding(self) -> "asyncio.Future[Any] | None":
+        """After `start`: the work of a thread on its request, if any. Added callbacks follow its submission."""
+        return self._pending if self._job is None else None
 
     def resume(self, error: EdgeError | None = None) -> None:
         """Encodes and sends an answer that waits, if there is one, or sends `error` in its place."""

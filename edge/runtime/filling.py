@@ -25,14 +25,14 @@ class FilledModel:
         # An optional input was never probed, and need not have rows.
         if not self._sizes or len(inputs) != self._required_count:
             return 0
-        rows, *others = {len(array) for array in inputs.values()}
+        rows, *others = row_counts(inputs)
         size = next((size for size in self._sizes if size >= rows), rows)
         return 0 if others or rows in (0, size) else size
 
     def run(self, inputs: Arrays) -> Arrays:
         if not (size := self.filled_size(inputs)):
             return self._session.run(inputs)
-        rows = len(next(iter(inputs.values())))
+        (rows,) = row_counts(inputs)
         outputs = self._session.run(repeat_rows(inputs, size))
         if all(array.shape[:1] == (size,) for array in outputs.values()):
             return {name: array[:rows] for name, array in outputs.items()}
@@ -41,6 +41,11 @@ class FilledModel:
         return self._session.run(inputs)
 
 
+def row_counts(inputs: Arrays) -> set[int]:
+    """The lengths of the first axes. All rows share a scalar."""
+    return {len(array) for array in inputs.values() if array.ndim}
+
+
 def repeat_rows(inputs: Arrays, size: int) -> Arrays:
     """Copies of real rows are sure to be as acceptable to the model as those are, which zeros are not."""
-    return {name: array[np.arange(size) % len(array)] for name, array in inputs.items()}
+    return {name: array[np.arange(size) % len(array)] if array.ndim else array for name, array in inputs.items()}

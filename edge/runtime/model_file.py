@@ -35,7 +35,7 @@ def read_model_file(path: Path) -> Any:
     if not model.graph.output:
         kind = "ORT" if is_ort(path) else "ONNX"
         raise LoadError(f"{path.name} is not a whole {kind} model: it is cut short, corrupt or in another format")
-    _sort_nodes(model.graph)
+    sort_nodes(model.graph)
     return model
 
 
@@ -47,10 +47,10 @@ def names_read(node: Any) -> Iterator[str]:
             yield from names_read(inner)
 
 
-def _sort_nodes(graph: Any) -> None:
+def sort_nodes(graph: Any) -> None:
     """Puts each node after those that it reads. ONNX demands that, but ONNX Runtime's own files do not keep to it."""
     for body in subgraphs(graph.node):
-        _sort_nodes(body)
+        sort_nodes(body)
     makers = {name: index for index, node in enumerate(graph.node) for name in node.output}
     needs = [{makers[name] for name in names_read(node) if name in makers} for node in graph.node]
     if any(max(needed, default=-1) > index for index, needed in enumerate(needs)):

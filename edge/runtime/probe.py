@@ -30,11 +30,13 @@ class Verdict(Struct, frozen=True):
     rows: list[Arrays] = []
 
 
-def why_no_batch_axis(signature: Signature) -> str:
+def why_no_batch_axis(signature: Signature, shares_scalars: bool = False) -> str:
     """Empty if the signature allows batching."""
     inputs = required_inputs(signature)
     if not inputs:
         return "the model has no required input"
+    if shares_scalars:
+        inputs = [spec for spec in inputs if spec.shape != ()] or inputs
     for role, specs in (("input", inputs), ("output", signature.outputs)):
         for spec in specs:
             subject = f"{role} {quoted(spec.name)}"
@@ -48,11 +50,11 @@ def why_no_batch_axis(signature: Signature) -> str:
     return ""
 
 
-def decide(batch_size: int | None, signature: Signature, verdict: Verdict) -> tuple[Batching, str]:
+def decide(batch_size: int | None, session: Session, verdict: Verdict) -> tuple[Batching, str]:
     """Weighs the setting against the probe. Also gives a warning, or an empty string."""
     if batch_size is None:
         return Batching(DEFAULT_BATCH_SIZE if verdict.agrees else 0, verdict.reason), ""
-    if obstacle := why_no_batch_axis(signature):
+    if obstacle := why_no_batch_axis(session.signature, session.shares_scalars):
         # One row at a time is what many existing configs say for "no batching".
         if batch_size == 1:
             return Batching(0, obstacle), ""
@@ -67,7 +69,7 @@ def decide(batch_size: int | None, signature: Signature, verdict: Verdict) -> tu
 
 def probe(session: Session, recipe: Recipe | RunFailure | None, real: Arrays | None, row_mixing: str) -> Verdict:
     """`real` is the input of warmup.json. Without a `recipe`, one is looked for."""
-    if obstacle := why_no_batch_axis(session.signature):
+    if obstacle := why_no_batch_axis(session.signature, session.shares_scalars):
         return Verdict(False, obstacle)
     groups = []
     if real_rows := _split(session.signature, real):
@@ -89,11 +91,14 @@ def probe(session: Session, recipe: Recipe | RunFailure | None, real: Arrays | N
 
 
 def stack(rows: list[Arrays]) -> Arrays:
-    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+    """The rows must agree on their scalars."""
+    return {name: np.concatenate([row[name] for row in rows]) if one.ndim else one for name, one in rows[0].items()}
 
 
 def _compare(session: Session, candidates: list[Arrays]) -> Verdict:
     rows, answers = [], []
+    scalars = {name: array for name, array in candidates[0].items() if not array.ndim}
+    candidates = [row | scalars for row in candidates]
     for row in {tuple(map(_fingerprint, row.values())): row for row in candidates}.values():
         if not isinstance(answer := session.attempt(row), RunFailure):
             rows.append(row)
@@ -141,9 +146,9 @@ def _split(signature: Signature, real: Arrays | None) -> list[Arrays]:
     if real is None:
         return []
     arrays = {spec.name: real[spec.name] for spec in required_inputs(signature)}
-    counts = {len(array) for array in arrays.values()}
+    counts = {len(array) for array in arrays.values() if array.ndim}
     count = min(counts.pop(), MOST_ROWS) if len(counts) == 1 else 0
-    return [{name: array[index : index + 1] for name, array in arrays.items()} for index in range(count)]
+    return [{name: each[at : at + 1] if each.ndim else each for name, each in arrays.items()} for at in range(count)]
 
 
 def _made_up_rows(session: Session, recipe: Recipe) -> list[Arrays]:

@@ -30,6 +30,7 @@ class Session:
     def __init__(self, inner: Any, spec: ModelSpec, signature: Signature, limits: Limits, tolerance: float) -> None:
         self.signature = signature
         self.limits = limits
+        self.shares_scalars = spec.shares_scalars
         self.tolerance = tolerance
         self.on_gpu = inner.get_providers()[0] in (CUDA, TENSORRT)
         #: Every provider but the CPU's own has memory of its own, and copies an input there when it is bound.

@@ -59,6 +59,8 @@ def _request_to_try(model: ModelSnapshot, curl: str, url: str) -> str:
     address = f"{url}/v2/models/{spec.name}/infer"
     if path := find_file("request.json", spec.folders):
         return f"{curl} -d {shlex.quote('@' + path)} {address}"
+    if spec.sequencing:
+        return ""
     sample = next((report.sample for report in model.reports if report.sample), ())
     datatypes = {tensor.name: tensor.datatype for tensor in facts.signature.inputs}
     if not sample:

@@ -93,7 +93,8 @@ def _outline(request: InferRequest) -> tuple[object, ...]:
     samples = [
         (tensor.name, tensor.shape, bytes(tensor.data[:: len(tensor.data) // 64 | 1])) for tensor in request.inputs
     ]
-    return tuple(sorted(samples))
+    # A step's fault may lie in what its sequence did before.
+    return request.sequence and request.sequence.id, *sorted(samples)
 
 
 def _digest(request: InferRequest) -> bytes:

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
 from edge._native.batcher import Budget
-from edge.core.errors import LoadError, Unavailable
-from edge.core.inference import ModelFacts
+from edge.core.errors import EdgeError, LoadError, Unavailable
+from edge.core.inference import InferRequest, ModelFacts
 from edge.core.spec import ModelSpec
 from edge.host.proc import OwnMemory
 from edge.serving.deployment import Deployment
@@ -21,13 +23,17 @@ from edge.serving.router import SHUTTING_DOWN, Router
 from edge.serving.servable import Servable
 from edge.serving.worker import Worker
 
+if TYPE_CHECKING:
+    from edge.serving.sequences.directory import Directory
+
 _REVIEW_EVERY_S = 0.25
 
 
 class _Version(Struct, frozen=True, eq=False):
     #: What is routed to: the deployment or ensemble, or what wraps that.
     servable: Servable
-    deployment: Deployment | None
+    #: None for an ensemble, and one for each worker where a sequence must stay with its own.
+    deployments: tuple[Deployment, ...]
 
 
 class Engine(Router):
@@ -38,6 +44,8 @@ class Engine(Router):
         self.machine = machine
         #: Shutdown's first step: not ready, but still `accepting`.
         self.stopping = False
+        #: None until a model has sequences.
+        self.sequences: Directory | None = None
         self._residency = Residency(max_loaded, machine.memory.loads, self._make_room_soon)
         self._own_memory = OwnMemory()
         self._room_timer: asyncio.TimerHandle | None = None
@@ -119,14 +127,23 @@ class Engine(Router):
                 self._retire(name, servable)
             raise
         for version, spec in zip(chosen, specs, strict=True):
-            if version.deployment:
-                version.deployment.spec = version.deployment.pool.spec = spec
-                self._residency.configure(version.deployment.pool)
+            for deployment in () if spec.pins_sequences else version.deployments:
+                deployment.spec = deployment.pool.spec = spec
+                self._residency.configure(deployment.pool)
         self._switch(name, chosen, default)
 
     def shed_spare_workers(self, name: str, version: str) -> None:
-        if (served := self._served.get(name, {}).get(version)) and served.deployment:
-            self._residency.shed_spares(served.deployment.pool)
+        if served := self._served.get(name, {}).get(version):
+            for deployment in served.deployments:
+                self._residency.shed_spares(deployment.pool)
+
+    def choose_for_step(self, request: InferRequest, routed: Servable | None) -> Servable | None:
+        return self.sequences.choose(request, routed) if self.sequences else routed
+
+    def refuse(self, request: InferRequest, error: EdgeError) -> None:
+        super().refuse(request, error)
+        if self.sequences:
+            self.sequences.note_refusal(request, error)
 
     async def drained(self, name: str) -> None:
         """Waits until the versions of this model that have been replaced or unloaded have no process left."""
@@ -144,20 +161,38 @@ class Engine(Router):
         replaced = self._served.get(name, {}).get(spec.version)
         counters = replaced.servable.counters if replaced else Counters()
         if spec.ensemble:
-            self._alive.add(servable := self._wrap(Ensemble(spec, counters, self, self.machine.memory.account)))
-            return _Version(servable, None)
-        deployment = Deployment(spec, counters, self._shared)
-        servable = self._wrap(deployment)
+            self._alive.add(servable := self._wrap(name, Ensemble(spec, counters, self, self.machine.memory.account)))
+            return _Version(servable, ())
+        if spec.pins_sequences:
+            from edge.serving.sequences.instances import Instances
+
+            instances = Instances(spec, counters, self._shared)
+            servable, deployments = self._wrap(name, instances), instances.deployments
+        else:
+            deployments = (Deployment(spec, counters, self._shared),)
+            servable = self._wrap(name, deployments[0])
         self._alive.add(servable)
         try:
-            self._residency.configure(deployment.pool)
+            for deployment in deployments:
+                self._residency.configure(deployment.pool)
         except Unavailable as error:
             self._retire(name, servable)
             raise LoadError(str(error)) from None
-        return _Version(servable, deployment)
+        return _Version(servable, deployments)
 
-    def _wrap(self, servable: Servable) -> Servable:
+    def _wrap(self, name: str, servable: Servable) -> Servable:
         """Puts in front of it what its spec asks for, innermost first."""
+        if servable.spec.settings.moved_axes:
+            from edge.serving.batch_axes import BatchAxes
+
+            servable = BatchAxes(servable, self.outcomes, self.machine.memory.account)
+        if servable.spec.sequencing:
+            from edge.serving.sequences.directory import Directory
+            from edge.serving.sequences.sequencer import Sequencer
+
+            servable = Sequencer(servable, self.outcomes, self.machine.memory.account)
+            self.sequences = self.sequences or Directory()
+            self.sequences.add(name, servable)
         return servable
 
     def _switch(self, name: str, chosen: list[_Version], default: str) -> None:
@@ -166,9 +201,18 @@ class Engine(Router):
                 self._retire(name, version.servable)
         if versions := {version.servable.spec.version: version for version in chosen}:
             self._served[name] = versions
+        elif self.sequences:
+            self.sequences.end_all(name)
         self.route(name, {number: version.servable for number, version in versions.items()}, default)
 
     def _retire(self, name: str, servable: Servable) -> None:
+        """A version with open sequences is closed after the last of them, and `drained` does not wait for that."""
+        if self.sequences:
+            self.sequences.retire(name, servable, partial(self._drain, name, servable))
+        else:
+            self._drain(name, servable)
+
+    def _drain(self, name: str, servable: Servable) -> None:
         task = asyncio.ensure_future(servable.close("the model was unloaded", at_once=False))
         self._draining[task] = name
         task.add_done_callback(self._draining.pop)
@@ -179,8 +223,8 @@ class Engine(Router):
         now = monotonic()
         other_bytes = self.machine.supervisor.resident_bytes(except_role=Worker.role)
         self.machine.memory.review(self._own_memory.anonymous_bytes(), other_bytes, now)
-        served = [each.deployment for versions in self._served.values() for each in versions.values()]
-        deployments = [each for each in served if each]
+        served = [version for versions in self._served.values() for version in versions.values()]
+        deployments = [deployment for version in served for deployment in version.deployments]
         for deployment in deployments:
             deployment.quarantine.forget_until(now)
         if self.accepting:
@@ -195,5 +239,7 @@ class Engine(Router):
 
 
 def _differs_only_in_workers(old: ModelSpec, new: ModelSpec) -> bool:
+    if new.pins_sequences:
+        return old == new
     settings = structs.replace(old.settings, min_workers=new.settings.min_workers, max_workers=new.settings.max_workers)
     return structs.replace(old, settings=settings) == new

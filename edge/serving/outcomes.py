@@ -135,6 +135,9 @@ class Outcomes:
         else:
             job.error, job.outputs = error, []
             self._record_failure(job, counters)
+            # A sequence must know that its step's answer was lost.
+            if job.request.sequence is not None:
+                job.owner.cancel(job, error)
         if self.observers:
             self._show([job])
 

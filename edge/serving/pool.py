@@ -68,9 +68,13 @@ class Pool:
         self.closed = False
         #: Work outside both the queue and a run: batches that wait for memory, and decoupled requests still open.
         self.deferred = 0
+        #: For a pool that is one of a model's several: where its workers' numbers start, and who hears of their ends.
+        self.first_number = 0
+        self.on_stop: Callable[[Death | None], None] | None = None
         self.memory, self.footprint = shared.machine.memory, Footprint(self.spec, shared.machine.has_gpu)
         # The workers' reports on batches go straight to the compiled code.
-        self.answered, self.failed = deployment.answered, deployment.failed
+        self.answered = deployment.answered
+        self.failed: Callable[[Worker, list[Job], Failed], None] = deployment.failed
         self._deployment = deployment
         self._router = shared.router
         self._machine, self._residency = shared.machine, shared.residency
@@ -104,7 +108,8 @@ class Pool:
         self.footprint.is_on_demand = self.spec.settings.min_workers == 0
         timeouts_s = (self.spec.settings.load_timeout_s, self.spec.settings.response_timeout_s)
         while len(self.workers) < count:
-            number = min(set(range(count)) - {worker.number for worker in self.workers})
+            numbers = range(self.first_number, self.first_number + count)
+            number = min(set(numbers) - {worker.number for worker in self.workers})
             self.workers.append(self._new_worker(number, timeouts_s))
         while len(self.workers) > count:
             self._retire(min(self.workers, key=lambda each: (each.row.state in (READY, BUSY), each.idle_since)))
@@ -229,6 +234,8 @@ class Pool:
             log.debug("%s has ended, so its prefetched batch goes back to the queue", worker.label)
         if death and death.cause == "crash" and "SIGKILL" not in death.detail:
             self._lost_a_batch = any(batch and had_begun for batch, had_begun in held)
+        if self.on_stop:
+            self.on_stop(death)
         self._deployment.lost(held, death)
         # The request that did it has had its answer. Backing off would make others wait for a row of such requests.
         if any(had_begun and len(batch) == 1 and not batch[0].wanted for batch, had_begun in held):

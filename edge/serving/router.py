@@ -30,6 +30,8 @@ class Router:
         """Calls `on_done` once with the outcome, perhaps before returning, unless the job is cancelled first."""
         job = Job(request, on_done, monotonic())
         servable = self._lookup(request.model, request.version)
+        if request.sequence is not None:
+            servable = self.choose_for_step(request, servable)
         try:
             if not self.accepting:
                 raise Unavailable(SHUTTING_DOWN)
@@ -45,6 +47,8 @@ class Router:
         job = Job(request, on_done, monotonic())
         job.parent = parent
         servable = self._lookup(request.model, request.version)
+        if request.sequence is not None:
+            servable = self.choose_for_step(request, servable)
         try:
             if servable is None:
                 raise self._not_found(request.model, request.version)
@@ -52,6 +56,10 @@ class Router:
         except EdgeError as error:
             self._end_unadmitted(job, servable, error)
         return job
+
+    def choose_for_step(self, request: InferRequest, routed: Servable | None) -> Servable | None:
+        """The version that holds this request's sequence, if one does, or else the one that it was routed to."""
+        return routed
 
     def cancel(self, job: Job) -> None:
         """The caller has left. A job that is still queued costs no compute."""

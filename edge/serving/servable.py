@@ -61,6 +61,8 @@ class ModelSnapshot(Struct, frozen=True, gc=False):
     #: Its part of the memory budget: its workers at rest, and what they hold or may take for runs.
     model_bytes: int = 0
     run_bytes: int = 0
+    #: None for a model without sequences.
+    open_sequences: int | None = None
 
     @property
     def loaded_workers(self) -> int:

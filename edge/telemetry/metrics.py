@@ -39,6 +39,8 @@ _LOAD_SECS = Family("nv_model_load_duration_secs", "gauge", "Time that the lates
 _LATENCY = Family("edge_request_duration_seconds", "histogram", "Time from arrival to answer")
 _BATCH_ROWS = Family("edge_batch_rows", "histogram", "Rows in a run")
 _BATCH_LIMIT = Family("edge_batch_limit_rows", "gauge", "Most rows in a run; 0 when batching is off")
+_SEQUENCES = Family("edge_open_sequences", "gauge", "Sequences that have started and not ended")
+_RETIRED_SEQUENCES = Family("edge_retired_sequences", "gauge", "Open sequences that keep a replaced version loaded")
 _MODEL_READY = Family("edge_model_ready", "gauge", "1 if the version is ready")
 _MODEL_INFO = Family("edge_model_info", "gauge", "Always 1; the label is the hash of the graph and its weights")
 _UPDATE_FAILED = Family("edge_model_update_failed", "gauge", "1 if the model's latest update failed")
@@ -115,6 +117,8 @@ class Metrics:
             _add_workers(page, model, snapshot)
             if count % _VERSIONS_AT_ONCE == 0:
                 await asyncio.sleep(0)
+        for name, count in engine.sequences.count_retired().items() if engine.sequences else ():
+            page.add(_RETIRED_SEQUENCES, labels(model=name), count)
         for name in engine.unreadable:
             page.add(_MODEL_READY, labels(model=name, version=""), 0)
         failed = {update.name for update in self._catalog.updates() if update.state == "failed"}
@@ -175,6 +179,8 @@ def _add_requests(page: Page, model: str, snapshot: ModelSnapshot) -> None:
     ):
         page.add(family, model, round(seconds * 1e6))
     page.add(_PENDING, model, snapshot.queued_requests)
+    if snapshot.open_sequences is not None:
+        page.add(_SEQUENCES, model, snapshot.open_sequences)
     page.add_histogram(_LATENCY, model, LATENCY_BOUNDS_S, counters.latency_counts, counters.request_s)
     run_counts = [0] * (len(_ROW_BOUNDS) + 1)
     for rows, runs in counters.runs_by_rows.items():

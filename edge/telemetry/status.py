@@ -79,6 +79,7 @@ class ModelStatus(Struct, frozen=True):
     batching_reason: str = ""
     queued_requests: int = 0
     queue_limit: int = 0
+    open_sequences: Annotated[int | None, Meta(description="Null for a model without sequences.")] = None
     workers: tuple[WorkerStatus, ...] = ()
     restarts: Annotated[dict[str, int], Meta(description="Workers lost, by cause.")] = {}
     last_restart: Annotated[str, Meta(description="What happened to the latest of them.")] = ""
@@ -151,6 +152,7 @@ def _model(model: ModelSnapshot, is_default: bool) -> ModelStatus:
         batch_size=facts.batching.size if facts else 0,
         batching_reason=facts.batching.reason if facts else "",
         queued_requests=model.queued_requests,
+        open_sequences=model.open_sequences,
         queue_limit=spec.settings.job_queue_size,
         workers=tuple(map(_worker, workers)),
         restarts=dict(model.counters.restarts_by_cause),

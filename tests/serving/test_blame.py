@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from edge._native.batcher import Job
 from edge.core.errors import ModelCrashed, RunTimeout
-from edge.core.inference import InferRequest
+from edge.core.inference import InferRequest, SequenceStep
 from edge.core.tensors import Tensor
 from edge.ipc.messages import Failed
 from edge.processes.policy import Death
@@ -116,3 +116,11 @@ def test_a_lone_request_that_shared_the_device_is_tried_again_whatever_its_deadl
     batch = [job(deadline=0)]
     verdict = after_death(batch, True, HANG, 1, shared=True)
     assert (verdict.error, verdict.retries) == (None, [batch])
+
+
+def test_one_sequences_crash_condemns_no_identical_step_of_another():
+    quarantine, steps = Quarantine(), [request(b"data") for _ in range(3)]
+    for step, sequence_id in zip(steps, (1, 1, 2), strict=True):
+        step.sequence = SequenceStep(sequence_id)
+    quarantine.add(steps[0], ModelCrashed("it crashes"), 0)
+    assert [bool(quarantine.find(step)) for step in steps] == [True, True, False]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import Any
@@ -46,6 +47,8 @@ class StreamInfer(Rpc):
         self._window_bytes = min(_WINDOW_BYTES, open_rpcs.context.settings.max_body_bytes // 4 + 1)
         self._errors_end_it = stream.headers.get(b"triton_grpc_error") == b"true"
         self._unanswered: deque[_Request] = deque()
+        #: The last of them, while a thread decodes one ahead. The model must get a sequence's steps in order.
+        self._deferred: deque[_Request] | None = None
         #: How many of them may be with the model, going by the size of recent answers. The others are postponed.
         self._most_running = _WINDOW_REQUESTS
         self._answer_bytes = self._shared_bytes = 0
@@ -82,6 +85,7 @@ class StreamInfer(Rpc):
 
     def cancel(self, error: EdgeError) -> None:
         self.parked_bytes = self.taken_bytes = 0
+        self._deferred = None
         while self._unanswered:
             request = self._unanswered.popleft()
             request.exchange.cancel()
@@ -111,15 +115,39 @@ class StreamInfer(Rpc):
     def _begin(self, request: _Request) -> None:
         if self.open_rpcs.logs_access:
             request.started = monotonic()
-        request.exchange = exchange = Exchange(self.open_rpcs.context, self.method.action, request, self._respond)
+        request.exchange = Exchange(self.open_rpcs.context, self.method.action, request, self._respond)
         self._unanswered.append(request)
         self.open_rpcs.streamed_count += 1
-        request.exchange.start(self._on_answer)
+        if self._deferred is None:
+            self._start(request)
+        else:
+            request.exchange.defer()
+            self._deferred.append(request)
+        if self._is_full():
+            self.stream.pause()
+
+    def _start(self, request: _Request) -> bool:
+        """Returns whether the next may start too."""
+        exchange = request.exchange
+        exchange.start(self._on_answer)
         if self._unanswered and (shared_bytes := exchange.shared_bytes()):
             request.shared_bytes = shared_bytes
             self._shared_bytes += shared_bytes
-        if self._is_full():
-            self.stream.pause()
+        return not self._waits_for(exchange)
+
+    def _waits_for(self, exchange: Exchange) -> bool:
+        if (decoding := exchange.decoding()) is not None:
+            self._deferred = self._deferred or deque()
+            decoding.add_done_callback(partial(self._start_deferred, exchange))
+        return decoding is not None
+
+    def _start_deferred(self, ahead: Exchange, _: object) -> None:
+        if self._waits_for(ahead):
+            return
+        while self._deferred:
+            if not self._start(self._deferred.popleft()):
+                return
+        self._deferred = None
 
     def _on_answer(self, request: Any, size_bytes: int) -> None:
         if size_bytes > LARGE_BYTES or self._answer_bytes:

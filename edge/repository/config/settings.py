@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from edge.core.errors import BadRequest, LoadError, quoted
+from edge.core.sequences import Sequencing, State
 from edge.core.spec import DEFAULT_BATCH_SIZE, ModelSettings, ModelSpec
 from edge.repository.config.op_libraries import library_problem
 from edge.repository.config.schema import HANDLER_VALUES_ADVICE, InvalidSetting, nearest_key, to_settings, unknown_key
@@ -48,7 +49,9 @@ def yaml_layer(path: Path, label: str, *, archived: bool) -> Layer:
     values, warnings = {}, []
     for key, value in read_mapping(path, label).items():
         if key in _REFUSED_KEYS and str(value).lower() != "false":
-            raise LoadError(f"{label}: {key} is not supported; remove it, and let clients carry the model's state")
+            raise LoadError(
+                f"{label}: {key} is not supported; remove it, and name the model's state tensors under 'state'"
+            )
         if key in _IGNORED_KEYS + _REFUSED_KEYS:
             warnings.append(f"{label}: {key} is a TorchServe setting that Edge ignores")
         elif key in known and not (key == "handler" and isinstance(value, dict) and archived):
@@ -100,6 +103,18 @@ def ensemble_problem(keys: Iterable[str]) -> str:
     return wrong and f"an ensemble has no workers or batches of its own; set {wrong} on a member"
 
 
+def with_state(spec: ModelSpec) -> ModelSpec:
+    """Adds the `state` of its settings to what a Triton config says of sequences. Raises LoadError."""
+    if spec.backend != "onnxruntime" and (spec.settings.state or spec.settings.batch_axis):
+        raise LoadError("state and batchAxis are only for ONNX models; use sequence_batching in config.pbtxt")
+    if not (pairs := spec.settings.state):
+        return spec
+    sequencing = spec.sequencing or Sequencing()
+    states = [state for state in sequencing.states if state.input_name not in pairs]
+    states += [State(fed, kept) for fed, kept in pairs.items()]
+    return structs.replace(spec, sequencing=structs.replace(sequencing, states=tuple(states)))
+
+
 def _still_valid(earlier: dict[str, Any], keys: Mapping[str, object], later: ModelSettings) -> dict[str, Any]:
     dropped: list[str] = []
     if later.device_type == "cpu":
@@ -147,6 +162,9 @@ def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tup
         )
     if settings.columns and settings.handler:
         yield "columns", "columns is for a model that takes tables, but a handler takes files; remove one of them"
+    for key, other in product(("state", "batchAxis"), ("handler", "padding")):
+        if values[key] and values[other]:
+            yield key, f"{key} cannot be combined with {other}; remove one of them"
     if list(settings.pad_batch_to) != sorted(set(settings.pad_batch_to)):
         yield "padBatchTo", f"padBatchTo: expected rising sizes, got {list(settings.pad_batch_to)}"
     if padding := settings.padding:

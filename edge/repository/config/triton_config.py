@@ -19,6 +19,7 @@ from edge.repository.config.schema import nearest_key
 from edge.repository.config.settings import ENSEMBLE_KEYS, Layer
 from edge.repository.config.triton_ensemble import read_ensemble
 from edge.repository.config.triton_files import check_file_name, read_checksums, read_labels, verify
+from edge.repository.config.triton_sequences import read_sequencing
 from edge.repository.folders import TRITON_FILE
 from edge.repository.names import version_order
 from edge.repository.text_file import read_text
@@ -64,6 +65,9 @@ class TritonConfig:
             warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
         self.warmups = tuple(_warmups(message, root, warnings))
         self.inputs, self.outputs = declared_tensors(message, root)
+        self.sequencing = None
+        if message.HasField("sequence_batching"):
+            self.sequencing = read_sequencing(message, root, _datatype, warnings)
         self.layer = Layer(label, values, tuple(f"{label}: {each}" for each in warnings), _why_unbatched(message))
 
     def select_versions(self, present: Sequence[str]) -> list[str]:
@@ -90,6 +94,8 @@ class TritonConfig:
             spec = structs.replace(spec, backend="python")
         if self.ensemble:
             spec = structs.replace(spec, backend="ensemble", ensemble=self.ensemble)
+        if self.sequencing and (spec.settings.handler or spec.settings.padding):
+            raise LoadError(f"{self.layer.label}: sequence_batching cannot be combined with a handler or padding")
         # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
         if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
             return spec
@@ -99,6 +105,7 @@ class TritonConfig:
             inputs=self.inputs,
             outputs=self.outputs,
             warmups=self.warmups,
+            sequencing=self.sequencing,
             declared_batch_size=size if size or (self.inputs and self.outputs) else None,
         )
 
@@ -180,8 +187,6 @@ def _why_unbatched(message: Any) -> str:
 
 
 def _unsupported(message: Any) -> Iterator[str]:
-    if message.HasField("sequence_batching"):
-        yield "sequence_batching"
     is_python = message.backend == python_model.BACKEND
     is_onnx = not (is_python or message.HasField("ensemble_scheduling"))
     for field, expected in (("platform", PLATFORM), ("backend", BACKEND)) if is_onnx else ():

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from edge.core.errors import LoadError, quoted
 from edge.core.spec import DEFAULT_BATCH_SIZE, LARGEST_NUMBER, ModelSettings, QueueLevels, QueuePolicy, SessionOptions
 from edge.repository.config.settings import BUILT_IN_HANDLERS
+from edge.repository.config.triton_sequences import sequence_settings
 from edge.wire.triton_messages import model_config_pb2
 
 _Group = model_config_pb2.ModelInstanceGroup
@@ -63,6 +64,8 @@ def _hints(message: Any) -> list[str]:
 
 def _batching(message: Any, ignored: list[str]) -> dict[str, Any]:
     """Requests share a run only where Triton would have let them."""
+    if message.HasField("sequence_batching"):
+        return sequence_settings(message)
     size, batching = min(message.max_batch_size, _MOST_ROWS), message.dynamic_batching
     auto_completed = not (message.input and message.output)
     if not message.HasField("dynamic_batching"):

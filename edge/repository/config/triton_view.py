@@ -12,6 +12,7 @@ from edge.core.spec import ModelSettings, ModelSpec, QueueLevels, QueuePolicy
 from edge.core.tensors import TensorSpec
 from edge.repository.config import python_model
 from edge.repository.config.triton_config import BACKEND, PLATFORM
+from edge.repository.config.triton_sequences import show_sequencing
 from edge.repository.folders import GRAPH_FILE
 from edge.wire.triton_messages import model_config_pb2
 
@@ -52,7 +53,9 @@ def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
     if len(config.output) < len(facts.signature.outputs):
         config.ClearField("output")
     _add_instances(config, spec.settings)
-    if config.max_batch_size and facts.batching.size:
+    if spec.sequencing:
+        show_sequencing(config, given, spec)
+    elif config.max_batch_size and facts.batching.size:
         _add_batching(config, spec.settings)
     if python:
         python_model.adjust_view(config, given)
@@ -78,6 +81,8 @@ def _max_batch_size(spec: ModelSpec, facts: ModelFacts) -> int:
         return spec.declared_batch_size and (facts.batching.size or spec.declared_batch_size)
     # Clients take the first axis off every tensor when this is above 0.
     tensors = (*facts.signature.inputs, *facts.signature.outputs)
+    if any(tensor.name in spec.settings.moved_axes for tensor in tensors):
+        return 0
     return facts.batching.size if all(tensor.shape and tensor.shape[0] == -1 for tensor in tensors) else 0
 
 

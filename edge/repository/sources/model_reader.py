@@ -14,7 +14,7 @@ from edge.core.errors import LoadError, quoted
 from edge.core.spec import ModelSpec
 from edge.repository import folders
 from edge.repository.config.op_libraries import EXTENSIONS, library_paths, refuse_absolute
-from edge.repository.config.settings import Layer, combine, ensemble_problem, unbatched_reason, yaml_layer
+from edge.repository.config.settings import Layer, combine, ensemble_problem, unbatched_reason, with_state, yaml_layer
 from edge.repository.sources import archive, stamps
 
 if TYPE_CHECKING:
@@ -172,4 +172,4 @@ def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]
     if libraries := library_paths(settings.custom_ops, spec.folders):
         # They may lie outside all that the stamp covers.
         spec = structs.replace(spec, op_libraries=libraries, stamp=spec.stamp + stamps.stamp_of(map(Path, libraries)))
-    return triton.describe(spec) if triton else spec
+    return with_state(triton.describe(spec) if triton else spec)

@@ -51,6 +51,7 @@ def engine_key(model_hash: str, settings: ModelSettings, graph_level: str, platf
     options = choose_providers("tensorrt", settings)[0][1]
     # The table lies in another snapshot at each start. Its content is in the hash.
     options.pop(CALIBRATION_TABLE, None)
+    options |= {f"batchAxis {name}": axis for name, axis in settings.moved_axes.items()}
     return hashlib.sha256(json.encode([model_hash, options, graph_level, platform], order="sorted")).hexdigest()[:32]
 
 

@@ -4,14 +4,18 @@ from math import prod
 
 from msgspec.structs import replace
 
+from edge.core.axes import moved_shape
 from edge.core.errors import BadRequest, LoadError, quoted
 from edge.core.padding import element_bytes
 from edge.core.spec import DeclaredTensor, ModelSpec, Padding
 from edge.core.tensors import Signature, TensorSpec
 from edge.runtime.load.graph import Graph
+from edge.runtime.load.stateful import with_sequence_tensors
 
 
 def served_signature(graph: Graph, spec: ModelSpec) -> Signature:
+    if axes := spec.settings.moved_axes:
+        spec = replace(spec, inputs=_rows_first(spec.inputs, axes), outputs=_rows_first(spec.outputs, axes))
     declared_outputs = {tensor.name for tensor in spec.outputs}
     for name, problem in graph.unservable.items():
         if name in declared_outputs or not declared_outputs:
@@ -31,6 +35,8 @@ def served_signature(graph: Graph, spec: ModelSpec) -> Signature:
     )
     shares_rows = dynamic and (bool(spec.declared_batch_size) or (graph.signature.shares_rows and as_in_graph))
     served = replace(graph.signature, inputs=inputs, outputs=outputs or graph.signature.outputs)
+    if spec.sequencing:
+        served = with_sequence_tensors(served, graph.signature, spec, spec.sequencing)
     if spec.settings.columns:
         _check_columns(inputs, spec.settings.columns)
     return replace(served, shares_rows=shares_rows, denies_batch_axis=spec.declared_batch_size == 0)
@@ -43,6 +49,16 @@ def _check_columns(inputs: tuple[TensorSpec, ...], columns: tuple[str, ...]) -> 
         Table(inputs, columns)
     except BadRequest as error:
         raise LoadError(str(error)) from None
+
+
+def _rows_first(tensors: tuple[DeclaredTensor, ...], axes: dict[str, int]) -> tuple[DeclaredTensor, ...]:
+    for tensor in tensors:
+        if tensor.name in axes and (tensor.reshape is not None or len(tensor.shape) <= axes[tensor.name]):
+            raise LoadError(f"batchAxis: config.pbtxt gives {quoted(tensor.name)} a reshape, or too few dims")
+    return tuple(
+        replace(each, shape=moved_shape(each.shape, axes[each.name], 0)) if each.name in axes else each
+        for each in tensors
+    )
 
 
 def check_padding(padding: Padding, signature: Signature) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from edge.core.errors import LoadError, quoted
 from edge.core.inference import GraphTraits
+from edge.core.spec import ModelSpec
 from edge.core.tensors import Datatype, Signature, TensorSpec
 from edge.runtime.load.rewrites import rewrite
 from edge.runtime.load.traits import OVERRIDABLE_IR_VERSION, read_traits
@@ -35,7 +36,8 @@ class Graph(Struct, frozen=True):
     traits: GraphTraits
 
 
-def read_graph(path: Path) -> Graph:
+def read_graph(path: Path, spec: ModelSpec | None = None) -> Graph:
+    """With a `spec`, it is the graph as that model runs it."""
     # Here, because a worker that is told its model's facts seldom reads the graph.
     from edge.runtime.load.repairs import apply_repairs
     from edge.runtime.load.row_analysis import analyse_rows, rowless_outputs
@@ -43,6 +45,11 @@ def read_graph(path: Path) -> Graph:
     model = read_model_file(path)
     graph = model.graph
     features, classes, is_changed = rewrite(model)
+    if spec and (moved_axes := spec.settings.moved_axes):
+        from edge.runtime.load.batch_axes import put_batch_axes_first
+
+        put_batch_axes_first(model, moved_axes)
+        is_changed = True
 
     weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     inputs, first_axes = [], set()
@@ -63,7 +70,7 @@ def read_graph(path: Path) -> Graph:
     servable = {value.name: value.type for value in graph.output if not problems[value.name]}
     outputs = tuple(_tensor_spec(name, value_type, classes.get(name)) for name, value_type in servable.items())
     declared = Signature(tuple(inputs), outputs, len(first_axes) == 1 and None not in first_axes)
-    findings = analyse_rows(model, declared)
+    findings = analyse_rows(model, declared, bool(spec and spec.shares_scalars))
     traits = read_traits(model)
     rowless = (
         rowless_outputs(model, declared, has_shaping_node=bool(traits.shaping_node)) if findings.row_mixing else ()

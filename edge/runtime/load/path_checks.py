@@ -12,6 +12,7 @@ from edge.runtime.comparison import first_difference
 from edge.runtime.cuda.device_binding import DEVICE_ALIGNMENT_BYTES, DeviceBinder
 from edge.runtime.cuda.driver import CudaError, Driver
 from edge.runtime.failures import describe
+from edge.runtime.filling import row_counts
 from edge.runtime.lanes import Lane, Layout, end_of
 from edge.runtime.load.fast_paths import BINDING, GRAPHS, OVERLAP, PAGE_LOCKING, FastPaths, Unfit
 from edge.runtime.load.opening import Opened
@@ -135,11 +136,14 @@ class PathChecks:
 
     def _batches(self, samples: list[Arrays], size: int) -> list[Arrays]:
         """One for each sample, and all different. Without batching, they are the samples as they are."""
-        if not self._proof.model.batching.size or not all(map(len, samples[0].values())):
+        if not self._proof.model.batching.size or not all(row_counts(samples[0])):
             return samples
-        rows = {name: np.concatenate([each[name][:1] for each in samples]) for name in samples[0]}
+        scalars = {name: array for name, array in samples[0].items() if not array.ndim}
+        rows = {
+            name: np.concatenate([each[name][:1] for each in samples]) for name in samples[0] if name not in scalars
+        }
         orders = [(np.arange(size) + first) % len(samples) for first in range(len(samples))]
-        return [{name: array[order] for name, array in rows.items()} for order in orders]
+        return [samples[0] | {name: array[order] for name, array in rows.items()} for order in orders]
 
     def _problem(self, binder: Binder, trials: Iterable[list[Arrays]], path: str) -> str:
         """Sends each trial's batches through the lanes in turn, two at a time, as the front would."""

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from edge.core.axes import moved
 from edge.core.errors import LoadError
 from edge.core.inference import Batching
 from edge.core.spec import ModelSettings, ModelSpec
 from edge.runtime.arrays import to_arrays, to_tensors
-from edge.runtime.filling import FilledModel, repeat_rows
+from edge.runtime.filling import FilledModel, repeat_rows, row_counts
 from edge.runtime.load.padding_probe import answers_hold, in_bucket
 from edge.runtime.load.source import Source
-from edge.runtime.load.warmup import pass_declared_warmup, pass_warmup_file, read_warmup_file
+from edge.runtime.load.stateful import as_first_step
+from edge.runtime.load.warmup import checked, pass_declared_warmup, pass_warmup_file, read_warmup_file
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.probe import decide, probe
 from edge.runtime.samples import Recipe, find_recipe, required_inputs
@@ -48,8 +50,10 @@ def find_canary(session: Session, spec: ModelSpec) -> Canary:
     """Runs a real inference, and leaves its input as the session's canary, if the model accepts any."""
     signature, warmup = session.signature, read_warmup_file(spec)
     for declared in spec.warmups:
-        session.canary = pass_declared_warmup(declared, spec.name, session)
+        session.canary = pass_declared_warmup(declared, spec, session)
     if warmup and not is_for_handler(warmup, spec, session):
+        expected = moved(warmup.expected, spec.settings.moved_axes, to_front=True)
+        warmup = replace(warmup, inputs=as_first_step(warmup.inputs, spec, signature), expected=expected)
         pass_warmup_file(
             warmup,
             spec.name,
@@ -57,7 +61,7 @@ def find_canary(session: Session, spec: ModelSpec) -> Canary:
             lambda inputs: to_tensors(signature.outputs, session.run(to_arrays(inputs))),
             session.tolerance,
         )
-        session.canary = to_arrays(warmup.inputs)
+        session.canary = to_arrays(checked(warmup.inputs, spec.name, signature))
         return Canary(warmup)
     if session.canary is not None:
         return Canary(None)
@@ -112,7 +116,7 @@ def _decide_batching(
     else:
         verdict = probe(session, recipe, real, source.row_mixing)
         # A handler's batch size counts files, and says nothing about the graph's rows.
-        batching, warning = decide(None if settings.handler else settings.batch_size, session.signature, verdict)
+        batching, warning = decide(None if settings.handler else settings.batch_size, session, verdict)
         warnings += filter(None, [warning])
         rows = verdict.rows
         if rows:
@@ -134,11 +138,11 @@ def _warm_sizes(session: Session, settings: ModelSettings, batching: Batching) -
     """A GPU that cannot hold the largest batch should say so now, not under load. A default size is halved to fit."""
     sample = {spec.name: session.canary[spec.name] for spec in required_inputs(session.signature) if session.canary}
     trials = [sample] if session.canary and session.on_gpu else []
-    if batching.size and sample and all(map(len, sample.values())):
+    if batching.size and sample and all(row_counts(sample)):
         trials = _largest_batches(session, sample, settings, batching)
     largest_bytes = (0, 0)
     for inputs in trials:
-        rows = len(next(iter(inputs.values()))) if batching.size else 0
+        rows = max(row_counts(inputs)) if batching.size else 0
         if not isinstance(result := session.attempt(inputs), RunFailure):
             sizes = (sum(array.nbytes for array in arrays.values()) for arrays in (inputs, result))
             input_bytes, output_bytes = map(max, largest_bytes, sizes)

@@ -137,7 +137,7 @@ def _hash_of(path: Path) -> str:
 
 
 def _read_graph(spec: ModelSpec, path: Path) -> Graph | None:
-    return None if spec.backend == "python" else read_graph(path)
+    return None if spec.backend == "python" else read_graph(path, spec)
 
 
 def _read(spec: ModelSpec, graph: Graph | None, known_hash: str = "") -> Source:
@@ -162,7 +162,7 @@ def _recall(spec: ModelSpec, facts: ModelFacts) -> Source:
     # A handler's facts say nothing of the graph inside it.
     if spec.settings.handler:
         return _read(spec, read_graph(path), facts.content_hash)
-    rewritten = read_graph(path).rewritten if facts.is_rewritten else None
+    rewritten = read_graph(path, spec).rewritten if facts.is_rewritten else None
     return Source(spec, facts.signature, facts.traits, facts.files, facts.content_hash, rewritten, facts.batching)
 
 

@@ -14,6 +14,7 @@ from edge.core.spec import ModelSpec, Warmup, WarmupInput
 from edge.core.tensors import ITEM_BYTES, Signature, Tensor, from_array, pack_strings, to_array, unpack_strings
 from edge.runtime.arrays import to_arrays
 from edge.runtime.comparison import CPU_TOLERANCE, is_float, typical_size
+from edge.runtime.load.stateful import as_first_step
 from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.samples import random_array
 from edge.runtime.session import Session
@@ -49,7 +50,7 @@ def pass_warmup_file(
 ) -> None:
     """Raises LoadError unless the request is answered, and as expected."""
     try:
-        outputs = {tensor.name: tensor for tensor in answer(_checked(warmup.inputs, model_name, signature))}
+        outputs = {tensor.name: tensor for tensor in answer(checked(warmup.inputs, model_name, signature))}
     except (EdgeError, RunFailure) as error:
         raise LoadError(f"{_FILE_NAME}: {error}") from None
     for expected in warmup.expected:
@@ -60,10 +61,11 @@ def pass_warmup_file(
             raise WrongAnswer(f"{subject} {mismatch}")
 
 
-def pass_declared_warmup(warmup: Warmup, model_name: str, session: Session) -> Arrays:
+def pass_declared_warmup(warmup: Warmup, spec: ModelSpec, session: Session) -> Arrays:
     """Gives the input that it ran."""
     try:
-        inputs = to_arrays(_checked([declared_tensor(each) for each in warmup.inputs], model_name, session.signature))
+        tensors = as_first_step([declared_tensor(each) for each in warmup.inputs], spec, session.signature)
+        inputs = to_arrays(checked(tensors, spec.name, session.signature))
         for _ in range(max(warmup.count, 1)):
             session.run(inputs)
     except (EdgeError, RunFailure) as error:
@@ -71,7 +73,7 @@ def pass_declared_warmup(warmup: Warmup, model_name: str, session: Session) -> A
     return inputs
 
 
-def _checked(inputs: list[Tensor], model_name: str, signature: Signature) -> list[Tensor]:
+def checked(inputs: list[Tensor], model_name: str, signature: Signature) -> list[Tensor]:
     from edge.wire.validate import check_request
 
     return check_request(InferRequest(model_name, "", inputs), signature)

@@ -26,6 +26,7 @@ from edge.repository.config.triton_view import as_json
 from edge.runtime.comparison import CPU_TOLERANCE
 from edge.runtime.cuda.libraries import NoGpu, find_gpu
 from edge.runtime.load.source import HandlerFiles, open_source, sidecar_hashes
+from edge.runtime.load.stateful import as_first_step, declare_sequence_tensors
 from edge.runtime.load.warmup import declared_tensor, pass_warmup_file, read_warmup_file
 from edge.runtime.python import backend_utils
 from edge.runtime.python.config import ModelConfig
@@ -55,6 +56,8 @@ def load(start: Start, front: Front) -> tuple[PythonModel, Loaded]:
         if not known and hasattr(model_class, "auto_complete_config"):
             config = _auto_completed(model_class, config)
         inputs, outputs = declared_tensors(config, Path(spec.folders[-1]))
+        if spec.sequencing:
+            inputs, outputs = declare_sequence_tensors(inputs, outputs, spec.sequencing, config.max_batch_size > 0)
         facts = ModelFacts(
             _signature(config, inputs, outputs),
             source.content_hash,
@@ -209,11 +212,14 @@ def _warm_up(model: PythonModel, spec: ModelSpec, signature: Signature) -> bool:
 
     for warmup in spec.warmups:
         try:
-            request = InferRequest(spec.name, "", [declared_tensor(each) for each in warmup.inputs])
+            request = InferRequest(
+                spec.name, "", as_first_step(list(map(declared_tensor, warmup.inputs)), spec, signature)
+            )
             for _ in range(warmup.count):
                 answer(check_request(request, signature))
         except EdgeError as error:
             raise LoadError(f"config.pbtxt: model_warmup {quoted(warmup.name)}: {error}") from None
     if file := read_warmup_file(spec):
+        file = replace(file, inputs=as_first_step(file.inputs, spec, signature))
         pass_warmup_file(file, spec.name, signature, answer, CPU_TOLERANCE)
     return bool(file and file.expected)

@@ -133,7 +133,7 @@ def test_the_version_policy_selects(root, policy, versions):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("sequence_batching {}", "sequence_batching is not supported"),
+        ("sequence_batching {iterative_sequence: true}", "iterative_sequence is not supported"),
         ('backend: "pytorch"', "backend 'pytorch' is not supported"),
         ('input {name: "x" data_type: TYPE_FP32 dims: -1 allow_ragged_batch: true}', "allow_ragged_batch"),
         ("model_transaction_policy {decoupled: true}", "decoupled"),

@@ -162,7 +162,7 @@ def test_a_lone_file_is_stamped_with_the_folders_that_it_may_read(tmp_path, file
 def test_a_plain_model_is_read_without_the_slow_imports():
     script = (
         "import sys; from edge.repository.sources.layout import *\n"
-        "print(len([read_model(s, unpack_dir='') for s in discover(examples_path())]) > 0,"
+        "print(len([read_model(s, unpack_dir='') for s in discover(examples_path() + '/iris')]) > 0,"
         " {'yaml', 'google.protobuf', 'numpy', 'huggingface_hub'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True set()\n"

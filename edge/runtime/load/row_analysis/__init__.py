@@ -32,7 +32,7 @@ class Findings(Struct, frozen=True):
     repairs: Sequence[Repair] = ()
 
 
-def analyse_rows(model: Any, signature: Signature) -> Findings:
+def analyse_rows(model: Any, signature: Signature, shares_scalars: bool = False) -> Findings:
     """`model` is a `ModelProto`. An optional input counts as left out, since a request that gives one runs alone."""
     specs = {spec.name: spec for spec in signature.inputs}
     required: dict[str, Value] = {}
@@ -44,6 +44,8 @@ def analyse_rows(model: Any, signature: Signature) -> Findings:
             required[declared.name] = Value(None, mark=Items(()))
         if spec and spec.shape and spec.shape[0] == -1:
             (defaulted if spec.optional else required)[spec.name] = _rows(value_type.tensor_type.shape.dim)
+        elif spec and not spec.optional and spec.shape == () and shares_scalars:
+            required[spec.name] = Value(())
         elif spec and not spec.optional:
             return Findings(f"input {quoted(spec.name)} has no dynamic first axis in the graph", signature.outputs)
     walk = Walk(model)

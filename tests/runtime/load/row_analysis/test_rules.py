@@ -220,7 +220,7 @@ def test_the_parsed_model_is_freed_without_the_garbage_collector(tmp_path, monke
             references.append(weakref.ref(self))
 
     references = []
-    monkeypatch.setattr(row_analysis, "analyse_rows", lambda model, signature: analyse_rows(Held(model), signature))
+    monkeypatch.setattr(row_analysis, "analyse_rows", lambda model, signature, _: analyse_rows(Held(model), signature))
     gc.disable()
     try:
         read_graph(graphs.save(make(), tmp_path / "model.onnx"))

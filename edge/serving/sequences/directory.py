@@ -1,0 +1,75 @@
+"""Which version holds which sequence, so that an open one outlasts a reload or a new default version."""
+
+from collections.abc import Callable
+
+from edge.core.errors import EdgeError
+from edge.core.inference import GRPC_STREAM_INFER, InferRequest
+from edge.host.logs import log
+from edge.serving.sequences.sequencer import Sequencer
+from edge.serving.servable import Servable
+
+
+class Directory:
+    """The Sequencers of each model: those that are routed to, and replaced ones that still have open sequences."""
+
+    def __init__(self) -> None:
+        #: By name, newest first.
+        self._sequencers: dict[str, list[Sequencer]] = {}
+
+    def add(self, name: str, sequencer: Sequencer) -> None:
+        self._sequencers.setdefault(name, []).insert(0, sequencer)
+
+    def choose(self, request: InferRequest, routed: Servable | None) -> Servable | None:
+        """The version for a step: the one that holds its sequence. A start goes where it was routed, and ends that."""
+        flags = request.sequence
+        assert flags is not None
+        for sequencer in list(self._sequencers.get(request.model, ())):
+            sequence = sequencer.sequences.get(flags.id)
+            if sequence is None or sequence.address is None:
+                continue
+            if request.version in (sequence.address, sequencer.spec.version):
+                if not flags.is_start:
+                    return sequencer
+                if sequencer is not routed and routed is not None:
+                    sequencer.release(sequence)
+        return routed
+
+    def note_refusal(self, request: InferRequest, error: EdgeError) -> None:
+        """For a call that failed before it was decoded."""
+        if request.method == GRPC_STREAM_INFER:
+            for sequencer in list(self._sequencers.get(request.model, ())):
+                sequencer.end_streamed(request.headers, error)
+
+    def retire(self, name: str, servable: Servable, close: Callable[[], None]) -> None:
+        """Calls `close` for a version that is no longer routed to: now, or when its last sequence has ended."""
+        if not isinstance(servable, Sequencer):
+            close()
+            return
+
+        def finish() -> None:
+            servable.on_empty = None
+            self._sequencers[name].remove(servable)
+            if not self._sequencers[name]:
+                del self._sequencers[name]
+            close()
+
+        servable.on_empty = finish
+        if count := len(servable.sequences):
+            log.info(
+                "%s/%s is replaced, and stays loaded for its open sequences: %d", name, servable.spec.version, count
+            )
+        else:
+            finish()
+
+    def end_all(self, name: str) -> None:
+        """For a model that is unloaded: its retired versions wait for no more steps."""
+        for sequencer in list(self._sequencers.get(name, ())):
+            if sequencer.on_empty:
+                sequencer.on_empty()
+
+    def count_retired(self) -> dict[str, int]:
+        """By model: the open sequences on versions that are no longer routed to."""
+        return {
+            name: sum(len(each.sequences) for each in sequencers if each.on_empty)
+            for name, sequencers in self._sequencers.items()
+        }
