@@ -108,7 +108,7 @@ class Wiring:
         return self._plans[names]
 
     def _join(self, step: Step, spec: ModelSpec, facts: ModelFacts) -> list[Edge]:
-        if facts.is_decoupled:
+        if facts.traits.is_decoupled:
             raise self._error(f"model {step.model} is decoupled, which a step cannot be; call it from a Python model")
         signature, declared = facts.signature, spec.declared_batch_size
         batches = facts.batching.size > 0 if declared is None or spec.settings.handler else declared > 0
