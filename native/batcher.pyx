@@ -344,7 +344,7 @@ cdef class Batcher:
         return True
 
     def expire(self, double now):
-        """Removes and returns the waiting jobs whose deadline has come. Those that it only `delays` are moved instead."""
+        """Removes and returns the waiting jobs whose deadline has come. One that `delays` is moved instead."""
         cdef Job job
         cdef Lane lane
         cdef list expired = []

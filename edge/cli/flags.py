@@ -16,6 +16,7 @@ _ADVICE = {
     "redirect standard error": "log-file",
     "leave out; a model that cannot load never stops the others": "exit-on-error",
     "leave out; what a config omits is read from the graph": "strict-model-config disable-auto-complete-config",
+    "use --cache-config local,size=BYTES": "response-cache-byte-size cache-directory",
     "use --tls-cert and --tls-key": "grpc-use-ssl grpc-server-cert grpc-server-key",
     "use --api-key and --admin-key": "http-restricted-api grpc-restricted-protocol",
     "set threads and batch size in each model's config": "backend-config",
@@ -25,7 +26,7 @@ _ADVICE = {
     ),
     "not supported; leave out": (
         "grpc-use-ssl-mutual grpc-root-cert model-config-name reuse-*-port grpc-max-connection-age* "
-        "grpc-infer-response-compression-level *-header-forward-pattern trace-config cache-config "
+        "grpc-infer-response-compression-level *-header-forward-pattern trace-config "
         "rate-limit model-namespacing model-load-gpu-limit allow-sagemaker allow-vertex-ai workflow-store plugins-path"
     ),
     "leave out; Edge runs in the foreground": "start foreground",

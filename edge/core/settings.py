@@ -1,5 +1,6 @@
 """The server's settings. The flags, their `EDGE_*` variables and the configuration page are all made from this."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -104,6 +105,9 @@ class Settings(Struct, frozen=True, kw_only=True):
             ge=1,
         ),
     ] = 0
+    cache_config: Annotated[
+        str, _flag("A response cache of that size, for the models that ask for it.", "local,size=BYTES")
+    ] = ""
     http_read_timeout_secs: Annotated[
         float, _flag("Time for a request's headers, and longest stall of a body or a reply.", "SECS", gt=0)
     ] = 10
@@ -127,3 +131,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     payload_interval_secs: Annotated[float, _flag("How often processors get their payloads.", "SECS", gt=0)] = 0.5
     payload_buffer_calls: Annotated[int, _flag("Most calls that wait for one processor.", "N", ge=1)] = 4096
     payload_buffer_bytes: Annotated[int, _flag("Most bytes that wait for one processor.", "BYTES", ge=1)] = 64 * MIB
+
+    @property
+    def cache_bytes(self) -> int:
+        """0 if `cache_config` is empty or malformed."""
+        size = re.fullmatch(r"\s*local\s*,\s*size\s*=\s*([0-9]{1,18})\s*", self.cache_config)
+        return int(size[1]) if size else 0

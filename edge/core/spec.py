@@ -74,6 +74,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             "Default: twice `responseTimeout` and a minute, which outlasts a request that hangs."
         ),
     ] = field(default=None, name="clientTimeoutInMills")
+    response_cache: Annotated[
+        bool, Meta(description="Answer a repeated request from the cache, which `--cache-config` provides.")
+    ] = False
     response_timeout_s: Annotated[_Timeout, Meta(description="Seconds that one run may take.")] = field(
         default=120, name="responseTimeout"
     )

@@ -57,7 +57,12 @@ def create_engine(settings: Settings) -> Engine:
     settings, cores = with_memory_bounds(settings), usable_cores()
     supervisor = Supervisor(max(4, cores), settings.recovery_stable_secs, forked_role="worker")
     machine = Machine(supervisor, cores, settings.memory_limit, settings.state_dir)
-    return Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
+    engine = Engine(machine, settings.max_queued_requests, settings.max_queued_bytes, settings.max_loaded_models)
+    if settings.cache_bytes:
+        from edge.serving.cache.cached import ResponseCache
+
+        engine.cache = ResponseCache(settings.cache_bytes)
+    return engine
 
 
 async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port], credentials: Credentials) -> None:

@@ -12,6 +12,7 @@ from edge._native.batcher import Budget
 from edge.core.errors import EdgeError, LoadError, Unavailable
 from edge.core.inference import InferRequest, ModelFacts
 from edge.core.spec import ModelSpec
+from edge.host.logs import log
 from edge.host.proc import OwnMemory
 from edge.serving.deployment import Deployment
 from edge.serving.ensemble.ensemble import Ensemble
@@ -25,6 +26,7 @@ from edge.serving.worker import Worker
 
 if TYPE_CHECKING:
     from edge.serving.sequences.directory import Directory
+    from edge.serving.cache.cached import ResponseCache
 
 _REVIEW_EVERY_S = 0.25
 
@@ -46,6 +48,8 @@ class Engine(Router):
         self.stopping = False
         #: None until a model has sequences.
         self.sequences: Directory | None = None
+        #: Set before any model is deployed, if there is to be one.
+        self.cache: ResponseCache | None = None
         self._residency = Residency(max_loaded, machine.memory.loads, self._make_room_soon)
         self._own_memory = OwnMemory()
         self._room_timer: asyncio.TimerHandle | None = None
@@ -153,9 +157,13 @@ class Engine(Router):
     async def close(self, deadline: float) -> None:
         """Refuses new requests, answers those accepted until the deadline, and ends every worker."""
         self.stopping, self.accepting = True, False
-        while monotonic() < deadline and (self.outcomes.held or any(pool.has_work() for pool in self.machine.pools)):
+        while monotonic() < deadline and self._has_work():
             await asyncio.sleep(0.01)
         await asyncio.gather(*(each.close(SHUTTING_DOWN, at_once=True) for each in self._alive))
+
+    def _has_work(self) -> bool:
+        is_hashing = self.cache is not None and bool(self.cache.hashing)
+        return bool(self.outcomes.held) or is_hashing or any(pool.has_work() for pool in self.machine.pools)
 
     def _prepare(self, name: str, spec: ModelSpec) -> _Version:
         replaced = self._served.get(name, {}).get(spec.version)
@@ -193,6 +201,10 @@ class Engine(Router):
             servable = Sequencer(servable, self.outcomes, self.machine.memory.account)
             self.sequences = self.sequences or Directory()
             self.sequences.add(name, servable)
+        if servable.spec.settings.response_cache and self.cache:
+            servable = self.cache.wrap(servable, self)
+        elif servable.spec.settings.response_cache:
+            log.warning("%s asks for the response cache, but there is none: set --cache-config", servable.spec.name)
         return servable
 
     def _switch(self, name: str, chosen: list[_Version], default: str) -> None:
@@ -222,7 +234,9 @@ class Engine(Router):
         asyncio.get_running_loop().call_later(_REVIEW_EVERY_S, self._review)
         now = monotonic()
         other_bytes = self.machine.supervisor.resident_bytes(except_role=Worker.role)
-        self.machine.memory.review(self._own_memory.anonymous_bytes(), other_bytes, now)
+        # The cache's whole size counts from the start, so filling it takes nothing that was promised to others.
+        used_bytes, cache_bytes = (self.cache.store.size_bytes, self.cache.store.limit_bytes) if self.cache else (0, 0)
+        self.machine.memory.review(self._own_memory.anonymous_bytes() - used_bytes, other_bytes + cache_bytes, now)
         served = [version for versions in self._served.values() for version in versions.values()]
         deployments = [deployment for version in served for deployment in version.deployments]
         for deployment in deployments:

@@ -34,6 +34,10 @@ _INPUT_US = Family("nv_inference_compute_input_duration_us", "counter", "Time ga
 _INFER_US = Family("nv_inference_compute_infer_duration_us", "counter", "Time running the model")
 _OUTPUT_US = Family("nv_inference_compute_output_duration_us", "counter", "Time sharing out outputs")
 _PENDING = Family("nv_inference_pending_request_count", "gauge", "Requests in the queue")
+_HITS = Family("nv_cache_num_hits_per_model", "counter", "Requests answered without a run of their own")
+_MISSES = Family("nv_cache_num_misses_per_model", "counter", "Requests of a cached model that were run")
+_HIT_US = Family("nv_cache_hit_duration_per_model", "counter", "Time looking up hits, in microseconds")
+_MISS_US = Family("nv_cache_miss_duration_per_model", "counter", "Time looking up and storing misses, in microseconds")
 _LOAD_SECS = Family("nv_model_load_duration_secs", "gauge", "Time that the latest worker took to load")
 
 _LATENCY = Family("edge_request_duration_seconds", "histogram", "Time from arrival to answer")
@@ -57,6 +61,7 @@ _BUILD = Family("edge_build_info", "gauge", "Always 1; the label is Edge's versi
 _READY = Family("edge_ready", "gauge", "1 if the server is ready")
 _MEMORY_LIMIT = Family("edge_memory_limit_bytes", "gauge", "What the whole server may use")
 _BUDGET = Family("edge_memory_budget_bytes", "gauge", "What is in use or promised, by use")
+_CACHE = Family("edge_cache_bytes", "gauge", "What the response cache holds")
 _SHORTAGES = Family("edge_memory_refusals_total", "counter", "Calls refused because other work held the memory")
 _DENIED = Family("edge_denied_requests_total", "counter", "Inference calls refused for their key or their Host")
 _EXPIRY = Family("edge_certificate_expiry_timestamp_seconds", "gauge", "When the certificate in use expires")
@@ -136,6 +141,8 @@ class Metrics:
             page.add(_EXPIRY, "", expiry)
         for name, problem in self._credentials.problems.items():
             page.add(_RENEWAL_FAILED, labels(credential=name), int(bool(problem)))
+        if engine.cache:
+            page.add(_CACHE, "", engine.cache.store.size_bytes)
         page.add(_BUILD, labels(version=__version__), 1)
         for processor in self._capture.statistics() if self._capture else ():
             for field, family in _PAYLOADS.items():
@@ -181,6 +188,11 @@ def _add_requests(page: Page, model: str, snapshot: ModelSnapshot) -> None:
     page.add(_PENDING, model, snapshot.queued_requests)
     if snapshot.open_sequences is not None:
         page.add(_SEQUENCES, model, snapshot.open_sequences)
+    if snapshot.spec.settings.response_cache:
+        page.add(_HITS, model, counters.cache_hits)
+        page.add(_MISSES, model, counters.cache_misses)
+        page.add(_HIT_US, model, round(counters.cache_hit_s * 1e6))
+        page.add(_MISS_US, model, round(counters.cache_miss_s * 1e6))
     page.add_histogram(_LATENCY, model, LATENCY_BOUNDS_S, counters.latency_counts, counters.request_s)
     run_counts = [0] * (len(_ROW_BOUNDS) + 1)
     for rows, runs in counters.runs_by_rows.items():

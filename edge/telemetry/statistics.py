@@ -20,9 +20,8 @@ class InferenceStatistics(Struct, frozen=True):
     compute_input: Duration
     compute_infer: Duration
     compute_output: Duration
-    #: There is no cache, but perf_analyzer reads these two without looking whether they exist.
-    cache_hit: Duration = Duration()
-    cache_miss: Duration = Duration()
+    cache_hit: Duration
+    cache_miss: Duration
 
 
 class BatchStatistics(Struct, frozen=True):
@@ -66,6 +65,8 @@ def statistics(engine: Engine, name: str = "", version: str = "") -> Statistics:
 def _of_version(model: ModelSnapshot) -> ModelStatistics:
     counters = model.counters
     answered_at = counters.last_answer and time.time() - (time.monotonic() - counters.last_answer)
+    # A hit counts before its reply is made, which can still fail.
+    computed = max(0, counters.successes - counters.cache_hits)
     return ModelStatistics(
         name=model.spec.name,
         version=model.spec.version,
@@ -76,9 +77,11 @@ def _of_version(model: ModelSnapshot) -> ModelStatistics:
             success=_duration(counters.successes, counters.request_s),
             fail=_duration(sum(counters.failures_by_reason.values()), counters.failure_s),
             queue=_duration(counters.successes, counters.queue_s),
-            compute_input=_duration(counters.successes, counters.input_s),
-            compute_infer=_duration(counters.successes, counters.run_s),
-            compute_output=_duration(counters.successes, counters.output_s),
+            compute_input=_duration(computed, counters.input_s),
+            compute_infer=_duration(computed, counters.run_s),
+            compute_output=_duration(computed, counters.output_s),
+            cache_hit=_duration(counters.cache_hits, counters.cache_hit_s),
+            cache_miss=_duration(counters.cache_misses, counters.cache_miss_s),
         ),
         batch_stats=[
             BatchStatistics(rows, *(_duration(runs.count, each) for each in (runs.input_s, runs.run_s, runs.output_s)))

@@ -11,6 +11,7 @@ from edge.core.errors import StartupError, quoted
 from edge.core.settings import Settings
 from edge.front.access import host_name, is_loopback
 from edge.front.cors import canonical_origin
+from edge.host.cores import memory_limit
 from edge.host.keys import KeyKind, check_key, read_key_file
 from edge.repository.sources.layout import examples_path
 
@@ -61,12 +62,21 @@ def settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
         raise StartupError("--tls-cert and --tls-key go together")
     if settings.shutdown_delay_secs and settings.shutdown_delay_secs >= settings.exit_timeout_secs:
         raise StartupError("--shutdown-delay-secs is part of --exit-timeout-secs, and must be shorter")
+    _check_cache(settings)
     for pattern in settings.allowed_urls:
         try:
             re.compile(pattern)
         except re.error as error:
             raise StartupError(f"--allowed-urls {pattern}: {error}") from None
     return settings
+
+
+def _check_cache(settings: Settings) -> None:
+    if settings.cache_config and not settings.cache_bytes:
+        given = quoted(settings.cache_config)
+        raise StartupError(f"--cache-config {given}: expected local,size=BYTES, such as local,size=67108864")
+    if settings.cache_bytes and settings.cache_bytes > (limit_bytes := settings.memory_limit or memory_limit()) // 2:
+        raise StartupError(f"--cache-config: the size may be at most half of --memory-limit ({limit_bytes} bytes)")
 
 
 def _key(kind: KeyKind, given: dict[str, Any]) -> str:

@@ -96,6 +96,7 @@ class TritonConfig:
             spec = structs.replace(spec, backend="ensemble", ensemble=self.ensemble)
         if self.sequencing and (spec.settings.handler or spec.settings.padding):
             raise LoadError(f"{self.layer.label}: sequence_batching cannot be combined with a handler or padding")
+        triton_tuning.check_cache(self.message, spec.settings)
         # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
         if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
             return spec

@@ -33,6 +33,8 @@ def read(message: Any) -> tuple[dict[str, Any], SessionOptions, list[str]]:
     ignored = _hints(message)
     parameters = {key: item.string_value.strip() for key, item in sorted(message.parameters.items())}
     values = _batching(message, ignored) | _instances(message, ignored)
+    if message.HasField("response_cache"):
+        values["responseCache"] = message.response_cache.enable
     accelerators = _accelerators(message, parameters, ignored)
     if values.get("deviceType") != "cpu":
         values |= accelerators
@@ -46,11 +48,20 @@ def read(message: Any) -> tuple[dict[str, Any], SessionOptions, list[str]]:
     return values, session, [f"{what} is ignored" for what in dict.fromkeys(ignored)]
 
 
+def check_cache(message: Any, settings: ModelSettings) -> None:
+    """Raises LoadError for a model whose answer does not follow from one request alone."""
+    for kind, is_used in (
+        ("sequence batching", message.HasField("sequence_batching")),
+        ("the decoupled transaction policy", message.model_transaction_policy.decoupled),
+    ):
+        if is_used and settings.response_cache:
+            raise LoadError(f"Response Cache does not currently support a model with {kind}; turn the cache off")
+
+
 def _hints(message: Any) -> list[str]:
     batching, optimization = message.dynamic_batching, message.optimization
     used = {
         "runtime": message.runtime,
-        "response_cache": message.response_cache.enable,
         "metric_tags": message.metric_tags,
         "model_metrics": message.model_metrics.ListFields(),
         "with no priority_levels, priority_queue_policy": batching.priority_queue_policy

@@ -59,6 +59,8 @@ def model_config(spec: ModelSpec, facts: ModelFacts) -> Any:
         _add_batching(config, spec.settings)
     if python:
         python_model.adjust_view(config, given)
+    if spec.settings.response_cache:
+        config.response_cache.enable = True
     if spec.levels:
         _add_levels(config.dynamic_batching, spec.levels, spec.settings)
     return config
