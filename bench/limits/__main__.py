@@ -2,12 +2,13 @@
 
 from bench.figures import verdict_table, write_results
 from bench.host import describe_run, say
-from bench.limits import footprint, pressure
+from bench.limits import footprint, pressure, priority
 from bench.limits.finding import Finding, Plan
 from bench.options import add_filter, new_parser, noting_failure, run_command
 
 CHECKS = {
     "overload": pressure.overload,
+    "priority": priority.priority,
     "ping": pressure.ping,
     "startup": footprint.startup,
     "sizes": footprint.sizes,
