@@ -284,6 +284,12 @@ def test_hints_are_warnings_and_are_not_claimed(root):
     assert not model_config_json(spec, facts([], [], 0))["runtime"]
 
 
+def test_a_decoupled_model_cannot_be_cached(root):
+    write(root / "1" / "model.py", "")
+    with pytest.raises(LoadError, match="Response Cache does not currently support"):
+        load(root, 'backend: "python" model_transaction_policy {decoupled: true} response_cache {enable: true}')
+
+
 LEVELS = """priority_levels: 3 default_priority_level: 2
 default_queue_policy {timeout_action: DELAY default_timeout_microseconds: 5000 max_queue_size: 9}
 priority_queue_policy {key: 1 value {allow_timeout_override: true}}"""
