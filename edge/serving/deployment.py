@@ -81,7 +81,9 @@ class Deployment:
             # An optional input replaces a weight, which has no rows to share out.
             alone = len(tensors) > self._required_inputs
         if self._prepare is not None:
-            tensors, alone = self._prepare(job, tensors), facts is None
+            tensors = self._prepare(job, tensors)
+            # A Python model's requests are never split, not even at a lower level.
+            alone = facts is None or (len(tensors) > 0 and tensors[0].shape[:1] > (self._batcher.size,))
         if not self.has_loaded_worker:
             self.pool.demand()
         timeout_s = request.timeout_s

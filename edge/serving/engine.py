@@ -25,8 +25,8 @@ from edge.serving.servable import Servable
 from edge.serving.worker import Worker
 
 if TYPE_CHECKING:
-    from edge.serving.sequences.directory import Directory
     from edge.serving.cache.cached import ResponseCache
+    from edge.serving.sequences.directory import Directory
 
 _REVIEW_EVERY_S = 0.25
 

@@ -165,6 +165,8 @@ def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tup
     for key, other in product(("state", "batchAxis"), ("handler", "padding")):
         if values[key] and values[other]:
             yield key, f"{key} cannot be combined with {other}; remove one of them"
+    if settings.response_cache and settings.state:
+        yield "responseCache", "Response Cache does not currently support a model with state; turn the cache off"
     if list(settings.pad_batch_to) != sorted(set(settings.pad_batch_to)):
         yield "padBatchTo", f"padBatchTo: expected rising sizes, got {list(settings.pad_batch_to)}"
     if padding := settings.padding:

@@ -55,7 +55,7 @@ class Cached(Wrapper):
 
     def admit(self, job: Job) -> None:
         request, facts = job.request, self.facts
-        if facts is None or facts.is_decoupled or request.sequence is not None:
+        if facts is None or facts.traits.is_decoupled or request.sequence is not None:
             self.inner.admit(job)
         elif input_bytes(request) <= _HASHED_ON_LOOP_BYTES:
             self._look_up(job, digest(request))

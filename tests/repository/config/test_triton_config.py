@@ -284,10 +284,19 @@ def test_hints_are_warnings_and_are_not_claimed(root):
     assert not model_config_json(spec, facts([], [], 0))["runtime"]
 
 
-def test_a_decoupled_model_cannot_be_cached(root):
+@pytest.mark.parametrize(
+    ("text", "yaml"),
+    [
+        ('backend: "python" model_transaction_policy {decoupled: true} response_cache {enable: true}', "{}"),
+        ("sequence_batching {}", "responseCache: true"),
+        ("response_cache {enable: true}", "state: {h: hn}"),
+    ],
+)
+def test_a_model_with_state_or_many_responses_cannot_be_cached(root, text, yaml):
     write(root / "1" / "model.py", "")
+    write(root / "model-config.yaml", yaml)
     with pytest.raises(LoadError, match="Response Cache does not currently support"):
-        load(root, 'backend: "python" model_transaction_policy {decoupled: true} response_cache {enable: true}')
+        load(root, text)
 
 
 LEVELS = """priority_levels: 3 default_priority_level: 2

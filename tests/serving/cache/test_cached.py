@@ -12,6 +12,11 @@ from tests.support.server import Server, outputs_of, tensor
 
 SIZE_BYTES = 64 << 20
 LEVELS = "dynamic_batching {priority_levels: 2 default_priority_level: 2} response_cache {enable: true}"
+PIPELINE = """platform: "ensemble" response_cache {enable: true}
+input {name: "x" data_type: TYPE_FP32 dims: [-1, 4]} output {name: "y" data_type: TYPE_FP32 dims: [-1, 4]}
+ensemble_scheduling {
+  step {model_name: "member" model_version: -1 input_map {key: "x" value: "x"} output_map {key: "y" value: "y"}}
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +25,9 @@ def model(tmp_path_factory):
     puppet = Puppet(repository, jobQueueSize=4, batchSize=1)
     (puppet.path.parent / "config.pbtxt").write_text(LEVELS)
     puppet.affine = add_model(repository, "affine", responseCache=True)
+    puppet.member = add_model(repository, "member")
+    (repository / "pipeline" / "1").mkdir(parents=True)
+    (repository / "pipeline" / "config.pbtxt").write_text(PIPELINE)
     flags = ("--cache-config", f"local,size={SIZE_BYTES}", "--enable-model-api", "--load-model", "*")
     with Server(repository, *flags) as puppet.server:
         yield puppet
@@ -109,3 +117,12 @@ def test_its_whole_size_is_in_the_budget(model):
     status = model.server.client.get("/status").json()
     assert status["memory"]["server_bytes"] > SIZE_BYTES + (96 << 20)
     assert "edge_cache_bytes 0\n" not in model.server.client.get("/metrics?name[]=edge_cache_bytes").text
+
+
+def test_an_ensembles_hit_skips_its_member_until_that_is_reloaded(model):
+    server, x = model.server, np.full((1, 4), 5, np.float32)
+    old, before = outputs_of(server.infer("pipeline", x=x))["y"], counts(server, "member")
+    assert (outputs_of(server.infer("pipeline", x=x))["y"] == old).all() and (counts(server, "member") == before).all()
+    graphs.save(graphs.affine(scale=3), model.member)
+    assert server.client.post("/v2/repository/models/member/load").status_code == 200
+    assert (outputs_of(server.infer("pipeline", x=x))["y"] != old).all()
