@@ -17,8 +17,8 @@ cdef object InferRequest = edge.core.inference.InferRequest
 cdef object RequestedOutput = edge.core.inference.RequestedOutput
 cdef object Tensor = edge.core.tensors.Tensor
 cdef dict ITEM_BYTES = edge.core.tensors.ITEM_BYTES
-# The parameter `triton_final_response: true`, as a whole field.
-cdef bytes FINAL_RESPONSE = b"\x22\x1b\x0a\x15triton_final_response\x12\x02\x08\x01"
+# The parameter `triton_final_response`, as a whole field but for the byte of its value.
+cdef bytes FINAL_RESPONSE = b"\x22\x1b\x0a\x15triton_final_response\x12\x02\x08"
 
 # A field's tag is its number times 8, plus 2 if a length and that many bytes follow.
 cdef enum:
@@ -223,7 +223,7 @@ cdef object make_tensor(tuple entry, data):
 
 
 def write_response(str model not None, str version not None, str request_id not None, list outputs not None,
-                   bint is_streamed, /):
+                   bint is_streamed, bint is_final=True, /):
     """The chunks of a ModelInferResponse with raw contents, or of a ModelStreamInferResponse that holds one."""
     cdef string text, entry, axes
     cdef list chunks = []
@@ -232,6 +232,7 @@ def write_response(str model not None, str version not None, str request_id not 
     add_text(text, ID, request_id)
     if is_streamed:
         text.append(<string>FINAL_RESPONSE)
+        text.push_back(<char>is_final)
     for tensor in outputs:
         entry.clear()
         axes.clear()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from edge.core.errors import EdgeError
-from edge.core.inference import Headers, InferRequest, ModelFacts, Outcome
+from edge.core.inference import Headers, InferRequest, ModelFacts, Outcome, Partial
 from edge.core.spec import ModelSpec
 
 
@@ -86,6 +86,10 @@ class Endpoint:
         raise NotImplementedError
 
     def encode_error(self, call: Call, error: EdgeError) -> Reply:
+        raise NotImplementedError
+
+    def encode_partial(self, call: Call, outcome: Outcome, response: Partial) -> Reply:
+        """Only for a dialect that has several replies to a request. It raises nothing."""
         raise NotImplementedError
 
     def needs_model(self, call: Call) -> bool:

@@ -23,6 +23,8 @@ def tensor_bytes(request: InferRequest) -> int:
             size_bytes += len(tensor.data)
         if tensor.datatype == "BYTES":
             size_bytes += string_bytes(tensor)
+    for name, value in request.parameters.items():
+        size_bytes += 2 * _ELEMENT_BYTES + len(name) + len(str(value))
     return size_bytes
 
 

@@ -13,6 +13,7 @@ cdef Py_ssize_t LARGE_BYTES, _COMPRESS_FROM_BYTES
 @cython.freelist(128)
 cdef class Exchange:
     cdef object _context, _respond, _on_answer, _pending, _postponed, _charges, _outputs, _transfer
+    cdef public object on_partial
     cdef bint _is_parked
     cdef Router _engine
     cdef Endpoint _endpoint

@@ -10,7 +10,7 @@ from edge._native.account import Charge
 from edge._native.batcher import Job
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import Cancelled, EdgeError, InternalError
-from edge.core.inference import InferRequest, ModelFacts
+from edge.core.inference import InferRequest, ModelFacts, Partial
 from edge.core.spec import ModelSpec
 from edge.front.body_budget import BodyBudget
 from edge.front.client_memory import Transfer
@@ -44,6 +44,8 @@ class Exchange:
         self._job: Job | None = None
         self._pending: asyncio.Future[Any] | None = None
         self._on_answer: Callable[[Call, int], None] | None = None
+        #: Takes a decoupled model's responses. A transport that can send several sets it before `start`.
+        self.on_partial: Callable[[Partial], None] | None = None
         self._is_parked = False
         self._postponed: InferRequest | None = None
         #: For the inflated body and the tensors, and for the outputs.
@@ -71,6 +73,11 @@ class Exchange:
     def decoding(self) -> "asyncio.Future[Any] | None":
         """After `start`: the work of a thread on its request, if any. Added callbacks follow its submission."""
         return self._pending if self._job is None else None
+
+    def encode_partial(self, response: Partial) -> Reply:
+        """One that cannot be encoded gives an error in its place."""
+        assert self._job is not None
+        return self._endpoint.encode_partial(self._call, self._job, response)
 
     def resume(self, error: EdgeError | None = None) -> None:
         """Encodes and sends an answer that waits, if there is one, or sends `error` in its place."""
@@ -200,7 +207,7 @@ class Exchange:
         except Exception as error:
             self._fail(error)
         else:
-            self._job = job if job.error is None else None
+            self._job, job.on_partial = job if job.error is None else None, self.on_partial
 
     def _on_done(self, job: Job) -> None:
         self._job = job

@@ -41,7 +41,6 @@ class Request(Struct, array_like=True, gc=False):
     outputs: list[str]
     sequence: SequenceStep | None
     timeout_us: int
-    priority: int
     parameters: dict[str, str | int | float | bool]
 
 

@@ -5,7 +5,7 @@ from edge.core.call cimport Call, Endpoint, Reply
 from edge.core.slots cimport InferRequest, ModelFacts
 from edge.wire.schema_slots cimport InferenceRequest
 
-cdef object read_envelope, read_tensors, write_response, _REQUEST, _LENGTH_HEADER, _JSON_TYPE
+cdef object read_envelope, read_tensors, write_response, _USUAL_REQUEST, _LENGTH_HEADER, _JSON_TYPE
 cdef Py_ssize_t WHOLE_BYTES
 
 

@@ -5,6 +5,7 @@ Every function here raises only EdgeError, and is safe to call from any thread.
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 
@@ -24,11 +25,28 @@ from edge.wire.framing import (
 )
 from edge.wire.json_pieces import WHOLE_BYTES, write_flat
 from edge.wire.outputs import select_outputs
-from edge.wire.parameters import apply_parameters, requested_output
+from edge.wire.parameters import apply_parameters, own_json_parameters, requested_output
 from edge.wire.regions import SharedOutput
-from edge.wire.schemas import InferenceRequest
+from edge.wire.schemas import InferenceRequest, RequestParameters
+
+
+class _KnownParameters(RequestParameters, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class _UsualRequest(InferenceRequest, frozen=True):
+    """One with no parameters of the caller's own, which are thus looked for only where there are some."""
+
+    parameters: _KnownParameters | None = None
+
+
+class _AnyParameters(msgspec.Struct):
+    parameters: dict[str, Any]
+
 
 _REQUEST = msgspec.json.Decoder(InferenceRequest)
+_USUAL_REQUEST: "msgspec.json.Decoder[InferenceRequest]" = msgspec.json.Decoder(_UsualRequest)
+_ANY_PARAMETERS = msgspec.json.Decoder(_AnyParameters)
 _LENGTH_HEADER = HEADER_LENGTH.lower().encode()
 _BINARY_TYPE = b"content-type: application/octet-stream\r\n" + _LENGTH_HEADER + b": %d\r\n"
 _JSON_TYPE = b"content-type: application/json\r\n"
@@ -86,11 +104,17 @@ def error_reply(error: EdgeError, message_key: str, other_fields: dict[str, obje
 def decode_request(body: bytes, header_length: bytes | None, model: str, version: str) -> InferRequest:
     """`header_length` is the raw value of Inference-Header-Content-Length. Binary tensors are views of `body`."""
     text, binary = (body, b"") if header_length is None else split_body(body, header_length)
-    envelope = read_envelope(text, _REQUEST)
+    try:
+        envelope, own = read_envelope(text, _USUAL_REQUEST), None
+    except BadRequest:
+        envelope = read_envelope(text, _REQUEST)
+        own = own_json_parameters(read_envelope(text, _ANY_PARAMETERS).parameters)
     inputs = read_tensors(envelope.inputs, text, binary, "input", model, True)
     request = InferRequest(model, version, inputs, envelope.id or "")
     if envelope.parameters is not None:
         apply_parameters(request, envelope.parameters)
+        if own:
+            request.parameters = own
     if envelope.outputs:
         request.outputs = [
             requested_output(output.name, output.parameters, request.binary_outputs) for output in envelope.outputs
@@ -149,6 +173,9 @@ def _chosen_outputs(
 ) -> tuple[list[Tensor], Sequence[bool | None]]:
     """With a flag for each that says whether it is binary, or with no flags if none is. None is for shared memory."""
     if wanted := request.outputs:
+        if len(outputs) < len(signature.outputs):
+            computed = {tensor.name for tensor in outputs}
+            wanted = [output for output in wanted if output.name in computed]
         flags = [None if type(output) is SharedOutput else output.binary for output in wanted]
         return select_outputs(request, outputs, signature), flags
     return outputs, [True] * len(outputs) if request.binary_outputs else ()

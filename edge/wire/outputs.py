@@ -18,7 +18,9 @@ def select_outputs(request: InferRequest, outputs: list[Tensor], signature: Sign
     selected, computed = [], {tensor.name: tensor for tensor in outputs}
     specs = requested_specs(request, signature)
     for index, wanted in enumerate(request.outputs):
-        tensor = computed[wanted.name]
+        # A Python model may leave out any output.
+        if (tensor := computed.get(wanted.name)) is None:
+            continue
         if wanted.classification:
             tensor = classify(tensor, specs[index], wanted.classification, signature.denies_batch_axis)
         elif type(wanted) is SharedOutput:

@@ -1,6 +1,7 @@
 """Inference requests and replies to and from the protocol's gRPC messages."""
 
 import struct
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,7 +14,7 @@ from edge.core.inference import InferRequest
 from edge.core.tensors import ITEM_BYTES, Datatype, Shape, Signature, Tensor, pack_strings, unpack_strings
 from edge.wire.framing import DATATYPE_NAMES, Bytes, binary_tensor
 from edge.wire.outputs import select_outputs
-from edge.wire.parameters import apply_parameters, requested_output
+from edge.wire.parameters import apply_parameters, own_parameter_names, requested_output
 from edge.wire.regions import Extent, SharedInput, extent_of
 from edge.wire.schemas import OutputParameters, RequestParameters, SharedMemoryParameters
 from edge.wire.triton_messages import service_pb2
@@ -70,6 +71,8 @@ def decode_message(message: Any, raw: list[Bytes]) -> InferRequest:
 def _apply_options(request: InferRequest, message: Any) -> InferRequest:
     if message.parameters:
         apply_parameters(request, _read_parameters(message.parameters, RequestParameters))
+        if names := own_parameter_names(message.parameters):
+            request.parameters = _values(message.parameters, names)
     if message.outputs:
         request.outputs = [
             requested_output(output.name, _read_parameters(output.parameters, OutputParameters), request.binary_outputs)
@@ -81,15 +84,18 @@ def _apply_options(request: InferRequest, message: Any) -> InferRequest:
 def _read_parameters(parameters: Any, schema: type[Parameters]) -> Parameters:
     if not parameters:
         return schema()
-    values = {
-        name: getattr(parameters[name], choice)
-        for name in schema.__struct_fields__
-        if name in parameters and (choice := parameters[name].WhichOneof("parameter_choice"))
-    }
     try:
-        return msgspec.convert(values, schema)
+        return msgspec.convert(_values(parameters, schema.__struct_fields__), schema)
     except msgspec.ValidationError as error:
         raise BadRequest(f"invalid parameter: {error}") from None
+
+
+def _values(parameters: Any, names: Iterable[str]) -> dict[str, Any]:
+    return {
+        name: getattr(parameters[name], choice)
+        for name in names
+        if name in parameters and (choice := parameters[name].WhichOneof("parameter_choice"))
+    }
 
 
 def _read_inputs(message: Any, raw: list[Bytes]) -> list[Tensor]:
@@ -170,8 +176,13 @@ def encode_response(
     return write_response(request.model, version, request.id, outputs, is_streamed)
 
 
-def encode_stream_error(request_id: str, text: str) -> bytes:
-    response = {"id": request_id, "parameters": {"triton_final_response": {"bool_param": True}}}
+def encode_stream_response(request: InferRequest, version: str, outputs: list[Tensor], is_final: bool) -> list[Bytes]:
+    """A stream's message with just these outputs, which says whether it is the request's last."""
+    return write_response(request.model, version, request.id, outputs, True, is_final)
+
+
+def encode_stream_error(request_id: str, text: str, is_final: bool = True) -> bytes:
+    response = {"id": request_id, "parameters": {"triton_final_response": {"bool_param": is_final}}}
     return bytes(service_pb2.ModelStreamInferResponse(error_message=text, infer_response=response).SerializeToString())
 
 

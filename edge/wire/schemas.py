@@ -47,7 +47,7 @@ class OutputParameters(SharedMemoryParameters, frozen=True):
 
 
 class RequestParameters(Struct, frozen=True, gc=False, omit_defaults=True):
-    """Other keys are ignored."""
+    """Other keys are passed on to a Python model, and else ignored."""
 
     binary_data_output: Annotated[bool | None, Meta(description="The default for each output's `binary_data`.")] = None
     timeout: Annotated[Count | None, Meta(description="Longest wait in the queue, in microseconds.")] = None

@@ -11,6 +11,7 @@ from edge._native.http2 import Stream
 from edge._native.infer_message import read_names
 from edge.core.call import Call, Reply
 from edge.core.errors import Cancelled, EdgeError, InternalError
+from edge.core.inference import Partial
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http2.rpc import Method, OpenRpcs, Rpc
@@ -40,7 +41,10 @@ class _Request(Call):
 
 
 class StreamInfer(Rpc):
-    """Each message goes into an exchange as it comes, so that they can share batches. Replies keep their order."""
+    """Each message goes into an exchange as it comes, so that they can share batches. Replies keep their order.
+
+    A decoupled model's request leaves that order with its first response, and each of those is sent as it comes.
+    """
 
     def __init__(self, open_rpcs: OpenRpcs, stream: Stream, method: Method, client: str) -> None:
         super().__init__(open_rpcs, stream, method, client)
@@ -49,7 +53,10 @@ class StreamInfer(Rpc):
         self._unanswered: deque[_Request] = deque()
         #: The last of them, while a thread decodes one ahead. The model must get a sequence's steps in order.
         self._deferred: deque[_Request] | None = None
-        #: How many of them may be with the model, going by the size of recent answers. The others are postponed.
+        #: The decoupled requests that have left the order, and what they have to send. The last of each has no Partial.
+        self._streaming: set[_Request] = set()
+        self._responses: deque[tuple[_Request, Reply, Partial | None]] = deque()
+        #: How many of `_unanswered` may be with the model, going by the size of recent answers. The others are postponed.
         self._most_running = _WINDOW_REQUESTS
         self._answer_bytes = self._shared_bytes = 0
         self._has_input_ended = self._is_sending = self._has_postponed = False
@@ -86,13 +93,14 @@ class StreamInfer(Rpc):
     def cancel(self, error: EdgeError) -> None:
         self.parked_bytes = self.taken_bytes = 0
         self._deferred = None
-        while self._unanswered:
-            request = self._unanswered.popleft()
+        self._responses.clear()
+        while self._unanswered or self._streaming:
+            request = self._unanswered.popleft() if self._unanswered else self._streaming.pop()
             request.exchange.cancel()
             self._forget(request, error)
 
     def abort(self, error: EdgeError) -> None:
-        if not self._unanswered and not isinstance(error, Cancelled):
+        if not (self._unanswered or self._streaming) and not isinstance(error, Cancelled):
             # No request is left whose line would show this.
             self.log(self.call, error)
         super().abort(error)
@@ -129,6 +137,7 @@ class StreamInfer(Rpc):
     def _start(self, request: _Request) -> bool:
         """Returns whether the next may start too."""
         exchange = request.exchange
+        exchange.on_partial = partial(self._on_partial, request)
         exchange.start(self._on_answer)
         if self._unanswered and (shared_bytes := exchange.shared_bytes()):
             request.shared_bytes = shared_bytes
@@ -149,7 +158,17 @@ class StreamInfer(Rpc):
                 return
         self._deferred = None
 
+    def _on_partial(self, request: _Request, response: Partial) -> None:
+        if request not in self._streaming:
+            self._unanswered.remove(request)
+            self._streaming.add(request)
+        # Encoded now, while the exchange has its job. The chunks are views of the outputs.
+        self._responses.append((request, request.exchange.encode_partial(response), response))
+        self._advance()
+
     def _on_answer(self, request: Any, size_bytes: int) -> None:
+        if request in self._streaming:
+            return request.exchange.resume()
         if size_bytes > LARGE_BYTES or self._answer_bytes:
             self._pace(size_bytes)
         try:
@@ -171,6 +190,8 @@ class StreamInfer(Rpc):
 
     def _respond(self, request: Any, reply: Reply) -> None:
         request.reply = reply
+        if request in self._streaming:
+            self._responses.append((request, reply, None))
         self._advance()
 
     def _advance(self) -> None:
@@ -186,9 +207,11 @@ class StreamInfer(Rpc):
             if not unanswered or unanswered[0].reply is None:
                 break
             self._send(unanswered.popleft())
+        while self._responses and stream.unsent_bytes < _AHEAD_BYTES:
+            self._send_response(*self._responses.popleft())
         self._is_sending = False
         self.count_unsent()
-        if self._has_input_ended and not unanswered:
+        if self._has_input_ended and not (unanswered or self._streaming):
             self.finish(self._ending)
         elif self._is_full():
             stream.pause()
@@ -203,7 +226,18 @@ class StreamInfer(Rpc):
     def _is_full(self) -> bool:
         window = _BUSY_WINDOW_REQUESTS if self.open_rpcs.streamed_count >= _BUSY_FROM_REQUESTS else _WINDOW_REQUESTS
         held_bytes = self.taken_bytes + self._shared_bytes + self.parked_bytes + self.stream.unsent_bytes
-        return len(self._unanswered) >= min(window, self._most_running) or held_bytes >= self._window_bytes
+        has_many = len(self._unanswered) >= min(window, self._most_running) or len(self._streaming) >= _WINDOW_REQUESTS
+        return has_many or held_bytes >= self._window_bytes
+
+    def _send_response(self, request: _Request, reply: Reply, response: Partial | None) -> None:
+        if response is None:
+            self._streaming.remove(request)
+            self._send(request)
+        elif reply.error and self._errors_end_it:
+            self.cancel(Cancelled("an earlier request ended the stream"))
+            self.finish(reply.error)
+        else:
+            self.stream.send(reply.chunks)
 
     def _send(self, request: _Request) -> None:
         reply = request.reply
@@ -216,7 +250,7 @@ class StreamInfer(Rpc):
         if reply.error and (self._errors_end_it or reply.error is self._ending):
             self.cancel(Cancelled("an earlier request ended the stream"))
             self.finish(reply.error)
-        else:
+        elif reply.chunks:
             self.stream.send(reply.chunks)
 
     def _forget(self, request: _Request, error: EdgeError | None) -> None:

@@ -201,7 +201,7 @@ def _warm_up(model: PythonModel, spec: ModelSpec, signature: Signature) -> bool:
     """Returns whether there were known answers."""
 
     def answer(inputs: list[Tensor]) -> list[Tensor]:
-        given = Request(0, spec.name, spec.version, [], "", [], None, 0, 0, {})
+        given = Request(0, spec.name, spec.version, [], "", [], None, 0, {})
         request = model.request(given, [replace(each, data=memoryview(bytearray(each.data))) for each in inputs], None)
         sender = request.get_response_sender()
         if (response := model.execute([request])[0]) is None and sender.ended and sender.ended.wait():

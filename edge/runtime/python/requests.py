@@ -133,7 +133,6 @@ class InferenceRequest:
             list(dict.fromkeys(map(str, self._outputs))),
             step,
             max(0, int(self._timeout_us)),
-            0,
             self._parameters,
         )
         self.front.send(frame(Call(request, bool(is_streamed), self.front.holds_worker), inputs))

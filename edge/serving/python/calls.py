@@ -89,7 +89,7 @@ class Calls:
         request = InferRequest(given.model, given.version, inputs, given.id)
         request.outputs = [RequestedOutput(name) for name in given.outputs]
         request.method = GRPC_STREAM_INFER if message.is_streamed else MODEL_CALL
-        request.timeout_s, request.priority = given.timeout_us / 1e6, given.priority
+        request.timeout_s, request.priority = given.timeout_us / 1e6, parent.request.priority if parent else 0
         request.sequence, request.parameters = given.sequence, given.parameters
         self.open[given.number] = call
         job = self._router.submit_for(parent or Job(request, None, monotonic()), request, call)
