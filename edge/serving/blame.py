@@ -98,7 +98,7 @@ def _outline(request: InferRequest) -> tuple[object, ...]:
 
 
 def _digest(request: InferRequest) -> bytes:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(sorted(request.parameters.items())).encode())
     for tensor in sorted(request.inputs, key=lambda tensor: tensor.name):
         digest.update(tensor.data)
     return digest.digest()

@@ -56,7 +56,7 @@ class StreamInfer(Rpc):
         #: The decoupled requests that have left the order, and what they have to send. The last of each has no Partial.
         self._streaming: set[_Request] = set()
         self._responses: deque[tuple[_Request, Reply, Partial | None]] = deque()
-        #: How many of `_unanswered` may be with the model, going by the size of recent answers. The others are postponed.
+        #: How many unanswered ones may be with the model, going by the size of recent answers. Others are postponed.
         self._most_running = _WINDOW_REQUESTS
         self._answer_bytes = self._shared_bytes = 0
         self._has_input_ended = self._is_sending = self._has_postponed = False
@@ -168,7 +168,8 @@ class StreamInfer(Rpc):
 
     def _on_answer(self, request: Any, size_bytes: int) -> None:
         if request in self._streaming:
-            return request.exchange.resume()
+            request.exchange.resume()
+            return
         if size_bytes > LARGE_BYTES or self._answer_bytes:
             self._pace(size_bytes)
         try:

@@ -138,11 +138,16 @@ class PythonWorker(Worker):
         had_begun, self._batches_sent = self.row.runs_begun >= self._batches_sent, 0
         error = ModelCrashed(f"the model's worker {death.detail}") if death else Unavailable("the model was unloaded")
         batch = self._take_back(RunTimeout(str(error)) if death and death.cause == "hang" else error)
-        for number in list(self.held):
-            self._end(number, type(error)(str(error)))
+        begun, unbegun = (batch, []) if had_begun else ([], batch)
+        for number, request in list(self.held.items()):
+            # These would overlap again, so no further try could show which of them is at fault.
+            if request.has_responded or request.job.crashes or request.job.hangs or not death:
+                self._end(number, type(error)(str(error)))
+            else:
+                begun.append(self._forget(number).job)
         if calls:
             calls.close()
-        self._owner.stopped(self, [(batch, had_begun)] if batch else [], death)
+        self._owner.stopped(self, [each for each in ((begun, True), (unbegun, False)) if each[0]], death)
 
     def _dismiss(self) -> None:
         if self._sockets and not self.held:
