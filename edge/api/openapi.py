@@ -77,7 +77,8 @@ def _responses(route: Route, doc: Doc, have_bodies: bool, schemas: Node) -> Node
     if reply is None:
         returned = get_type_hints(route.action)["return"]
         reply = {"application/json": get_args(returned)[0] if get_origin(returned) is Response else returned}
-    error = {"application/json": TorchServeError if route.encode_error is predictions.encode_error else ErrorResponse}
+    usual_error = TorchServeError if route.encode_error is predictions.encode_error else ErrorResponse
+    error = {"application/json": doc.error or usual_error}
     errors: dict[Any, str] = {"default": "Any other error.", **doc.errors}
     if route.key != "none":
         errors[401] = "The key is missing or wrong."

@@ -9,6 +9,7 @@ from edge.api.health import Health
 from edge.api.oip import UNSUPPORTED, ControlRequest, IndexRequest, Metadata, Repository, refusal
 from edge.api.pages import Pages
 from edge.api.shared_memory import RegisterRequest, SharedMemory
+from edge.api.texts import text_routes
 from edge.api.torchserve.management import ManagementRoutes
 from edge.api.torchserve.management_forms import Registration, Scaling
 from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
@@ -82,6 +83,7 @@ def route_table(context: Context) -> list[Route]:
         Route(POST, _model("/infer"), InferEndpoint(HTTP_INFER), _INFER, "inference"),
         torchserve(POST + PUT + GET, ("/predictions/{model}", "/predictions/{model}/{version}"),
                    predictions.PredictionsEndpoint(HTTP_PREDICTIONS), _PREDICT, "inference"),
+        *text_routes(context),
 
         probe(("/v2/health/live",), health.live, Doc("Health", "The front is running")),
         probe(("/v2/health/ready",), health.ready, _question("The server can infer now", 503)),

@@ -126,6 +126,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     columns: Annotated[
         tuple[str, ...], Meta(description="Names for the columns of a model with one input, so that it takes tables.")
     ] = ()
+    detect_task: Annotated[
+        bool, Meta(description="Without a `handler`, also do the task that the files beside the model suggest.")
+    ] = True
     padding: Annotated[Padding | None, Meta(description="Pad inputs to length buckets so that they batch.")] = None
     pad_batch_to: Annotated[
         tuple[_Count, ...], Meta(description="Fill each batch up to the next of these row counts.")
@@ -258,6 +261,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     #: Where files that go with the model (`warmup.json`, `tokenizer.json`, a handler) are looked for, in order.
     folders: tuple[str, ...] = ()
     settings: ModelSettings = ModelSettings()
+    #: The built-in handler that `handler` names. With no handler, the one that the files suggest, which then works
+    #: beside the model's own tensors. Empty if there is neither.
+    task: str = ""
     inputs: tuple[DeclaredTensor, ...] = ()
     outputs: tuple[DeclaredTensor, ...] = ()
     #: `max_batch_size` of `config.pbtxt`, where it is given. It decides how `/config` writes shapes.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 from typing import Any, Literal
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 import httptools
 from msgspec import Struct
@@ -34,6 +34,8 @@ class Doc(Struct, frozen=True):
     #: Further statuses: those with the same body as a success, and those with an error's.
     statuses: dict[int, str] = {}
     errors: dict[int, str] = {}
+    #: The type of an error's body, where it is neither the Open Inference Protocol's nor TorchServe's.
+    error: Any = None
 
 
 class Route(Struct, frozen=True):
@@ -57,7 +59,7 @@ class Target(Struct, frozen=True):
     path: str
     query: bytes
     route: Route
-    #: These three are of an inference route.
+    #: These three are of an inference route. One with no model in its path takes it from `?model=`.
     endpoint: Endpoint | None = None
     model: str = ""
     version: str = ""
@@ -86,7 +88,8 @@ class RouteTable:
                 if not isinstance(route.action, Endpoint):
                     return Target(path, query, route)
                 names = found.groupdict()
-                return Target(path, query, route, route.action, names.get("model", ""), names.get("version", ""))
+                model = names.get("model") or dict(parse_qsl(query.decode("latin-1"))).get("model", "")
+                return Target(path, query, route, route.action, model, names.get("version", ""))
         return Target(path, query, UNKNOWN)
 
 

@@ -5,6 +5,7 @@ import traceback
 from time import monotonic
 
 from edge._native.channel import Channel
+from edge.core.task import TASK_INPUT
 from edge.ipc import polling
 from edge.ipc.messages import Done, Failed, Run, decode_run, encode
 from edge.ipc.parent import Parent
@@ -71,8 +72,9 @@ def serve(parent: Parent, ready: Ready, lanes: list[Lane], cores: int) -> bool:
     row, front = parent.row, _Front(parent, allowance, cores)
     for lane in lanes:
         lane.on_fill = allowance.fill_slot
-    if isinstance(ready.runner, FileRunner):
-        ready.runner.report_runs(row.continue_run)
+    for runner in (ready.runner, ready.task_runner):
+        if isinstance(runner, FileRunner):
+            runner.report_runs(row.continue_run)
     result: Done | Failed | Pending
     pending: Pending | None = None
     is_lone = False
@@ -107,6 +109,8 @@ def serve(parent: Parent, ready: Ready, lanes: list[Lane], cores: int) -> bool:
 
 
 def _start(ready: Ready, lane: Lane, batch: Run) -> Done | Pending:
+    if ready.task_runner and batch.inputs and batch.inputs[0][0] == TASK_INPUT:
+        return ready.task_runner.start(lane, batch.inputs)
     try:
         return ready.runner.start(lane, batch.inputs)
     except RunFailure as failure:

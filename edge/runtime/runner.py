@@ -4,18 +4,15 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from edge.core.tensors import Tensor
-from edge.ipc.messages import Done, Placement
+from edge.ipc.messages import Done, Placement, RowFailure
 from edge.runtime.binding import Binder, Completion, Plan, Unbindable
 from edge.runtime.failures import describe
 from edge.runtime.filling import FilledModel
 from edge.runtime.lanes import Lane, Layout, end_of
 from edge.runtime.session import Session
-
-if TYPE_CHECKING:
-    from edge.runtime.tasks.pipeline import HandledModel
 
 MOST_PLANS = 512
 
@@ -114,10 +111,19 @@ class Pending:
         return self._runner.finish(self)
 
 
-class FileRunner:
-    """For a model with a handler, which makes the tensors itself."""
+class Handled(Protocol):
+    """A model that takes rows of files or texts, and makes its tensors itself."""
 
-    def __init__(self, handled: "HandledModel") -> None:
+    #: To be called after each run of the model.
+    on_run: Callable[[], None]
+
+    def answer(self, inputs: list[Tensor]) -> tuple[list[Tensor], tuple[RowFailure, ...]]: ...
+
+
+class FileRunner:
+    """For a model with a handler, and for a model's task."""
+
+    def __init__(self, handled: Handled) -> None:
         self._handled = handled
 
     def report_runs(self, on_run: Callable[[], None]) -> None:

@@ -19,10 +19,15 @@ from msgspec.structs import replace
 from edge.core.errors import LoadError, quoted
 from edge.core.spec import ModelSpec
 from edge.repository.config.op_libraries import is_library
-from edge.repository.folders import PYTHON_FILE, entries, is_graph, is_version
+from edge.repository.folders import BASE_MODEL_FOLDER, PYTHON_FILE, entries, is_graph, is_version
 
 #: Of the files in a handler's folders, the smallest are copied first, up to these. The rest are linked.
 _OWN_HANDLER_BYTES, _BUILT_IN_HANDLER_BYTES, _MOST_FILES = 1 << 30, 128 << 20, 10_000
+#: What a task that was found from the files may read. Its folder may hold anything else too.
+_TASK_FILES = (
+    "*config*.json", "*token*.json", "modules.json", "index_to_name.json", "vocab.txt", "[0-9]*_*/*.json",
+    "[0-9]*_*/vocab.txt", "[1-9]*_*/model.safetensors", f"{BASE_MODEL_FOLDER}/**/*",
+)  # fmt: skip
 #: A copy leaves this much of its disk free, or a tenth of a smaller one.
 _RESERVE_BYTES = 2 << 30
 _CHUNK_BYTES = 1 << 20
@@ -95,7 +100,7 @@ class Snapshot:
         """A handler or an operator library may read anything near it, `../` too, so what was not copied is linked."""
         for folder in spec.folders:
             self._follow(Path(folder)).mkdir(parents=True, exist_ok=True)
-        for copy, _, _ in list(os.walk(self._files)) if _code_of(spec) or spec.op_libraries else ():
+        for copy, _, _ in list(os.walk(self._files)) if _code_of(spec) or spec.task or spec.op_libraries else ():
             original = Path("/", os.path.relpath(copy, self._files))
             with contextlib.suppress(PermissionError), os.scandir(original) as listing:
                 for entry in listing:
@@ -165,6 +170,9 @@ def sidecar_files(spec: ModelSpec) -> list[Path]:
         for size_bytes, path in sorted(islice(_walk(spec), _MOST_FILES)):
             if (is_own or not is_graph(path)) and (room_bytes := room_bytes - size_bytes) >= 0:
                 files.add(path)
+    elif spec.task:
+        found = (path for folder in spec.folders for pattern in _TASK_FILES for path in Path(folder).glob(pattern))
+        files |= {path for path in found if os.access(path, os.R_OK)}
     return sorted({path for path in files - {Path(spec.path)} if path.is_file()} | set(map(Path, spec.op_libraries)))
 
 

@@ -23,6 +23,7 @@ from edge.serving.outcomes import Counters
 from edge.serving.pool import Pool
 from edge.serving.resources import SharedResources
 from edge.serving.servable import ModelSnapshot
+from edge.serving.tasks import facts_for
 from edge.serving.worker import Worker
 from edge.wire.validate import check_request
 
@@ -73,13 +74,15 @@ class Deployment:
         if facts is None:
             tensors, alone = request.inputs, True
         else:
+            if facts.task is not None:
+                job.facts = facts = facts_for(request, facts)
             tensors = check_request(request, facts.signature)
             if self._has_quarantined and self.quarantine.known and (error := self.quarantine.find(request)):
                 raise error
             if self._padding is not None and padding.is_cheap(tensors, self._padding):
                 tensors, job.true_length = padding.pad(tensors, self._padding)
             # An optional input replaces a weight, which has no rows to share out.
-            alone = len(tensors) > self._required_inputs
+            alone = len(tensors) > self._required_inputs and facts is self.facts
         if self._prepare is not None:
             tensors = self._prepare(job, tensors)
             # A Python model's requests are never split, not even at a lower level.

@@ -12,6 +12,7 @@ from edge._native.batcher import Budget
 from edge.core.errors import EdgeError, LoadError, Unavailable
 from edge.core.inference import InferRequest, ModelFacts
 from edge.core.spec import ModelSpec
+from edge.core.texts import TEXT_TASKS
 from edge.host.logs import log
 from edge.host.proc import OwnMemory
 from edge.serving.deployment import Deployment
@@ -22,6 +23,7 @@ from edge.serving.residency import Residency
 from edge.serving.resources import Machine, SharedResources
 from edge.serving.router import SHUTTING_DOWN, Router
 from edge.serving.servable import Servable
+from edge.serving.texts import TextSplitter
 from edge.serving.worker import Worker
 
 if TYPE_CHECKING:
@@ -201,6 +203,8 @@ class Engine(Router):
             servable = Sequencer(servable, self.outcomes, self.machine.memory.account)
             self.sequences = self.sequences or Directory()
             self.sequences.add(name, servable)
+        if servable.spec.task in TEXT_TASKS:
+            servable = TextSplitter(servable, self.outcomes, self.machine.memory.account)
         if servable.spec.settings.response_cache and self.cache:
             servable = self.cache.wrap(servable, self)
         elif servable.spec.settings.response_cache:

@@ -201,6 +201,9 @@ class Link:
             raise ValueError(f"{type(report).__name__} came out of turn")
         if isinstance(report, Done):
             self._last_run_s, outputs = report.run_s, self.outputs
+            if held.batch and (facts := held.batch[0].facts) is not None and facts.task is not None:
+                # A batch for the model's task has outputs of its own.
+                outputs = facts.signature.outputs
             if held.wanted and len(report.outputs) < len(outputs):
                 wanted = set(held.wanted)
                 outputs = tuple([spec for spec in outputs if spec.name in wanted])

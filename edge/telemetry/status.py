@@ -72,6 +72,10 @@ class ModelStatus(Struct, frozen=True):
     is_default: Annotated[bool, Meta(description="It gets the requests that name no version.")] = False
     content_hash: Annotated[str, Meta(description="SHA-256 of the graph and its weights, once it has loaded.")] = ""
     handler: str = ""
+    task: Annotated[
+        str, Meta(description="The built-in handler that it has, or that works beside its tensors; else empty.")
+    ] = ""
+    task_problem: Annotated[str, Meta(description="Why it cannot do the task that its files suggest.")] = ""
     unproved_reason: Annotated[str, Meta(description="Set until a user's handler has answered once.")] = ""
     fallback_reason: Annotated[str, Meta(description="Why it ended on the CPU, unless that was asked for.")] = ""
     placement: Annotated[str, Meta(description="On a GPU, which nodes compute on the CPU all the same.")] = ""
@@ -138,6 +142,7 @@ def read_status(
 def _model(model: ModelSnapshot, is_default: bool) -> ModelStatus:
     spec, facts = model.spec, model.facts
     workers = sorted(model.workers, key=lambda worker: worker.number) + model.leaving
+    task_problem = facts.task.problem if facts and facts.task else ""
     return ModelStatus(
         name=spec.name,
         version=spec.version,
@@ -146,6 +151,8 @@ def _model(model: ModelSnapshot, is_default: bool) -> ModelStatus:
         is_default=is_default,
         content_hash=facts.content_hash if facts else "",
         handler=spec.settings.handler or "",
+        task="" if task_problem else spec.task,
+        task_problem=task_problem,
         unproved_reason=model.unproved_reason,
         fallback_reason=max((each.report.fallback_reason for each in workers if each.report), default=""),
         placement=max((each.report.placement for each in workers if each.report), default=""),

@@ -53,7 +53,7 @@ class Handled:
         settings = ModelSettings(handler=handler, **settings)
         spec = ModelSpec(name="m", version="1", path=str(folder / "m.onnx"), folders=(str(folder),), settings=settings)
         self.model = model = RecordingModel(graph, run_rows)
-        self.loaded = handlers.load(spec, model)
+        self.loaded = handlers.load(spec, model).handled
         self.runs = model.runs
         self.runs.clear()
 

@@ -17,7 +17,7 @@ from edge.repository.config.schema import HANDLER_VALUES_ADVICE, InvalidSetting,
 from edge.repository.folders import find_file
 from edge.repository.names import stays_inside
 
-BUILT_IN_HANDLERS = ("image_classifier", "object_detector", "text_embedder")
+BUILT_IN_HANDLERS = ("image_classifier", "object_detector", "text_embedder", "reranker", "text_classifier")
 _GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt", "precision", "overlapCopies", "cudaGraphs")
 #: An ensemble has no workers and no batches, so all other keys belong to its members.
 ENSEMBLE_KEYS = ("jobQueueSize", "clientTimeoutInMills", "responseCache", "defaultVersion", "traffic", "shadow")

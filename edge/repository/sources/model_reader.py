@@ -16,6 +16,7 @@ from edge.repository import folders
 from edge.repository.config.op_libraries import EXTENSIONS, library_paths, refuse_absolute
 from edge.repository.config.settings import Layer, combine, ensemble_problem, unbatched_reason, with_state, yaml_layer
 from edge.repository.sources import archive, stamps
+from edge.repository.sources.tasks import task_of
 
 if TYPE_CHECKING:
     from edge.repository.config.triton_config import TritonConfig
@@ -168,7 +169,7 @@ def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]
     places = [Path(folder) for folder in spec.folders]
     warnings = (*(text for layer in layers for text in layer.warnings), *_misnamed(places, places[-1]))
     spec = structs.replace(spec, settings=settings, warnings=warnings, unbatched_reason=unbatched_reason(layers))
-    spec = structs.replace(spec, size_bytes=_size_bytes(Path(spec.path)))
+    spec = structs.replace(spec, size_bytes=_size_bytes(Path(spec.path)), task=task_of(spec))
     if libraries := library_paths(settings.custom_ops, spec.folders):
         # They may lie outside all that the stamp covers.
         spec = structs.replace(spec, op_libraries=libraries, stamp=spec.stamp + stamps.stamp_of(map(Path, libraries)))

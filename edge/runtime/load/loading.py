@@ -43,6 +43,8 @@ class Ready(Struct, frozen=True):
     heads: Heads | None = None
     #: Of the graph and its weight files.
     size_bytes: int = 0
+    #: For the batches whose first input is TASK_INPUT. It runs the same session.
+    task_runner: FileRunner | None = None
 
     def release_memory(self) -> None:
         """Frees what is kept from one run to the next."""
@@ -69,7 +71,7 @@ def load(start: Start, lanes: list[Lane]) -> Ready:
             raise LoadError(f"{path.name} changed while it was being loaded")
     handler = start.spec.settings.handler or ""
     own_files = HandlerFiles(source.snapshot) if handler.endswith(".py") else None
-    ready = _with_handler(start, ready) if handler else ready
+    ready = _with_handler(start, ready) if handler else _with_found_task(start, ready)
     files_read = own_files.files_read() if own_files else None
     hashes = start.facts.sidecar_hashes if start.facts else sidecar_hashes(source, files_read)
     facts = replace(ready.report.facts, sidecar_hashes=hashes)
@@ -159,8 +161,7 @@ def _cause(gpu: Gpu, failure: str) -> str:
 def _with_handler(start: Start, ready: Ready) -> Ready:
     from edge.runtime import tasks as handlers
 
-    handled = handlers.load(start.spec, ready.model)
-    task = Task("", allows_get=True) if handled.allows_get else None
+    handled, task, beside = handlers.load(start.spec, ready.model, on_gpu=ready.session.on_gpu)
     warmup = read_warmup_file(start.spec)
     warmup = warmup if warmup and is_for_handler(warmup, start.spec, ready.session) else None
 
@@ -175,7 +176,26 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
         pass_warmup_file(warmup, start.spec.name, handled.signature, answer, ready.session.tolerance)
         report = replace(report, known_answers_held=bool(warmup.expected))
     facts = replace(report.facts, signature=handled.signature, batching=handled.batching, task=task)
-    return replace(ready, report=replace(report, facts=facts), runner=FileRunner(handled))
+    task_runner = FileRunner(beside) if beside else None
+    return replace(ready, report=replace(report, facts=facts), runner=FileRunner(handled), task_runner=task_runner)
+
+
+def _with_found_task(start: Start, ready: Ready) -> Ready:
+    """Nobody asked for this task, so whatever keeps the first worker from it is noted, and tensors are served."""
+    task, runner = start.facts.task if start.facts else None, None
+    if start.spec.task and not (task and task.problem):
+        from edge.runtime import tasks
+
+        try:
+            task, beside = tasks.load_found(start.spec, ready.model, on_gpu=ready.session.on_gpu)
+            runner = FileRunner(beside)
+        except LoadError as error:
+            if task:
+                raise
+            task = Task(start.spec.task, str(error))
+        ready.session.shrink_arena()
+    facts = replace(ready.report.facts, task=task)
+    return replace(ready, report=replace(ready.report, facts=facts), task_runner=runner)
 
 
 def _take_sample(session: Session) -> tuple[tuple[str, Shape, bytes | None], ...]:

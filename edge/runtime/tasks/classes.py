@@ -70,6 +70,10 @@ def _softmax(logits: NDArray[Any]) -> NDArray[Any]:
     return scores
 
 
+#: By the names that transformers' pipelines take.
+ACTIVATIONS: dict[str, Activation] = {"none": _unchanged, "sigmoid": _sigmoid, "softmax": _softmax}
+
+
 class _Config(Struct, frozen=True):
     id2label: dict[str, str] | None = None
     label_names: _Table | None = None

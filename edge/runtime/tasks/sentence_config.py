@@ -91,8 +91,9 @@ class SentenceConfig:
         prompts = model.prompts or {}
         if model.default_prompt_name and model.default_prompt_name not in prompts:
             raise LoadError(f"{_MODEL_FILE}: default_prompt_name {quoted(model.default_prompt_name)} is not in prompts")
-        #: Goes before every text.
-        self.prompt = prompts.get(model.default_prompt_name or "") or ""
+        #: By name, what may go before a text. The one under None does unless another is asked for.
+        self.prompts: dict[str | None, str] = {name: prompt or "" for name, prompt in prompts.items()}
+        self.prompts[None] = prompts.get(model.default_prompt_name or "") or ""
         self.kept_width = model.truncate_dim
         #: The model is compared by a measure that the length of its vectors is part of.
         self.length_matters = not ends_normalized and model.similarity_fn_name not in (None, "cosine")

@@ -11,6 +11,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from edge.core.errors import LoadError, quoted
 from edge.repository.text_file import read_text
 from edge.runtime.tasks.sidecars import Sidecars, cannot_apply, converted
+from edge.runtime.tasks.token_template import Template
 
 _CONFIG = "tokenizer_config.json"
 #: The classes that are BERT's WordPiece, which `vocab.txt` is enough for.
@@ -104,29 +105,23 @@ def read_tokenizer_config(files: Sidecars, overrides: dict[str, Any]) -> Tokeniz
 
 
 class Tokenizer:
-    """A model's tokenizer, which cuts each text to `max_tokens` and pads none."""
+    """A model's tokenizer. It neither cuts nor pads, and `template` adds the special tokens."""
 
-    def __init__(
-        self, files: Sidecars, config: TokenizerConfig, max_tokens: int, *, model_type: str, vocab_size: int | None
-    ) -> None:
+    def __init__(self, files: Sidecars, config: TokenizerConfig, *, model_type: str, vocab_size: int | None) -> None:
         source = "tokenizer.json"
         layout = files.read_json(source, dict[str, Any])
         if layout is None:
             source, layout = "vocab.txt", _wordpiece_layout(files, config, config.family or model_type, vocab_size)
-        self._max_tokens = max_tokens
         try:
             saved_side = (layout.get("truncation") or {}).get("direction", "Right").lower()
-            self._cuts_left = (config.truncation_side or saved_side) == "left"
+            self.cuts_left = (config.truncation_side or saved_side) == "left"
             if config.family not in _GENERIC_CLASSES:
                 _apply_text_settings(layout, config)
             _add_tokens(layout, config)
             self.special_ids = {token["id"] for token in layout["added_tokens"] if token["special"]}
+            self.size = max([len(layout["model"]["vocab"]), *(token["id"] + 1 for token in layout["added_tokens"])])
             # The saved length is whatever the file's last user set: 128 for all-MiniLM-L6-v2, which reads 256.
-            direction = "Left" if self._cuts_left else "Right"
-            layout["padding"] = None
-            layout["truncation"] = {
-                "direction": direction, "max_length": max_tokens, "strategy": "LongestFirst", "stride": 0
-            }  # fmt: skip
+            layout["padding"] = layout["truncation"] = None
             self._encode = _compiled(layout, config.split_special_tokens)
             _check_template(layout, config, list(self._encode("a").ids))
         except LoadError:
@@ -134,23 +129,38 @@ class Tokenizer:
         except Exception as error:  # Before 1.0, tokenizers raises the base class.
             raise LoadError(f"{source} cannot be used: {quoted(error, 200)}") from error
 
-    def encode(self, text: str) -> Any:
-        """The library's `Encoding`, with `ids` and `type_ids`."""
-        # The tokenizer may read all of a text before it truncates, and megabytes take it seconds.
-        size = 16 * self._max_tokens
-        while 2 * size < len(text) and len(self._encode(self._kept(text, size)).ids) < self._max_tokens:
+    def template(self, texts: int) -> Template:
+        """For one text, or for a pair. Raises LoadError."""
+        samples = ("a 1", "b 2")[:texts]
+        try:
+            whole = self._encode(*samples)
+        except Exception as error:
+            raise LoadError(f"the tokenizer cannot join {texts} texts: {quoted(error, 200)}") from error
+        return Template([self._ids(sample) for sample in samples], list(whole.ids), list(whole.type_ids))
+
+    def ids(self, text: str, enough: int, *, keeps_end: bool = False) -> list[int]:
+        """Of the whole text, or of so much of its start or end that `enough` of them are right."""
+
+        def kept(size: int) -> str:
+            return text[-size:] if keeps_end else text[:size]
+
+        # Megabytes take the tokenizer seconds.
+        size = 16 * enough
+        while 2 * size < len(text) and len(self._ids(kept(size))) < enough:
             size *= 8
         # Twice what fills the limit, so that the cut falls in no word that is kept.
-        return self._encode(self._kept(text, 2 * size))
+        return self._ids(kept(2 * size))
 
-    def _kept(self, text: str, size: int) -> str:
-        return text[-size:] if self._cuts_left else text[:size]
+    def _ids(self, text: str) -> list[int]:
+        return list(self._encode(text, add_special_tokens=False).ids)
 
 
-def _compiled(layout: dict[str, Any], splits_special_tokens: bool) -> Callable[[str], Any]:
+def _compiled(layout: dict[str, Any], splits_special_tokens: bool) -> Callable[..., Any]:
+    """It takes one text or two."""
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(layout))
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0
-        return partial(tokenizer.compile().encode, encode_special_tokens=splits_special_tokens)
+        encode = partial(tokenizer.compile().encode, encode_special_tokens=splits_special_tokens)
+        return lambda *texts, **options: encode(texts if len(texts) > 1 else texts[0], **options)
     tokenizer.encode_special_tokens = splits_special_tokens
     return partial(tokenizer.encode)
 
@@ -159,7 +169,7 @@ def _wordpiece_layout(files: Sidecars, config: TokenizerConfig, family: str, voc
     """What `tokenizer.json` would hold for `vocab.txt`."""
     path = files.find("vocab.txt")
     if path is None:
-        raise LoadError("text_embedder needs tokenizer.json or vocab.txt in the model's folder")
+        raise LoadError("a text model needs tokenizer.json or vocab.txt in the model's folder")
     if family and family not in _WORDPIECE_CLASSES:
         raise LoadError(
             f"vocab.txt is not enough for {quoted(config.tokenizer_class or family)}; add the model's tokenizer.json"

@@ -1,0 +1,122 @@
+"""Answers a batch of texts from any callers: tokenises each, runs those of like length together, keeps faults apart."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from msgspec import Struct, structs
+
+from edge.core.tensors import Tensor, pack_strings, unpack_strings
+from edge.core.texts import TOO_LONG, TextOptions, decode_options
+from edge.handler import BadInput
+from edge.ipc.messages import RowFailure
+from edge.runtime.model import RunFailure
+from edge.runtime.tasks.text_model import TextModel, TooLong
+from edge.runtime.tasks.token_template import Tokens
+
+#: The default of `maxBatchTokens`. A CPU gains nothing from longer runs, and a query would wait for them.
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 16384
+#: A run may have this share of the budget as padding, which is about what starting another would cost.
+_PADDING_SHARE = 1 / 32
+
+
+class _Row(Struct):
+    """A text, or one chunk of it."""
+
+    place: int
+    tokens: Tokens
+    options: TextOptions
+
+
+class _Answers:
+    """The outputs of a batch, as they are filled in."""
+
+    def __init__(self, count: int, width: int) -> None:
+        self.values = np.zeros((count, width), np.float32)
+        self.tokens = np.zeros(count, np.int32)
+        self.problems = [b""] * count
+        self.failures: list[RowFailure] = []
+
+    def add(self, row: _Row, values: np.ndarray) -> None:
+        if not np.isfinite(values).all():
+            self.failures.append(RowFailure(row.place, False, "the model's answer to a text is not a finite number"))
+        elif not self.problems[row.place]:
+            kept = self.values[row.place, : len(values)]
+            kept[:] = np.maximum(kept, values) if self.tokens[row.place] else values
+            self.tokens[row.place] += len(row.tokens.ids)
+
+    def refuse(self, place: int, message: str, *, is_too_long: bool = False) -> None:
+        self.problems[place] = message.encode(errors="backslashreplace")
+        self.tokens[place] = TOO_LONG if is_too_long else 0
+
+    def tensors(self) -> list[Tensor]:
+        return [
+            Tensor("values", "FP32", self.values.shape, self.values.tobytes()),
+            Tensor("tokens", "INT32", self.tokens.shape, self.tokens.tobytes()),
+            Tensor("problem", "BYTES", self.tokens.shape, pack_strings(self.problems)),
+        ]
+
+
+class TextBatches:
+    """A text model as the text routes see it. Its signature is TEXT_SIGNATURE."""
+
+    def __init__(self, text_model: TextModel, *, on_gpu: bool) -> None:
+        self._text_model = text_model
+        self._run_rows = text_model.model.batching.size or 1
+        self._run_tokens = text_model.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
+        self.task = structs.replace(text_model.task(), max_batch_tokens=self._run_tokens)
+        self.on_run: Callable[[], None] = lambda: None
+
+    def answer(self, inputs: list[Tensor]) -> tuple[list[Tensor], tuple[RowFailure, ...]]:
+        """Raises `RunFailure` only for a broken device or a lack of memory."""
+        texts, encoded = (unpack_strings(tensor.data) for tensor in inputs)
+        options = {each: decode_options(each) for each in set(encoded)}
+        answers, rows = _Answers(len(texts), self._text_model.width), []
+        for place, (text, key) in enumerate(zip(texts, encoded, strict=True)):
+            try:
+                rows += [_Row(place, each, options[key]) for each in self._text_model.encode(text.decode(), options[key])]
+            except BadInput as error:
+                answers.refuse(place, str(error), is_too_long=isinstance(error, TooLong))
+        for run in self._runs(rows):
+            self._run(run, answers)
+        return answers.tensors(), tuple(answers.failures)
+
+    def _runs(self, rows: list[_Row]) -> Iterator[list[_Row]]:
+        """Longest first. A run ends at the budget, or where the next row would bring too much padding."""
+        fixed_length = self._text_model.fixed_length
+        most_padding = self._run_tokens * _PADDING_SHARE if self._text_model.pads else 0
+        run: list[_Row] = []
+        length = padding = 0
+        for row in sorted(rows, key=lambda row: -len(row.tokens.ids)):
+            count = fixed_length or len(row.tokens.ids)
+            padding += length - count
+            if run and (padding > most_padding or len(run) >= min(self._run_rows, self._run_tokens // length)):
+                yield run
+                run = []
+            if not run:
+                length, padding = count, 0
+            run.append(row)
+        if run:
+            yield run
+
+    def _run(self, run: list[_Row], answers: _Answers) -> None:
+        text_model = self._text_model
+        try:
+            outputs = text_model.model.run(text_model.inputs([row.tokens for row in run]))
+        except RunFailure as failure:
+            if failure.kind in ("fatal", "out_of_memory"):
+                raise
+            if len(run) > 1:
+                for row in run:
+                    self._run([row], answers)
+            elif failure.kind == "rejected":
+                answers.refuse(run[0].place, f"the model rejected it: {failure.message}")
+            else:
+                answers.failures.append(RowFailure(run[0].place, False, failure.message))
+            return
+        finally:
+            self.on_run()
+        for index, row in enumerate(run):
+            try:
+                answers.add(row, text_model.finish(outputs, index, row.tokens, row.options))
+            except BadInput as error:
+                answers.refuse(row.place, str(error))
