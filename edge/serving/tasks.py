@@ -13,5 +13,7 @@ def facts_for(request: InferRequest, facts: ModelFacts) -> ModelFacts:
     if task is None or not request.inputs or request.inputs[0].name != TASK_INPUT:
         return facts
     if task.problem:
-        raise BadRequest(f"model '{request.model}' takes only tensors, as it cannot work as {task.name}: {task.problem}")
+        raise BadRequest(
+            f"model '{request.model}' takes only tensors, as it cannot work as {task.name}: {task.problem}"
+        )
     return structs.replace(facts, signature=task.signature or facts.signature)

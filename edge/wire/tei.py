@@ -110,7 +110,9 @@ class RerankEndpoint(_TeiEndpoint):
         given = self.read(call, body, _RERANK)
         call.memo = given.return_text
         activation: Literal["none"] | None = "none" if given.raw_scores else None
-        options = TextOptions("score", "text", given.truncate, given.cuts_left, activation=activation, query=given.query)
+        options = TextOptions(
+            "score", "text", given.truncate, given.cuts_left, activation=activation, query=given.query
+        )
         return text_request(call, given.texts, options)
 
     def encode(self, call: Call, outcome: Outcome) -> Reply:

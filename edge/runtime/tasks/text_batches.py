@@ -73,7 +73,9 @@ class TextBatches:
         answers, rows = _Answers(len(texts), self._text_model.width), []
         for place, (text, key) in enumerate(zip(texts, encoded, strict=True)):
             try:
-                rows += [_Row(place, each, options[key]) for each in self._text_model.encode(text.decode(), options[key])]
+                rows += [
+                    _Row(place, each, options[key]) for each in self._text_model.encode(text.decode(), options[key])
+                ]
             except BadInput as error:
                 answers.refuse(place, str(error), is_too_long=isinstance(error, TooLong))
         for run in self._runs(rows):

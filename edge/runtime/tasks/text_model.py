@@ -156,7 +156,7 @@ class TextModel:
                     f"{subject}, and no file gives this model's limit; send less, or set maxTokens under handlerOptions"
                 )
             if not (self._truncates if options.truncate is None else options.truncate):
-                raise TooLong(f'{subject}, which is all that this model reads; send less, or set truncate to true')
+                raise TooLong(f"{subject}, which is all that this model reads; send less, or set truncate to true")
             texts = cut_to_fit(texts, room, keeps_end=self._keeps_end(options))
         tokens = template.join(texts)
         if not tokens.ids:

@@ -114,7 +114,9 @@ class Reranker(TextClassifier):
     def __init__(self, spec: ModelSpec, model: Model) -> None:
         super().__init__(spec, model)
         if self.width != 1:
-            raise LoadError(f"{RERANKER} needs one score for a pair, and the model gives {self.width}; use {CLASSIFIER}")
+            raise LoadError(
+                f"{RERANKER} needs one score for a pair, and the model gives {self.width}; use {CLASSIFIER}"
+            )
 
     def as_file(self, text: str) -> str:
         return json.dumps(["Who jumps?", text])
