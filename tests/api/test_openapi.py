@@ -75,6 +75,8 @@ def test_every_reading_route_answers_as_documented(server, document):
     for method, path, _ in operations(document):
         if method == "get" and "{region}" in path:
             assert call(server, document, method, path) == 404
+        elif path in ("/info", "/v1/models/{model}"):
+            assert call(server, document, method, path, model="absent") == 404, "no text model is served"
         elif method in ("get", "head") and not path.startswith("/predictions"):
             assert call(server, document, method, path) == 200, path
             assert (call(server, document, method, path, model="absent") >= 400) == ("{model}" in path), path

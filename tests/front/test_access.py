@@ -240,7 +240,8 @@ def test_every_route_that_is_not_known_to_be_harmless_checks_for_a_change(keyles
     """Holds for routes that are added later too."""
     checked = 0
     for template, methods in keyless.client.get("/openapi.json").json()["paths"].items():
-        if not template.endswith(("/infer", "/repository/index")) and not template.startswith("/predictions/"):
+        harmless = ("/infer", "/repository/index", "/v1/embeddings", "/embed", "/rerank", "/predict")
+        if not template.endswith(harmless) and not template.startswith("/predictions/"):
             path = template.replace("{model}", "m").replace("{version}", "1")
             for method in methods.keys() & {"post", "put", "patch", "delete"}:
                 assert status(keyless, method, path, {"origin": "null"}) in (403, 501), (method, path)

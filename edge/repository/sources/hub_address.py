@@ -55,8 +55,11 @@ def choose_graph(address: str, files: Collection[str], wanted: str) -> str:
     """The file that was asked for, or else the full-precision model, in the folder that was asked for if any."""
     graphs = sorted(file for file in files if is_graph(PurePosixPath(file)))
     if not graphs:
+        repo = parse(address).repo
         raise StartupError(
-            f"{address}: the repository has no .onnx or .ort file; export the model, or use an ONNX copy of it"
+            f"{address}: the repository has no .onnx or .ort file; use an ONNX copy of it, or export it in another "
+            f"environment and serve the folder: pip install 'optimum-onnx[onnxruntime]' sentence-transformers && "
+            f"optimum-cli export onnx --model {repo} {repo.partition('/')[2]}"
         )
     prefix = f"{wanted}/" if wanted else ""
     for choice in (wanted, f"onnx/{wanted}"):

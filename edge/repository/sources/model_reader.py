@@ -169,8 +169,9 @@ def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]
     places = [Path(folder) for folder in spec.folders]
     warnings = (*(text for layer in layers for text in layer.warnings), *_misnamed(places, places[-1]))
     spec = structs.replace(spec, settings=settings, warnings=warnings, unbatched_reason=unbatched_reason(layers))
-    spec = structs.replace(spec, size_bytes=_size_bytes(Path(spec.path)), task=task_of(spec))
+    spec = structs.replace(spec, size_bytes=_size_bytes(Path(spec.path)))
     if libraries := library_paths(settings.custom_ops, spec.folders):
         # They may lie outside all that the stamp covers.
         spec = structs.replace(spec, op_libraries=libraries, stamp=spec.stamp + stamps.stamp_of(map(Path, libraries)))
-    return with_state(triton.describe(spec) if triton else spec)
+    spec = with_state(triton.describe(spec) if triton else spec)
+    return structs.replace(spec, task=task_of(spec))

@@ -69,7 +69,7 @@ def task_of(spec: ModelSpec) -> str:
     """For `ModelSpec.task`. It reads files, so it blocks, and it never raises."""
     if handler := spec.settings.handler:
         return "" if handler.endswith(".py") else handler
-    if spec.backend != "onnxruntime" or not spec.settings.detect_task:
+    if spec.backend != "onnxruntime" or spec.sequencing or spec.settings.moved_axes or not spec.settings.detect_task:
         return ""
     files = Files(spec.folders)
     return next((name for name, fits in _TASKS if fits(files)), "")

@@ -192,7 +192,7 @@ def _with_found_task(start: Start, ready: Ready) -> Ready:
         except LoadError as error:
             if task:
                 raise
-            task = Task(start.spec.task, str(error))
+            task = Task(start.spec.task, problem=str(error))
         ready.session.shrink_arena()
     facts = replace(ready.report.facts, task=task)
     return replace(ready, report=replace(ready.report, facts=facts), task_runner=runner)
