@@ -1,4 +1,4 @@
-"""The flags with which `edge status` and `edge replay` name a running server."""
+"""The flags with which a command names a running server."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -71,7 +71,7 @@ class Endpoint:
     """One dialect's translation of a call into an `InferRequest`, and of the outcome into a reply.
 
     It keeps no state, raises only EdgeError, and `decode` and `encode` may run on any thread. A dialect implements
-    those two and `encode_error`. The last three methods are hints that most can leave as they are.
+    those two and `encode_error`. The last four methods are hints that most can leave as they are.
     """
 
     def __init__(self, method: str) -> None:
@@ -99,6 +99,10 @@ class Endpoint:
     def decoding_bytes(self, call: Call, body: bytes) -> int:
         """For a large body: the most that decoding can take besides. By default, eight bytes for every two, twice."""
         return 8 * len(body)
+
+    def is_slow_to_decode(self, body: bytes, spec: ModelSpec) -> bool:
+        """For a small body, where the model is needed: whether it takes milliseconds, and so gets a thread too."""
+        return False
 
     def is_quick_to_decode(self, call: Call, body: bytes) -> bool:
         """For a large body: whether it is mostly tensors that are used where they lie, and so needs no thread."""

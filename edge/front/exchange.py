@@ -23,6 +23,8 @@ from edge.wire.regions import SharedInput, SharedOutput
 
 # Smaller replies fit one packet anyway.
 _COMPRESS_FROM_BYTES = 1024
+# No dialect takes long to decode this much.
+_TINY_BYTES = 4096
 _WHOLE_COMPRESSED_BYTES = 4 << 20
 _REQUEST, _REPLY = "this request", "its reply"
 
@@ -132,7 +134,11 @@ class Exchange:
     def _decode(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> None:
         call = self._call
         try:
-            if call.content_encoding or len(body) > LARGE_BYTES:
+            if (
+                call.content_encoding
+                or len(body) > LARGE_BYTES
+                or (model is not None and len(body) > _TINY_BYTES and self._endpoint.is_slow_to_decode(body, model[0]))
+            ):
                 request = self._decode_large(body, model)
             else:
                 request = self._endpoint.decode(call, body, model)

@@ -25,6 +25,7 @@ from edge.wire.torchserve import (
     encode_json,
     encode_json_in_pieces,
     encode_results,
+    is_long_table,
 )
 from edge.wire.torchserve_form import FORM_INPUT, MAX_FIELDS, QUERY_INPUT, decode_query, encode_form, is_content_type
 
@@ -98,6 +99,9 @@ class PredictionsEndpoint(Endpoint):
     def decoding_bytes(self, call: Call, body: bytes) -> int:
         # A form's file and a tensor's values are each held three times on their way.
         return 3 * (len(body) + 8 * count_values(body))
+
+    def is_slow_to_decode(self, body: bytes, spec: ModelSpec) -> bool:
+        return spec.settings.handler is None and is_long_table(body)
 
     def needs_model(self, call: Call) -> bool:
         return True

@@ -20,6 +20,7 @@ from edge.wire.json_pieces import Field, write_records
 JSON = b"application/json"
 CSV_TYPES = ("text/csv", "application/csv", "text/tab-separated-values")
 LINES_TYPES = ("application/x-ndjson", "application/ndjson", "application/jsonl", "application/jsonlines")
+_FEW_KEYS = 128
 
 
 class Form(Struct, frozen=True, gc=False):
@@ -140,7 +141,16 @@ def _field(tensor: Tensor, spec: TensorSpec, shape: Shape, is_keyed: bool) -> Fi
 
 def count_values(body: bytes) -> int:
     """At least as many as the body can hold, whether it is JSON or CSV."""
-    return count_commas(body) if body[:64].lstrip()[:1] in (b"[", b"{") else bare_json.count_cells(body)
+    return count_commas(body) if _starts_as_json(body) else bare_json.count_cells(body)
+
+
+def is_long_table(body: bytes) -> bool:
+    """For a body of some kilobytes: whether it may be CSV or have many keys, which are partly read in Python."""
+    return not _starts_as_json(body) or body.count(b":") > _FEW_KEYS
+
+
+def _starts_as_json(body: bytes) -> bool:
+    return body[:64].lstrip()[:1] in (b"[", b"{")
 
 
 def _key(name: str) -> bytes:

@@ -162,7 +162,7 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
     from edge.runtime import tasks as handlers
 
     handled, task, beside = handlers.load(start.spec, ready.model, on_gpu=ready.session.on_gpu)
-    warmup = read_warmup_file(start.spec)
+    warmup = read_warmup_file(start.spec, ready.session.signature)
     warmup = warmup if warmup and is_for_handler(warmup, start.spec, ready.session) else None
 
     def answer(inputs: list[Tensor]) -> list[Tensor]:

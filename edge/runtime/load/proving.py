@@ -48,7 +48,8 @@ def is_for_handler(warmup: "WarmupFile", spec: ModelSpec, session: Session) -> b
 
 def find_canary(session: Session, spec: ModelSpec) -> Canary:
     """Runs a real inference, and leaves its input as the session's canary, if the model accepts any."""
-    signature, warmup = session.signature, read_warmup_file(spec)
+    signature = session.signature
+    warmup = read_warmup_file(spec, signature)
     for declared in spec.warmups:
         session.canary = pass_declared_warmup(declared, spec, session)
     if warmup and not is_for_handler(warmup, spec, session):

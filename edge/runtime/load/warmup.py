@@ -29,14 +29,14 @@ class WrongAnswer(LoadError):
     """A known answer was missed. That is no reason to try another device, where it would go unnoticed."""
 
 
-def read_warmup_file(spec: ModelSpec) -> "WarmupFile | None":
+def read_warmup_file(spec: ModelSpec, signature: Signature | None = None) -> "WarmupFile | None":
     path = next((path for folder in spec.folders if (path := Path(folder, _FILE_NAME)).is_file()), None)
     if path is None:
         return None
     from edge.wire.warmup import load_warmup
 
     try:
-        return load_warmup(path.read_bytes())
+        return load_warmup(path.read_bytes(), signature, spec.settings.columns)
     except EdgeError as error:
         raise LoadError(f"{_FILE_NAME}: {error}") from None
 

@@ -219,7 +219,7 @@ def _warm_up(model: PythonModel, spec: ModelSpec, signature: Signature) -> bool:
                 answer(check_request(request, signature))
         except EdgeError as error:
             raise LoadError(f"config.pbtxt: model_warmup {quoted(warmup.name)}: {error}") from None
-    if file := read_warmup_file(spec):
+    if file := read_warmup_file(spec, signature):
         file = replace(file, inputs=as_first_step(file.inputs, spec, signature))
         pass_warmup_file(file, spec.name, signature, answer, CPU_TOLERANCE)
     return bool(file and file.expected)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
@@ -19,11 +20,15 @@ from edge.tools.tune.load import HOST
 from edge.tools.tune.server import Running
 from edge.wire.client import encode_request
 from edge.wire.framing import HEADER_LENGTH
-from edge.wire.warmup import load_warmup
+from edge.wire.tables.known_answers import records_text
+from edge.wire.warmup import has_records, load_warmup
 
 _MOST_FILES_OF_A_FOLDER = 64
 #: Above this, a client that cares for speed sends binary tensors.
 _JSON_UP_TO_BYTES = 4096
+_TABLE_TYPES = {".csv": "text/csv", ".tsv": "text/csv"}
+#: What tells an infer request from records.
+_INPUTS_KEY = re.compile(rb'"inputs"\s*:\s*\[\s*[{\]]')
 _TEXT = "The server answers each request as soon as a worker is free to run the model."
 
 
@@ -48,8 +53,7 @@ def read_inputs(spec: ModelSpec, given: Sequence[str]) -> list[Call]:
             if not files:
                 raise StartupError(f"--input {path}: the folder holds no files")
             for file in files[:_MOST_FILES_OF_A_FOLDER]:
-                is_json = not spec.settings.handler or file.suffix.lower() == ".json"
-                calls.append(_call(spec, str(file), file.read_bytes(), is_json=is_json))
+                calls.append(_of_file(spec, file))
         except OSError as error:
             raise StartupError(f"--input {error.filename or path}: {error.strerror}") from None
     return calls
@@ -76,6 +80,17 @@ def _refusal(running: Running, call: Call) -> str:
     return "" if status == 200 else f"the reply was {status} {printable(body[:400].decode(errors='replace'))}"
 
 
+def _of_file(spec: ModelSpec, file: Path) -> Call:
+    body, suffix = file.read_bytes(), file.suffix.lower()
+    if not spec.settings.handler and (suffix in _TABLE_TYPES or not _INPUTS_KEY.search(body)):
+        return _of_table(spec, str(file), body, _TABLE_TYPES.get(suffix, "application/json"))
+    return _call(spec, str(file), body, is_json=not spec.settings.handler or suffix == ".json")
+
+
+def _of_table(spec: ModelSpec, label: str, body: bytes, content_type: str) -> Call:
+    return Call(label, f"/predictions/{quote(spec.name)}", {"Content-Type": content_type}, body)
+
+
 def _call(spec: ModelSpec, label: str, body: bytes, *, is_json: bool) -> Call:
     name = quote(spec.name)
     path = f"/predictions/{name}" if spec.settings.handler else f"/v2/models/{name}/infer"
@@ -84,7 +99,10 @@ def _call(spec: ModelSpec, label: str, body: bytes, *, is_json: bool) -> Call:
 
 def _guesses(spec: ModelSpec, inputs: Sequence[InputStatus]) -> Iterator[Call]:
     if warmup := find_file("warmup.json", spec.folders):
-        yield _of_tensors(spec, "warmup.json", load_warmup(Path(warmup).read_bytes()).inputs)
+        if has_records(data := Path(warmup).read_bytes()):
+            yield _of_table(spec, "warmup.json", records_text(data), "application/json")
+        else:
+            yield _of_tensors(spec, "warmup.json", load_warmup(data).inputs)
     if spec.settings.handler == "text_embedder":
         yield _call(spec, f"a made-up text of {len(_TEXT.split())} words", _TEXT.encode(), is_json=False)
     elif spec.settings.handler in ("image_classifier", "object_detector"):

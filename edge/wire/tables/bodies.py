@@ -19,12 +19,13 @@ from edge.wire.tables.csv_table import CsvTable, NoHeader
 from edge.wire.tables.records import JsonTable
 from edge.wire.torchserve import CSV_TYPES, JSON, LINES_TYPES, Form, count_values, row_fields
 
-# Each is under a millisecond's work.
+# A column of a block is under a millisecond's work.
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 512, 1 << 15
 # A reply with more is written on a thread.
 _WHOLE_CSV_CELLS = 2048
 # Records that leave out columns may become this much more than their text.
 _SPARSE_BYTES = 1 << 20
+_HEAD_BYTES = 4096
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(\[\s*\{|[\[{]|$)")
 
 
@@ -32,9 +33,9 @@ def decode_table(
     body: bytes, media_type: str, options: Mapping[str, str], signature: Signature, columns: tuple[str, ...]
 ) -> tuple[list[Tensor], Form] | None:
     """None if the body was not meant as a table, which leaves it to the plain forms and their errors."""
-    start = _JSON_START.match(body[:1024])
+    start = _JSON_START.match(body[:_HEAD_BYTES])
     is_list = start is not None and len(start[1]) > 1
-    is_declared = media_type in (LINES_TYPES if start else CSV_TYPES)
+    is_declared = media_type in LINES_TYPES if start else media_type in CSV_TYPES or _is_ruled(body[:_HEAD_BYTES])
     if start and not is_list and start[1] != b"{":
         return None
     try:
@@ -51,6 +52,14 @@ def decode_table(
         if is_declared:
             raise
         return None
+
+
+def _is_ruled(head: bytes) -> bool:
+    """Whether its first two lines have as many cells, so that an error about a table will be the helpful one."""
+    lines = head.split(b"\n", 2)
+    return (
+        len(lines) > 1 and any(lines[0].count(each) == lines[1].count(each) > 0 for each in b",;\t") and 0 not in head
+    )
 
 
 def _decode_json(body: bytes, table: Table, *, is_lines: bool) -> tuple[list[Tensor], Form] | None:
@@ -77,7 +86,8 @@ def _decode_json(body: bytes, table: Table, *, is_lines: bool) -> tuple[list[Ten
 def _decode_csv(body: bytes, table: Table, mark: str) -> tuple[list[Tensor], Form]:
     file = CsvTable(io.BytesIO(body), table, decimal_mark=mark)
     buffers, rows = [io.BytesIO() for _ in file.inputs], 0
-    for block in file.blocks(_BLOCK_ROWS, _BLOCK_CHARACTERS):
+    # The cells of one input are read with no pause.
+    for block in file.blocks(_BLOCK_ROWS, _BLOCK_CHARACTERS // (8 if table.is_one_tensor else 1)):
         rows += len(block.rows)
         for buffer, tensor in zip(buffers, block.tensors, strict=True):
             buffer.write(tensor.data)

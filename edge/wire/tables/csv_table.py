@@ -158,6 +158,9 @@ class CsvTable:
                 break
         if not most:
             first = next((line.strip() for line in head if line.strip()), "")
+            for name in re.split(f"[{_DELIMITERS}]", first[:_HEAD_CHARACTERS])[:_HEAD_LINES]:
+                if meant := self._table.near_miss(name, set(self._table.required)):
+                    raise NoHeader(_misspelt(name, meant))
             found = f"the text starts {quoted(first, 60)}" if first else "there is no text"
             raise NoHeader(f"expected a header with the columns {listed(self._table.columns)}, but {found}")
         delimiter, is_spaced, self._number = best
@@ -180,8 +183,12 @@ class CsvTable:
         missing = {name for name in self._table.columns if name not in seen}
         for index, name in enumerate(names if missing else ()):
             if places[index] < 0 and (meant := self._table.near_miss(name, missing)):
-                raise BadRequest(f"the header lacks the column {quoted(meant)}, but has {quoted(name)}; rename it")
+                raise BadRequest(_misspelt(name, meant))
             if index % 32 == 31:
                 give_way()
         if lacking := [name for name in columns if name in missing]:
             raise BadRequest(f"the header, in row {self._number}, lacks {listed(lacking)}")
+
+
+def _misspelt(name: str, meant: str) -> str:
+    return f"the header lacks the column {quoted(meant)}, but has {quoted(name)}; rename it"

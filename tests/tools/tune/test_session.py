@@ -137,6 +137,8 @@ def test_a_model_that_rejects_made_up_input_needs_a_request_that_it_accepts(repo
         with pytest.raises(StartupError, match=r"7\.json: the reply was 400"):
             accepted(running, spec, read_inputs(spec, [good, bad]))
         assert [call.body for call in accepted(running, spec, read_inputs(spec, [good]))] == [good.read_bytes()]
+        tables = [write(tmp_path / name, text) for name, text in (("a.json", '[{"x": 5001}]'), ("a.csv", "x\n5001"))]
+        assert [call.path for call in accepted(running, spec, read_inputs(spec, tables))] == ["/predictions/picky"] * 2
 
 
 def test_a_trial_really_runs_with_its_settings(repository, tmp_path):

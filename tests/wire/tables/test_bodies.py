@@ -6,6 +6,7 @@ import json
 import math
 import re
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 
 from edge.core.call import Call
 from edge.core.errors import BadRequest, EdgeError, TooLarge
-from edge.core.inference import Batching, ModelFacts
+from edge.core.inference import BACKGROUND, Batching, ModelFacts
+from edge.core.spec import ModelSpec
 from edge.core.tensors import Signature, TensorSpec, from_array, to_array
 from edge.wire.predictions import PredictionsEndpoint, decode_body
 from edge.wire.tables.bodies import encode_table
@@ -221,6 +223,17 @@ def test_an_error_gives_the_row_the_column_and_the_cause(body, words):
         decode(body, "text/csv")
 
 
+def test_csv_with_no_content_type_gets_a_tables_errors_and_other_text_does_not():
+    for body, signature, words in [
+        (CLEAN.upper(), CHURN, "lacks the column 'Monthly_Charges', but has 'MONTHLY CHARGES'"),
+        (CLEAN.replace("id", "nº").encode("cp1252"), CHURN, "line 1 is not UTF-8"),
+        (CLEAN, MATRIX, "with `columns`"),
+        ("Dear Sir,\nthank you.", CHURN, "no handler"),
+    ]:
+        with pytest.raises(BadRequest, match=words):
+            decode(body, "", signature)
+
+
 def test_the_reply_has_the_form_of_the_table():
     rows = ['{"label":"no","p":{"no":0.75,"yes":0.25}}', '{"label":"yes","p":{"no":-0.5,"yes":NaN}}']
     assert reply(decode(RECORDS)[1]) == f"[{rows[0]},{rows[1]}]"
@@ -241,6 +254,12 @@ def test_a_long_reply_has_every_row_in_order(table):
     else:
         records = json.loads(text) if table == "list" else map(json.loads, text.splitlines())
     assert [record["label"] for record in records] == labels
+
+
+def test_a_table_of_some_kilobytes_is_read_off_the_loop_and_a_tensor_is_not():
+    spec = ModelSpec(name="m", version="1", path="")
+    bodies = CLEAN * 100, json.dumps(RECORDS * 100), json.dumps({"x": [0.5] * 5000})
+    assert [PredictionsEndpoint("").is_slow_to_decode(body.encode(), spec) for body in bodies] == [True, True, False]
 
 
 def test_empty_cells_take_no_more_memory_than_is_charged():
@@ -269,3 +288,11 @@ def test_any_text_is_a_whole_table_or_a_refusal(text, content_type):
     except EdgeError:
         return
     assert not form.table or [len(rows) for rows in values.values()] == [form.instances] * 3
+
+
+@pytest.mark.parametrize(("header", "priority"), [(b"u=7", BACKGROUND), (b"i, u=7", BACKGROUND), (b"u=1, i", 0)])
+def test_the_least_urgency_is_background_work(header, priority):
+    call = SimpleNamespace(headers={b"priority": header}, model="m", version="", method=b"POST")
+    call.target = SimpleNamespace(query=b"")
+    model = ModelSpec(name="m", version="1", path=""), ModelFacts(CHURN, "", Batching(0, ""))
+    assert PredictionsEndpoint("").decode(call, CLEAN.encode(), model).priority == priority
