@@ -12,10 +12,22 @@ from edge.core.tensors import ITEM_BYTES
 DATATYPES = list(ITEM_BYTES)
 
 
+def read_records(datatype, text):
+    records = bare_json.Records(exact(text))
+    try:
+        places = [{"a": 0, "b": 1}.get(name, -1) for name, _, _ in records.scan(8, 0)]
+        (values,) = records.fill(places, [(datatype, 2, True)], True)
+    except ValueError:
+        return
+    check_binary(values, datatype, 2 * records.rows)
+    assert datatype == "BYTES" or len(values) == 2 * records.rows * ITEM_BYTES[datatype]
+
+
 def one_input(data):
     if not data:
         return
     datatype, text = DATATYPES[data[0] % len(DATATYPES)], data[1:]
+    read_records(datatype, text)
     try:
         bare_json.check(exact(text))
     except ValueError:
@@ -40,6 +52,8 @@ def seeds():
         value = {"BOOL": b"true", "BYTES": b'"a\\n"'}.get(datatype, b"1.0")
         yield bytes([code]) + b"[[%s],[%s]]" % (value, value)
         yield bytes([code]) + b'{"instances":[{"a":%s,"b":[%s]}]}' % (value, value)
+        yield bytes([code]) + b'[{"a":%s,"b":%s,"id":[1]},{"b":null}]' % (value, value)
+        yield bytes([code]) + b'{"a":%s,"b":true}\n{"b":%s}' % (value, value)
 
 
 if __name__ == "__main__":
