@@ -13,7 +13,9 @@ import msgspec
 from edge.core.errors import BadRequest, quoted
 from edge.core.tensors import Tensor, pack_strings, unpack_strings
 from edge.handler import Field
+from edge.wire.torchserve_form import decode_query
 
+PHOTO_TASKS = ("image_classifier", "object_detector")
 #: The handlers that read these elements.
 TAKE_OPTIONS = ("object_detector",)
 _ENVELOPE = re.compile(rb'(?:\xef\xbb\xbf)?\s{0,64}\{\s{0,64}"(?:inputs|parameters)"')
@@ -35,8 +37,9 @@ def is_envelope(data: bytes) -> bool:
     return _ENVELOPE.match(data) is not None
 
 
-def with_options(files: Tensor, fields: Sequence[Field]) -> Tensor:
+def with_options(files: Tensor, query: bytes, fields: Sequence[Field]) -> Tensor:
     """The files, each with the options among a query's and a form's `fields`. Raises BadRequest."""
+    fields = [*decode_query(query).fields, *fields]
     given = [field.data for field in fields if field.name == "threshold"]
     for field in fields:
         if field.name != "threshold" and _resembles(field.name, "threshold"):

@@ -10,9 +10,10 @@ from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, MethodNotAllowed, ModelNotFound, VersionNotFound, quoted
 from edge.core.inference import BACKGROUND, InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
+from edge.core.task import TASK_INPUT
 from edge.core.tensors import Signature, Tensor, pack_strings
 from edge.handler import Field
-from edge.wire.image_requests import TAKE_OPTIONS, is_envelope, with_options
+from edge.wire.image_requests import PHOTO_TASKS, TAKE_OPTIONS, is_envelope, with_options
 from edge.wire.json_pieces import is_long
 from edge.wire.oip import error_reply
 from edge.wire.torchserve import (
@@ -27,7 +28,7 @@ from edge.wire.torchserve import (
     encode_results,
     is_long_table,
 )
-from edge.wire.torchserve_form import FORM_INPUT, MAX_FIELDS, QUERY_INPUT, decode_query, encode_form, is_content_type
+from edge.wire.torchserve_form import FORM_INPUT, MAX_FIELDS, QUERY_INPUT, encode_form, is_content_type
 
 _DATA_FIELDS = ("data", "body")
 _UNQUOTE_BYTES = 16 * 1024
@@ -57,8 +58,9 @@ class PredictionsEndpoint(Endpoint):
         http: Any = call
         if http.method == b"GET" and not (facts.task and facts.task.allows_get):
             raise MethodNotAllowed(f"model {quoted(call.model)} takes POST and PUT; GET is for handlers with allow_get")
+        settings, query = spec.settings, http.target.query
         inputs, call.memo = decode_body(
-            body, content_type, facts.signature, spec.settings.handler, http.target.query, columns=spec.settings.columns
+            body, content_type, facts.signature, settings.handler, query, columns=settings.columns, task=spec.task
         )
         urgency = call.headers.get(b"priority")
         priority = BACKGROUND if urgency and _LEAST_URGENT.search(urgency) else 0
@@ -122,8 +124,9 @@ def decode_body(
     handler: str | None,
     query: bytes = b"",
     columns: tuple[str, ...] = (),
+    task: str = "",
 ) -> tuple[list[Tensor], Form]:
-    """`handler` is the model's setting of that name. Raises only EdgeError, and is safe to call from any thread."""
+    """`handler` and `task` are those of the model's spec. Raises only EdgeError, and any thread may call it."""
     extras = [] if handler is None else [spec.name for spec in signature.inputs[1:]]
     takes_form = FORM_INPUT in extras
     media_type, options = multipart.parse_options_header(content_type)
@@ -134,17 +137,20 @@ def decode_body(
         if main is None and not takes_form:
             raise _no_main_field(fields, handler)
     elif media_type == "application/x-www-form-urlencoded":
-        fields = _pairs(body, every=takes_form or handler in TAKE_OPTIONS)
+        fields = _pairs(body, every=takes_form or task in TAKE_OPTIONS)
         main = next((field for field in fields if field.name in _DATA_FIELDS), None)
     if main:
         data, media_type = main.data, main.content_type
 
+    if handler is None and task in PHOTO_TASKS and _is_for_task(data, signature, task):
+        tensors, form = _one_file(data, TASK_INPUT)
+        return [with_options(tensors[0], query, fields)] if task in TAKE_OPTIONS else tensors, form
     if handler is None:
         return _decode_tensors(data, media_type, options, signature, columns)
     is_json = media_type == "application/json" or media_type.endswith("+json")
     if handler in TAKE_OPTIONS:
         tensors, form = decode_json(data, signature) if is_json and not is_envelope(data) else _one_file(data)
-        return [with_options(tensors[0], [*decode_query(query).fields, *fields])], form
+        return [with_options(tensors[0], query, fields)], form
     if is_json:
         # A user's handler gives JSON its own meaning. For a built-in one, each string is a file.
         if not handler.endswith(".py"):
@@ -158,8 +164,20 @@ def decode_body(
     return tensors, form
 
 
-def _one_file(data: bytes) -> tuple[list[Tensor], Form]:
-    return [Tensor("data", "BYTES", (1,), pack_strings([data]))], Form(one_row=True)
+def _is_for_task(data: bytes, signature: Signature, task: str) -> bool:
+    """For a model that takes photos besides its tensors. JSON is for the tensors, unless it names none of them."""
+    if task in TAKE_OPTIONS and is_envelope(data):
+        return all(spec.name not in ("inputs", "parameters") for spec in signature.inputs)
+    return not _is_meant_as_json(data)
+
+
+def _is_meant_as_json(data: bytes) -> bool:
+    """Whether it starts like an array or an object, in any encoding."""
+    return data[:1024].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"[", b"{", b"")
+
+
+def _one_file(data: bytes, name: str = "data") -> tuple[list[Tensor], Form]:
+    return [Tensor(name, "BYTES", (1,), pack_strings([data]))], Form(one_row=True)
 
 
 def _decode_tensors(
@@ -176,8 +194,7 @@ def _decode_tensors(
 
         if table := decode_table(data, media_type, options, signature, columns):
             return table
-        # What starts like an array or an object, in any encoding, was meant as JSON.
-        if data[:1024].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"[", b"{", b""):
+        if _is_meant_as_json(data):
             raise
         raise BadRequest(f"{_NO_HANDLER} ({error})") from None
 

@@ -120,6 +120,15 @@ def torchvision():
     return build(nodes, [photo_input], outputs, first=[0], classes=[1, 2], odds=[0.9, 0.3], **constants)
 
 
+def classifier():
+    """Its two scores are the mean of red and of blue."""
+    nodes = [
+        node("ReduceMean", ["image"], ["means"], axes=[2, 3], keepdims=0),
+        node("Gather", ["means", "ends"], ["logits"], axis=1),
+    ]
+    return build(nodes, [value("image", ("n", 3, 32, 32))], [value("logits", ("n", 2))], ends=[0, 2])
+
+
 @functools.cache
 def bomb(side):
     """A valid PNG of that many black pixels each way, in under a megabyte."""

@@ -57,8 +57,15 @@ def _embeds_texts(files: Files) -> bool:
     return files.has_tokenizer and not has_head and not files.is_a("HeadModel")
 
 
+def _classifies_images(files: Files) -> bool:
+    is_timms = "pretrained_cfg" in files.config and bool(files.config.get("num_classes"))
+    return is_timms or files.is_a("ForImageClassification", "ForImageClassificationWithTeacher")
+
+
 #: The first row that fits gives the task, by the name of the built-in handler that does it.
 _TASKS: tuple[tuple[str, Callable[[Files], bool]], ...] = (
+    ("object_detector", lambda files: files.is_a("ForObjectDetection")),
+    ("image_classifier", _classifies_images),
     (RERANKER, _gives_one_score),
     (CLASSIFIER, _scores_texts),
     (EMBEDDER, _embeds_texts),

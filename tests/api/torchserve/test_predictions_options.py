@@ -14,10 +14,18 @@ from edge.tools.serve_settings import settle
 from tests.support import detectors, graphs, speaker
 from tests.support.model_folders import write
 from tests.support.server import Server, outputs_of
+from tests.support.text_models import write_model
 
 KEY, PAGE = "sesame", "https://app.example"
 PHOTO = detectors.photo((128, 64), (80, 8, 120, 40))
 ENCODED = base64.b64encode(PHOTO).decode()
+LOGITS = np.log([[0.01, 0.9, 0.09], [0.6, 0.1, 0.3]])
+#: Models with no handler.
+FOUND = {
+    "detr": (detectors.detr(LOGITS), "DetrForObjectDetection", "detr"),
+    "unknown": (detectors.detr(LOGITS), "NewForObjectDetection", "new"),
+    "vit": (detectors.classifier(), "ViTForImageClassification", "vit"),
+}
 ASKING = {"origin": PAGE, "access-control-request-method": "POST", "authorization": ""}
 
 
@@ -30,6 +38,9 @@ def server(request, tmp_path_factory):
     write(root / "speaker/model-config.yaml", "handler: handler.py")
     graphs.save(detectors.yolo("yolov8", names="['cat', 'dog', 'fox']"), root / "yolo/model.onnx")
     write(root / "yolo/model-config.yaml", "handler: object_detector")
+    for name, (graph, architecture, model_type) in FOUND.items():
+        config = {"architectures": [architecture], "model_type": model_type, "id2label": {0: "cat", 1: "dog"}}
+        write_model(root / name, graph, {"config.json": config, "preprocessor_config.json": {"size": 32}})
     flags = ("--api-key", KEY, "--cors-origin", "HTTPS://App.example:443/", "--enable-model-api", "--no-allow-grpc")
     with Server(root, request.param, *flags, "--load-model", "*", headers={"authorization": f"Bearer {KEY}"}) as server:
         yield server
@@ -103,6 +114,21 @@ def test_hugging_faces_client_reads_the_reply(server):
     assert len(client.object_detection(PHOTO)) == 2
     (found,) = client.object_detection(PHOTO, threshold=0.5)
     assert (found.label, found.score, found.box.xmin, found.box.ymax) == ("dog", pytest.approx(0.9), 80, 40)
+
+
+def test_a_hub_model_with_no_handler_takes_photos_beside_its_tensors(server):
+    post, pixels = server.client.post, np.zeros((1, 3, 32, 32), np.float32)
+    assert labels(post("/predictions/detr", files={"data": PHOTO}).json()) == ["dog", "cat"]
+    assert labels(post("/predictions/detr?threshold=0.7", content=PHOTO).json()) == ["dog"]
+    client = InferenceClient(f"{server.url}/predictions/detr", token=KEY)
+    assert labels(client.object_detection(PHOTO, threshold=0.7)) == ["dog"]
+    assert list(post("/predictions/vit", content=PHOTO).json()) == ["dog", "cat"]
+    assert "not an image" in post("/predictions/vit", content="no photo").json()["message"]
+    assert "set `layout`" in post("/predictions/unknown", content=PHOTO).json()["message"]
+    for name in FOUND:
+        assert [each["name"] for each in server.client.get(f"/v2/models/{name}").json()["inputs"]] == ["image"]
+        logits = outputs_of(server.infer(name, image=pixels))["logits"]
+        assert np.allclose(post(f"/predictions/{name}", json={"image": pixels.tolist()}).json()["logits"], logits)
 
 
 def test_bad_photos_and_options_are_refused(server):
