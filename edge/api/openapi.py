@@ -53,7 +53,7 @@ def _operation(route: Route, path: str, method: str, schemas: Node) -> Node:
     doc = route.doc
     assert doc is not None
     places = (("path", dict.fromkeys(re.findall(r"{(\w+)}", path), str)), ("query", doc.query), ("header", doc.headers))
-    operation = {
+    operation: Node = {
         "tags": [doc.tag],
         "summary": doc.summary,
         "description": doc.description if isinstance(route.action, Endpoint) else inspect.getdoc(route.action) or "",
@@ -67,6 +67,8 @@ def _operation(route: Route, path: str, method: str, schemas: Node) -> Node:
         # The empty requirement is a server that has no key.
         "security": [] if route.key == "none" else [{"bearer": []}, {}],
     }
+    if route.key == "change":
+        operation["x-changes-models"] = True
     if doc.body and method != "get":
         operation["requestBody"] = {"required": not doc.is_body_optional, **_content(doc.body, schemas)}
     return operation

@@ -10,6 +10,7 @@ from litestar.exceptions import NotFoundException
 from litestar.params import FromPath
 
 from edge.api.openapi import write_document
+from edge.api.responses import HttpRequest
 from edge.front.context import Context
 from edge.front.routing import Route
 from edge.telemetry.status import ServerStatus, read_status
@@ -17,8 +18,9 @@ from edge.telemetry.status import ServerStatus, read_status
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # With no Trusted Types policy allowed, the browser itself refuses to turn any string into markup.
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
-    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; media-src blob:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; "
+    "trusted-types 'none'"
 )
 _HEADERS = {
     "content-security-policy": _POLICY,
@@ -51,7 +53,10 @@ class Pages:
     async def status_page(self) -> Response[bytes]:
         return await self.static_file("status.html")
 
-    async def reference_page(self) -> Response[bytes]:
+    async def reference_page(self, request: HttpRequest) -> Response[bytes]:
+        # The page's links are relative, so that it works under a proxy's prefix.
+        if depth := request.scope["state"]["call"].target.trailing_slashes:
+            return Response(b"", status_code=308, headers={"location": "../" * depth + "docs"})
         return await self.static_file("reference.html")
 
     async def static_file(self, name: FromPath[str]) -> Response[bytes]:

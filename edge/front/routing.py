@@ -63,6 +63,8 @@ class Target(Struct, frozen=True):
     endpoint: Endpoint | None = None
     model: str = ""
     version: str = ""
+    #: How many of them `path` has lost.
+    trailing_slashes: int = 0
 
 
 UNKNOWN = Route((), ("*",), None)
@@ -86,7 +88,8 @@ class RouteTable:
         for pattern, route in self._patterns:
             if found := pattern.fullmatch(path):
                 if not isinstance(route.action, Endpoint):
-                    return Target(path, query, route)
+                    sent = parts.path or b""
+                    return Target(path, query, route, trailing_slashes=len(sent) - len(sent.rstrip(b"/")))
                 names = found.groupdict()
                 model = names.get("model") or dict(parse_qsl(query.decode("latin-1"))).get("model", "")
                 return Target(path, query, route, route.action, model, names.get("version", ""))

@@ -91,6 +91,7 @@ class ModelStatus(Struct, frozen=True):
         tuple[InputStatus, ...] | None, Meta(description="The required inputs; null until it has loaded.")
     ] = None
     totals: Totals = Totals()
+    members: Annotated[tuple[str, ...], Meta(description="Of an ensemble, the models that it runs.")] = ()
     model_bytes: Annotated[int, Meta(description="Its part of `memory.model_bytes`.")] = 0
     run_bytes: Annotated[int, Meta(description="Its part of `memory.run_bytes`.")] = 0
 
@@ -166,6 +167,7 @@ def _model(model: ModelSnapshot, is_default: bool) -> ModelStatus:
         last_restart=model.last_restart,
         sample_inputs=_sample_inputs(model),
         totals=_totals(model.counters),
+        members=tuple(spec.ensemble.members) if spec.ensemble else (),
         model_bytes=model.model_bytes,
         run_bytes=model.run_bytes,
     )

@@ -5,12 +5,16 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import graphs
+from tests.support import detectors, graphs, speaker, text_models
+from tests.support.ensembles import add_ensemble, chain
 from tests.support.model_folders import write
 from tests.support.server import Server
 
@@ -33,12 +37,27 @@ class Numbers(Handler):
     def postprocess(self, outputs):
         return f"it is {{outputs['y'][0, 0]:g}}"
 """
-PATIENCE_MS = 60_000
+LONG_NAME = "a_model_of_the_" + "northern_pumping_station_" * 3 + "x" * 15
+PHOTO = {
+    "name": "a.jpg",
+    "mimeType": "image/jpeg",
+    "buffer": detectors.photo((256, 128), (160, 16, 240, 80), "JPEG", 6),
+}
+PATIENCE_MS = 15_000
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def sites():
+    """Two other origins. Each has only an error page, which is enough to run a script in."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as site:
+        Thread(target=site.serve_forever, daemon=True).start()
+        yield [f"http://{host}:{site.server_port}" for host in ("127.0.0.1", "localhost")]
+        site.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, sites):
     root = tmp_path_factory.mktemp("models")
     for name in ("affine", "files", "hostile"):
         graphs.save(graphs.affine(), root / name / "model.onnx")
@@ -47,8 +66,27 @@ def server(tmp_path_factory):
         write(root / name / "model-config.yaml", f"handler: handler.py\n{options}")
     graphs.save(graphs.cnn(("n", 3, 32, 32)), root / "lazy/model.onnx")
     write(root / "lazy/model-config.yaml", "minWorkers: 0")
-    flags = ("--api-key", KEY, "--id", MARKUP, "--no-allow-grpc")
+    graphs.save(graphs.affine(), root / "speaker/model.onnx")
+    write(root / "speaker/handler.py", speaker.HANDLER)
+    write(root / "speaker/model-config.yaml", "handler: handler.py")
+    graphs.save(detectors.yolo("yolov8", names=repr(["cat", MARKUP, "fox"])), root / "yolo/model.onnx")
+    write(root / "yolo/model-config.yaml", "handler: object_detector")
+    add_ensemble(root, "twice", chain("affine", "affine"))
+    config = {"architectures": ["ViTForImageClassification"], "id2label": {0: "red", 1: "blue"}}
+    for name, graph, files in [
+        ("colours", detectors.classifier(), {"config.json": config}),
+        ("embedder", text_models.embedder(), text_models.EMBEDDER_FILES),
+        ("moods", text_models.scorer(3), text_models.scorer_files("x", MARKUP, "z")),
+        ("ranker", text_models.scorer(1), text_models.scorer_files("LABEL_0")),
+    ]:
+        if "tokenizer_config.json" in files:
+            files = files | {"tokenizer_config.json": {"model_max_length": 64}}
+        text_models.write_model(root / name, graph, files)
+    write(root / LONG_NAME / "model.onnx", "no graph")
+    flags = ("--api-key", KEY, "--id", MARKUP, "--no-allow-grpc", "--enable-model-api", "--load-model", "*")
+    flags += ("--cors-origin", sites[0])
     with Server(root, *flags, wait="loaded", headers={"authorization": f"Bearer {KEY}"}) as server:
+        server.root = root
         yield server
 
 
@@ -61,16 +99,27 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 
 
-@pytest.fixture
-def page(browser):
-    """Fails its test if a script throws, the policy blocks something, or anything is asked of another host."""
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for all tests, since each new one is a process."""
     page, faults = browser.new_page(), []
     page.set_default_timeout(PATIENCE_MS)
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
-    page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+    page.on(
+        "request", lambda request: re.match(r"(blob:)?http://127.0.0.1:", request.url) or faults.append(request.url)
+    )
+    return page, faults
+
+
+@pytest.fixture
+def page(tab):
+    """Fails its test if a script throws, the policy blocks something, or anything is asked of another host."""
+    page, faults = tab
+    faults.clear()
     yield page
-    page.close()
+    page.evaluate("sessionStorage.clear()")
+    page.set_viewport_size({"width": 1280, "height": 720})
     assert faults == []
 
 
@@ -83,6 +132,7 @@ def enter_key(page, key):
 def status_page(page, server):
     page.goto(server.url)
     enter_key(page, KEY)
+    expect(page.locator("main")).to_be_visible()
     return page
 
 
@@ -94,6 +144,14 @@ def send(page, status):
     page.click("#try-send")
     expect(page.locator("#try-status")).to_have_text(status)
     return page.text_content("#try-reply")
+
+
+def example(page, method, path):
+    """Opens an operation of the reference."""
+    details = page.locator("details", has=page.locator(f'summary:has(.badge:text-is("{method}"))'))
+    details = details.filter(has=page.locator("summary code").filter(has_text=re.compile(f"^{re.escape(path)}$")))
+    details.locator("summary").click()
+    return details.locator("form")
 
 
 def test_pages_need_no_key_and_come_with_a_strict_policy(server):
@@ -148,7 +206,8 @@ def test_the_box_is_filled_from_the_signature_and_keeps_what_is_typed(status_pag
 def test_a_handler_model_is_tried_with_a_file(status_page):
     page = status_page
     page.select_option("#try-model", "files/1")
-    expect(page.locator("#try-body")).to_be_hidden()
+    page.fill("#try-body", "3")
+    assert send(page, "200") == "it is 7"
     page.set_input_files("#try-file", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"20"})
     assert send(page, "200") == "it is 41"
 
@@ -162,6 +221,180 @@ def test_an_on_demand_model_is_loaded_when_asked_and_its_large_input_filled_in(s
     assert "data" not in json.loads(page.input_value("#try-body"))["inputs"][0]
     page.click("#try-send")
     expect(page.locator("#try-reply")).to_contain_text('"model_version"')
+
+
+def test_the_box_opens_on_a_ready_model_though_a_failed_one_sorts_first(status_page):
+    expect(status_page.locator("#try-model option").first).to_have_text(f"{LONG_NAME}/1")
+    expect(status_page.locator("#try-model")).to_have_value("affine/1")
+
+
+def test_what_is_typed_is_sent_as_it_is(status_page):
+    page = status_page
+    large = '{"name": "x", "datatype": "FP32", "shape": [1, 2000]'
+    for typed in ('"data": 0', '"data": null', '"data": [9007199254740993, NaN, "}"]'):
+        rest = f'}}, {{"name": "id", "datatype": "INT64", "shape": [1], {typed}}}], "outputs": [{{"name": "y"}}]}}'
+        page.fill("#try-body", f'{{"inputs": [{large}{rest}')
+        with page.expect_request("**/infer") as sent:
+            page.click("#try-send")
+        assert sent.value.post_data == f'{{"inputs": [{large}, "data": [{",".join("1" * 2000)}]{rest}'
+
+
+def test_a_reply_clears_and_waits_while_the_body_and_the_focus_stay(status_page):
+    page, held = status_page, []
+    typed = page.input_value("#try-body").replace("[1, 1, 1, 1]", "[4, 3, 2, 1]")
+    page.fill("#try-body", typed)
+    page.press("#try-send", "Enter")
+    expect(page.locator("#try-status")).to_have_text("200")
+    page.route("**/infer", lambda route: held.append(route))
+    page.keyboard.press("Enter")
+    expect(page.locator("#try-status")).to_have_text("waiting")
+    expect(page.locator("#try-reply")).to_be_empty()
+    expect(page.locator("#try-send")).to_be_focused()
+    page.unroute("**/infer")
+    assert "[9" in send(page, "200")
+    page.select_option("#try-model", "files/1")
+    expect(page.locator("#try-status")).to_be_hidden()
+    expect(page.locator("#try-reply")).to_be_empty()
+    page.select_option("#try-model", "affine/1")
+    assert page.input_value("#try-body") == typed
+
+
+def test_details_open_by_keyboard_and_keep_the_focus_as_figures_change(status_page, server):
+    page, model = status_page, row(status_page, "speaker")
+    model.get_by_role("button").press("Enter")
+    expect(model).to_contain_text(f"pid {server.worker_pids('speaker')[0]}")
+    assert server.client.get("/predictions/speaker?seconds=%FF").status_code == 400
+    expect(model.locator("[data-column=Failed]")).to_have_text("1")
+    page.keyboard.press("Enter")
+    expect(model).not_to_contain_text("pid")
+
+
+#: The texts that are cut off or leave the screen, and the short words that are split between lines.
+UNREADABLE = """() => {
+  const found = [], texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), range = new Range();
+  while (texts.nextNode()) {
+    const node = texts.currentNode, parent = node.parentElement;
+    if (!parent.checkVisibility() || parent.closest("option, textarea")) continue;
+    for (const word of node.data.matchAll(/[a-z]{2,20}/gi)) {
+      range.setStart(node, word.index);
+      range.setEnd(node, word.index + word[0].length);
+      const parts = range.getClientRects(), block = parent.closest("p, td, th, li, summary, body");
+      const isCut = parts[0]?.right > innerWidth || block.scrollHeight > block.clientHeight + 2;
+      if (parts.length > 1 || isCut) found.push(word[0]);
+    }
+  }
+  return document.documentElement.scrollWidth > innerWidth ? ["the page", ...found] : found;
+}"""
+
+
+def test_both_pages_are_readable_on_a_phone(status_page, server):
+    page = status_page
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.select_option("#try-model", f"{LONG_NAME}/1")
+    row(page, "affine").get_by_role("button").click()
+    assert len(LONG_NAME) == 105 and LONG_NAME in page.inner_text("#try-path")
+    assert page.evaluate(UNREADABLE) == []
+    page.goto(f"{server.url}/docs")
+    expect(example(page, "POST", "/v2/models/{model}/versions/{version}/infer")).to_be_visible()
+    assert page.evaluate(UNREADABLE) == []
+
+
+def test_a_dropped_photo_gets_its_boxes_drawn_on_it(status_page):
+    page = status_page
+    page.select_option("#try-model", "yolo/1")
+    script = """(bytes) => {
+      const dropped = new DataTransfer();
+      dropped.items.add(new File([new Uint8Array(bytes)], "a.jpg", { type: "image/jpeg" }));
+      return dropped;
+    }"""
+    page.dispatch_event(".drop", "drop", {"dataTransfer": page.evaluate_handle(script, list(PHOTO["buffer"]))})
+    expect(page.locator(".box")).to_have_text(["fox 0.30", f"{MARKUP} 0.90"])
+    frame, box = page.locator(".picture canvas").bounding_box(), page.locator(".box").last.bounding_box()
+    drawn = np.array([box["x"] - frame["x"], box["y"] - frame["y"], box["width"], box["height"]]) * 256 / frame["width"]
+    assert drawn == pytest.approx([160, 16, 80, 64], abs=2) and frame["width"] == pytest.approx(
+        2 * frame["height"], abs=2
+    )
+    page.fill("#try-threshold", "0.5")
+    send(page, "200")
+    expect(page.locator(".bars li")).to_have_text([re.compile(re.escape(MARKUP))])
+    assert (page.locator(".box").count(), page.locator("img[src=x]").count()) == (1, 0)
+
+
+def test_labels_rankings_and_vectors_are_drawn(status_page):
+    page, shown = status_page, status_page.locator(".bars li > span")
+    page.select_option("#try-model", "colours/1")
+    page.set_input_files("#try-file", PHOTO)
+    expect(shown).to_have_text(["blue", "red"])
+    page.select_option("#try-way", "tensors")
+    assert json.loads(send(page, "200"))["outputs"][0]["name"] == "logits"
+    for model, text, expected in [
+        ("ranker", "b\n\na a\n<i>!</i> a", ["a a", "<i>!</i> a", "b"]),
+        ("moods", "b", [MARKUP, "z", "x"]),
+        ("embedder", "a\nb", ["a", "b"]),
+    ]:
+        page.select_option("#try-model", f"{model}/1")
+        page.fill("#try-body", text)
+        send(page, "200")
+        expect(shown).to_have_text(expected)
+    likeness = text_models.embedding("a") @ text_models.embedding("b")
+    expect(page.locator(".bars b")).to_have_text(["1.000", f"{likeness:.3f}"])
+
+
+PLAYED = "async (sound) => { await sound.play(); return sound.duration; }"
+
+
+def test_a_sound_plays_on_the_page(status_page):
+    page = status_page
+    page.select_option("#try-model", "speaker/1")
+    page.fill("#try-query", "seconds=2")
+    send(page, "200")
+    assert page.locator("audio").evaluate(PLAYED) == 2
+
+
+def test_opened_by_itself_a_sound_plays_and_markup_runs_nothing(browser, server):
+    page = browser.new_page(extra_http_headers={"authorization": f"Bearer {KEY}"})
+    page.goto(f"{server.url}/predictions/speaker?seconds=3")
+    server.wait_until(lambda: page.evaluate("document.querySelector('video')?.duration") == 3, "the sound")
+    script = "<script>sessionStorage.ran = 1</script>"
+    for kind, echo in (
+        ("text/html", script),
+        ("image/svg%2Bxml", f"<svg xmlns='http://www.w3.org/2000/svg'>{script}</svg>"),
+    ):
+        page.goto(f"{server.url}/predictions/speaker?type={kind}&echo={echo}")
+        assert page.evaluate("[document.querySelectorAll('script').length, sessionStorage.length]") == [1, 0]
+    page.close()
+
+
+def test_only_an_allowed_page_reads_inference_and_it_reads_nothing_else(browser, server, sites):
+    script = """([url, key]) => Promise.all(
+      [["predictions/affine", key], ["predictions/affine", ""], ["v2/repository/index", key]].map(([path, key]) =>
+        fetch(`${url}/${path}`, { method: "POST", body: "[1, 2, 3, 4]", headers: { Authorization: `Bearer ${key}` } })
+          .then((reply) => [reply.status, reply.headers.has("x-request-id")], () => "blocked")))"""
+    page = browser.new_page()
+    for origin, expected in zip(sites, ([[200, True], [401, True], "blocked"], ["blocked"] * 3), strict=True):
+        page.goto(origin)
+        assert page.evaluate(script, [server.url, KEY]) == expected
+    page.close()
+
+
+def test_an_ensemble_shows_its_members_and_can_be_tried(status_page):
+    page = status_page
+    expect(row(page, "twice")).to_contain_text(re.compile("readyensemble.*Runs affine$"))
+    page.select_option("#try-model", "twice/1")
+    assert json.loads(send(page, "200"))["outputs"][0]["data"] == [7] * 4
+
+
+def test_a_failed_update_shows_why_and_what_is_still_served(status_page, server):
+    page, config = status_page, server.root / "files/model-config.yaml"
+    good = config.read_text()
+    config.write_text(good + "handlerOptions: {fail: true}")
+    assert server.client.post("/v2/repository/models/files/load").status_code >= 400
+    update = page.locator("[data-update=files]")
+    expect(update).to_contain_text(re.compile(f"failed to update.*Still serving version 1.*{re.escape(MARKUP)}"))
+    expect(row(page, "files")).to_contain_text("ready")
+    config.write_text(good)
+    assert server.client.post("/v2/repository/models/files/load").status_code == 200
+    expect(update).to_be_hidden()
 
 
 def test_charts_follow_traffic_and_a_restart_shows_its_cause(status_page, server):
@@ -191,16 +424,23 @@ def test_figures_are_worked_out_from_the_totals(status_page):
     assert status_page.evaluate(script, parts) == pytest.approx(expected)
 
 
-def test_without_a_key_it_opens_at_once_and_says_when_the_server_is_gone(page, tmp_path):
+def test_without_a_key_it_opens_at_once_and_follows_the_server_through_a_restart_with_one(page, tmp_path):
     with Server(tmp_path, "--enable-model-api", "--no-allow-grpc") as server:
         page.goto(server.url)
         expect(page.get_by_text("No model is served.")).to_be_visible()
         expect(page.locator("#readiness")).to_have_text("ready")
     expect(page.locator("#readiness")).to_have_text("unreachable")
+    with Server(
+        tmp_path, "--enable-model-api", "--no-allow-grpc", "--api-key", KEY, "--http-port", server.ports["http"]
+    ):
+        expect(page.locator("#readiness")).to_have_text("needs the key")
+        expect(page.locator("#problem")).to_be_hidden()
+        enter_key(page, f"Bearer {KEY}")
+        expect(page.locator("#readiness")).to_have_text("ready")
 
 
 def test_the_reference_shows_every_operation_and_links_to_types(page, server):
-    page.goto(f"{server.url}/docs")
+    page.goto(f"{server.url}/docs/")
     enter_key(page, KEY)
     paths = server.client.get("/openapi.json").json()["paths"]
     expect(page.locator("details")).to_have_count(sum(len(set(methods) - {"head"}) for methods in paths.values()))
@@ -208,3 +448,39 @@ def test_the_reference_shows_every_operation_and_links_to_types(page, server):
     infer.locator("summary").click()
     infer.get_by_role("link", name="InferenceRequest").click()
     expect(page.locator(".type:target")).to_contain_text("[InferenceTensor]")
+
+
+def test_every_route_with_a_body_has_an_example_that_works(page, server):
+    page.goto(f"{server.url}/docs")
+    enter_key(page, KEY)
+    asked, statuses = [], {}
+    page.on("dialog", lambda dialog: (asked.append(dialog.message), dialog.accept()))
+    paths = server.client.get("/openapi.json").json()["paths"]
+    with_body = [(path, name) for path in paths for name, each in paths[path].items() if "requestBody" in each]
+    for path, method in with_body:
+        form = example(page, method.upper(), path)
+        if "sharedmemory" in path:
+            # Only a client can make the region.
+            assert json.loads(form.get_by_label("Request body").input_value()).keys() >= {"key", "byte_size"}
+            continue
+        form.get_by_role("button", name="Send").click()
+        expect(form.get_by_role("status")).to_have_text(re.compile(r"\d+"))
+        statuses[path] = int(form.get_by_role("status").text_content())
+        if path.endswith("/unload"):
+            assert server.client.post("/v2/repository/models/affine/load").status_code == 200
+    assert {path: status for path, status in statuses.items() if status > 202} == {}
+    assert (
+        len(statuses) >= 10 and any("unload" in each for each in asked) and not any("infer" in each for each in asked)
+    )
+
+
+def test_an_example_copied_as_curl_runs_in_a_shell(page, server):
+    page.goto(f"{server.url}/docs")
+    enter_key(page, KEY)
+    form = example(page, "POST", "/v2/models/{model}/infer")
+    body = form.get_by_label("Request body")
+    body.fill(body.input_value().replace("{", """{"id": "it's $HOME",""", 1))
+    form.get_by_role("button", name="Copy as curl").click()
+    command = form.locator(".command").text_content()
+    ran = subprocess.run(command, shell=True, capture_output=True, env=os.environ | {"EDGE_API_KEY": KEY}, check=True)
+    assert KEY not in command and json.loads(ran.stdout)["id"] == "it's $HOME"

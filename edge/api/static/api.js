@@ -6,8 +6,16 @@ import { html } from "./dom.js";
 const STORED_KEY = "edge-api-key";
 let asking = null;
 
+export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
+
+/** People paste the whole header as often as the key alone. */
+const keyIn = (text) => text.trim().replace(/^(authorization:\s*)?bearer\s+/i, "");
+
 function askForKey(wasRefused) {
-  const field = html("input", { id: "key", type: "password", required: "", pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
+  const field = html("input", { id: "key", type: "password", required: "", autocomplete: "off" });
+  field.addEventListener("input", () => {
+    field.setCustomValidity(/^[!-~]+$/.test(keyIn(field.value)) ? "" : "A key has only ASCII letters, digits and signs, with no spaces.");
+  });
   const form = html(
     "form",
     { id: "key-form", class: "card" },
@@ -19,10 +27,11 @@ function askForKey(wasRefused) {
   );
   document.querySelector("header").after(form);
   field.focus();
+  document.dispatchEvent(new Event("key-wanted"));
   return new Promise((resolve) => {
     form.addEventListener("submit", (event) => {
       event.preventDefault();
-      sessionStorage.setItem(STORED_KEY, field.value.trim());
+      sessionStorage.setItem(STORED_KEY, keyIn(field.value));
       form.remove();
       asking = null;
       resolve();
@@ -30,20 +39,25 @@ function askForKey(wasRefused) {
   });
 }
 
-/** `path` is relative, so that the pages also work under a proxy's prefix. */
-export async function call(path, { timeoutMs, headers, ...options } = {}) {
+/**
+ * `path` is relative, so that the pages also work under a proxy's prefix. With `ownKey`, even an empty one, a 401 is an
+ * answer like any other. That key is sent in place of the tab's, and is not kept.
+ */
+export async function call(path, { timeoutMs, headers, signal, ownKey, ...options } = {}) {
   for (;;) {
-    const key = sessionStorage.getItem(STORED_KEY);
+    const key = keyIn(ownKey ?? "") || sessionStorage.getItem(STORED_KEY);
     const response = await fetch(path, {
       ...options,
       headers: { ...headers, ...(key && { Authorization: `Bearer ${key}` }) },
-      signal: timeoutMs ? AbortSignal.timeout(timeoutMs) : null,
+      signal: timeoutMs ? AbortSignal.timeout(timeoutMs) : signal,
     });
-    if (response.status !== 401) return response;
+    if (response.status !== 401 || ownKey !== undefined) return response;
     sessionStorage.removeItem(STORED_KEY);
     await (asking ??= askForKey(Boolean(key)));
   }
 }
+
+export const json = (body) => ({ body, headers: { "Content-Type": "application/json" } });
 
 export async function getJson(path) {
   const response = await call(path, { timeoutMs: 10000 });

@@ -1,6 +1,7 @@
 // Draws the live charts.
 
-import { figure, html, svg } from "./dom.js";
+import { html, svg } from "./dom.js";
+import { figure } from "./format.js";
 
 export const HISTORY_S = 300;
 const SHORTEST_SPAN_S = 30;

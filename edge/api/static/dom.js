@@ -13,15 +13,35 @@ export const html = (tag, attributes = {}, ...children) => fill(document.createE
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Leaves alone the children that have not changed, so that a selection or an open menu survives a refresh. */
-export function update(parent, children, skip = 0) {
-  children.forEach((child, index) => {
-    const old = parent.children[index + skip];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
-  });
-  while (parent.children.length > children.length + skip) parent.lastElementChild.remove();
+/** The policy forbids the `style` attribute, but not this. */
+export function styled(node, properties) {
+  for (const [name, value] of Object.entries(properties)) node.style.setProperty(name, value);
+  return node;
 }
+
+/** A long name or path, which may wrap after each of its separators. */
+export const breakable = (text) => text.split(/(?<=[/_.-])/).flatMap((part, index) => (index ? [html("wbr"), part] : [part]));
+
+function morph(old, fresh) {
+  if (old.nodeName !== fresh.nodeName || old.nodeType !== Node.ELEMENT_NODE) return old.replaceWith(fresh);
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  match(old, [...old.childNodes], [...fresh.childNodes]);
+}
+
+function match(parent, olds, children) {
+  children.forEach((child, index) => {
+    if (!olds[index]) parent.append(child);
+    else if (!olds[index].isEqualNode(child)) morph(olds[index], child);
+  });
+  for (const old of olds.slice(children.length)) old.remove();
+}
+
+/**
+ * Changes only what differs, so that the focus, a selection or an open menu survives a refresh. An element that stays
+ * keeps its listeners, so listen on `parent`. It cannot carry over what `styled` sets.
+ */
+export const update = (parent, children, skip = 0) => match(parent, [...parent.children].slice(skip), children);
 
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
@@ -36,9 +56,5 @@ export function setChoices(select, choices) {
 
 export function showProblem(text) {
   byId("problem").hidden = !text;
-  setText(byId("problem"), text);
+  if (byId("problem").textContent !== text) byId("problem").replaceChildren(...breakable(text));
 }
-
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-
-export const figure = (value) => (Number.isFinite(value) ? COMPACT.format(value) : "–");

@@ -1,7 +1,8 @@
 // Shows the OpenAPI document as a reference.
 
 import { getJson } from "./api.js";
-import { byId, html, setText, showProblem } from "./dom.js";
+import { breakable, byId, html, setText, showProblem } from "./dom.js";
+import { example } from "./examples.js";
 
 const METHOD_TONES = { get: "good", post: "accent", put: "warn", delete: "bad" };
 
@@ -38,26 +39,36 @@ const row = (name, remark, type, description) =>
     html("td", {}, prose(description)),
   );
 
-function operation({ path, method, summary, description, parameters = [], requestBody, responses, security }) {
+function operation(given, schemas) {
+  const { path, method, summary, description, parameters = [], requestBody, responses, security } = given;
   const parameterRow = (each) =>
     row(each.name, each.in + (each.required ? ", required" : ""), typeOf(each.schema), each.description ?? descriptionOf(each.schema));
   const replyRow = ([status, { content = {}, description: text }]) =>
     row(status, "", joined(Object.values(content).map((each) => typeOf(each.schema)), " | "), text);
-  return html(
+  const place = html("div");
+  const details = html(
     "details",
     {},
     html(
       "summary",
       {},
       html("span", { class: `badge ${METHOD_TONES[method] ?? "quiet"}` }, method.toUpperCase()),
-      html("code", {}, path),
+      html("code", {}, breakable(path)),
       html("span", { class: "quiet" }, summary, security.length ? "" : " · no key"),
     ),
     description && html("p", {}, prose(description)),
+    place,
     table("Parameters", parameters.map(parameterRow)),
     table("Body", Object.entries(requestBody?.content ?? {}).map(([type, each]) => row(type, "", typeOf(each.schema)))),
     table("Replies", Object.entries(responses).map(replyRow)),
   );
+  const showExample = () =>
+    example(given, schemas).then(
+      (form) => place.append(form),
+      (error) => place.append(html("p", { class: "bad" }, `No example can be made (${error.message}).`)),
+    );
+  if (requestBody) details.addEventListener("toggle", showExample, { once: true });
+  return details;
 }
 
 function type([name, schema]) {
@@ -85,7 +96,7 @@ function show(api) {
     html("p", { class: "quiet" }, prose(`\`Authorization: Bearer KEY\`: ${api.components.securitySchemes.bearer.description}`)),
     ...[...new Set(operations.map(tagOf))].sort().flatMap((tag) => [
       heading(tag),
-      html("div", { class: "card" }, operations.filter((each) => tagOf(each) === tag).map(operation)),
+      html("div", { class: "card" }, operations.filter((each) => tagOf(each) === tag).map((each) => operation(each, api.components.schemas))),
     ]),
     heading("Types"),
     ...Object.entries(api.components.schemas).sort(([a], [b]) => a.localeCompare(b)).map(type),
