@@ -19,6 +19,14 @@ from edge.host.logs import log
 _REFUSALS = {404: NotFound, 405: MethodNotAllowed}
 
 
+class _App(Litestar):
+    """Without the plug-ins for pydantic and attrs, which Litestar imports if they are installed. No route uses them."""
+
+    @staticmethod
+    def _get_default_plugins(plugins: list[Any]) -> list[Any]:
+        return plugins
+
+
 def create_app(context: Context, routes: Sequence[Route]) -> Litestar:
     """Its requests come from `run_app`, which has applied the limits and the API key, and gives it the call."""
 
@@ -35,7 +43,7 @@ def create_app(context: Context, routes: Sequence[Route]) -> Litestar:
         for row in routes
         if row.action
     ]
-    return Litestar(
+    return _App(
         route_handlers=handlers,
         exception_handlers={Exception: _error_response},
         openapi_config=None,
