@@ -3,7 +3,9 @@
 
 MODULES ?= $(basename $(notdir $(wildcard native/*.pyx)))
 INCLUDE := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('include'))")
-COMMON := -std=c++17 -O1 -g1 -fPIC -fno-omit-frame-pointer
+# Unoptimised code compiles in a third of the time, and keeps every access for the sanitizers to check.
+OPTIMISATION ?= -O0
+COMMON := -std=c++17 $(OPTIMISATION) -g1 -fPIC -fno-omit-frame-pointer
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all \
 	-D_GLIBCXX_ASSERTIONS
 
@@ -16,10 +18,14 @@ package: $(MODULES:%=$(OUT)/objects/%.so)
 	tar -c --exclude='edge/_native/*.so' --exclude=__pycache__ edge | tar -x -C $(OUT)
 	cp $^ $(OUT)/edge/_native/
 
-$(OUT)/objects/%.cpp: native/%.pyx $(shell find edge -name '*.pxd')
+# The sources are those of the real build. Any run of setup.py brings them up to date.
+$(OUT)/objects/cythonized: setup.py $(wildcard native/*.pyx) $(shell find edge -name '*.pxd')
 	mkdir -p $(@D)
-	$(PYTHON) -m cython -3 --cplus -X nonecheck=True -I . --module-name edge._native.$* $< -o $@
+	$(PYTHON) setup.py --version >/dev/null
+	touch $@
 
-$(OUT)/objects/%.so: $(OUT)/objects/%.cpp $(wildcard native/*.h) $(EXTRA_SOURCES) tests/fuzz/instrumented.mk
+build/cython/native/%.cpp: $(OUT)/objects/cythonized ;
+
+$(OUT)/objects/%.so: build/cython/native/%.cpp $(wildcard native/*.h) $(EXTRA_SOURCES) tests/fuzz/instrumented.mk
 	$(CXX) $(COMMON) $(SANITIZERS) $(EXTRA_FLAGS) -Inative -I$(INCLUDE) -c $< -o $(@:.so=.o)
 	$(CXX) $(COMMON) -shared $(@:.so=.o) $(EXTRA_SOURCES) -o $@
