@@ -33,12 +33,12 @@ def disk(tmp_path):
 def test_an_archive_is_served_once_there_is_room_and_its_failure_is_logged_once(tmp_path, disk, mode):
     flags, archives = [tmp_path / "store", "--state-dir", disk.path, *MODES[mode]], disk.seen / "archives"
     if mode == "registered":
-        with CappedServer(1 << 30, *flags, command=disk.edge) as server:
+        with CappedServer(1 << 30, *flags, prelude=disk.prelude) as server:
             assert server.client.post("/models?url=net.mar").is_success
         (unpacked,) = archives.iterdir()
         unpacked.rename(disk.seen / "lost")
     disk.leave_free(0)
-    with CappedServer(1 << 30, *flags, command=disk.edge, wait="loaded") as server:
+    with CappedServer(1 << 30, *flags, prelude=disk.prelude, wait="loaded") as server:
         assert ask(server, "net").status_code == 503
         assert "no room" in index(server, "net")[0]["reason"]
 

@@ -2,7 +2,6 @@
 
 import re
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,10 +12,9 @@ import pytest
 from tests.support.capped import CappedServer
 from tests.support.control import EXPLICIT, put_archive, scale_of
 
-#: A server in which a thread stops for good as it is about to give a temporary file its real name.
+#: Makes a thread of the server stop for good as it is about to give a temporary file its real name.
 STALLING = """
 import sys, threading
-from edge.cli.entry import main
 
 def stall(event, arguments):
     if event == "os.rename" and {prefix!r} in str(arguments[0]):
@@ -24,8 +22,8 @@ def stall(event, arguments):
         threading.Event().wait()
 
 sys.addaudithook(stall)
-main()
 """
+start = partial(CappedServer, 1 << 30, prelude="")
 
 
 @pytest.fixture
@@ -53,21 +51,21 @@ def test_a_start_removes_what_a_killed_server_left_and_nothing_of_a_live_one(
     state, empty = tmp_path / "state", tmp_path / "empty"
     empty.mkdir()
     put_archive(tmp_path / "store/net.mar", 2)
-    stalling = [sys.executable, "-c", STALLING.format(prefix=pattern.rpartition("/")[2].rstrip("*"))]
+    stalling = STALLING.format(prefix=pattern.rpartition("/")[2].rstrip("*"))
     flags = [tmp_path / "store", "--state-dir", state, "--no-allow-grpc"]
     # This one uses archives throughout, so no other server prunes them.
-    with CappedServer(1 << 30, *flags) as sibling, ThreadPoolExecutor(1) as caller:
+    with start(*flags) as sibling, ThreadPoolExecutor(1) as caller:
         copies = set(state.glob(".snapshots/*"))
         killed_flags = [*EXPLICIT, "--load-model", "net", "--allowed-urls", re.escape(url), *killed_flags]
-        with CappedServer(1 << 30, *flags, *killed_flags, command=stalling) as killed:
+        with start(*flags, *killed_flags, prelude=stalling) as killed:
             caller.submit(killed.client.post, f"/models?url={url}")
             killed.wait_for_log("stalled")
             in_use = {*state.glob(pattern), *state.glob(".snapshots/*")}
             assert any(state.glob(pattern)) and len(list(state.glob(".snapshots/*"))) == 2
-            with CappedServer(1 << 30, empty, "--state-dir", state, *EXPLICIT, "--no-config-snapshots"):
+            with start(empty, "--state-dir", state, *EXPLICIT, "--no-config-snapshots"):
                 assert all(path.exists() for path in in_use)
             killed.stop(signal.SIGKILL)
-        with CappedServer(1 << 30, empty, "--state-dir", state, *next_flags):
+        with start(empty, "--state-dir", state, *next_flags):
             assert {path for path in in_use if path.exists()} == copies
         assert scale_of(sibling, "net") == 2
 
@@ -77,5 +75,5 @@ def test_what_was_being_removed_goes_even_while_downloads_are_kept_for_a_damaged
     kept = put_archive(tmp_path / "state/downloads/0123/net.mar", 1)
     removing = put_archive(tmp_path / "state/downloads/.removing-0123/net.mar", 1).parent
     (tmp_path / "state/state.json").write_text('{"format": 1, "regis')
-    with CappedServer(1 << 30, tmp_path / "store", *EXPLICIT, "--state-dir", tmp_path / "state"):
+    with start(tmp_path / "store", *EXPLICIT, "--state-dir", tmp_path / "state"):
         assert kept.exists() and not removing.exists()

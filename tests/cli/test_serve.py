@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support import graphs
-from tests.support.server import EDGE, FREE_PORTS, Server, outputs_of
+from tests.support.server import FREE_PORTS, Server, outputs_of, run_edge
 
 ONES = np.ones((1, 4), "f")
 
@@ -26,9 +26,7 @@ def run_suggestion(server):
 
 
 def refusal(*arguments, **variables):
-    done = subprocess.run(
-        [*EDGE, "serve", *map(str, arguments)], env=os.environ | FREE_PORTS | variables, capture_output=True, text=True
-    )
+    done = run_edge("serve", *arguments, env=FREE_PORTS | variables)
     assert done.returncode != 0
     (line,) = done.stderr.splitlines()
     return line

@@ -35,7 +35,7 @@ def start(tmp_path, disk):
     def start(*uris, **options):
         processors = [f"--payload-processor={uri}" for uri in uris]
         return CappedServer(
-            1 << 30, *flags, "--payload-interval-secs", "0.01", *processors, command=disk.edge, **options
+            1 << 30, *flags, "--payload-interval-secs", "0.01", *processors, prelude=disk.prelude, **options
         )
 
     return start
@@ -110,8 +110,10 @@ def test_a_spool_takes_a_captures_room_keeps_what_is_unsent_and_leaves_room_to_s
                 send(server, [number])
                 server.wait_until(lambda: not any(metric(server, "buffered_calls", each) for each in (label, "file")))
 
-        send_in_step(range(100))
-        wait_for_metric(server, "delivered_calls_total", label, 100)
+        for number in range(100):
+            send_in_step([number])
+            # Calls that wait in the spool would take the capture's room already.
+            wait_for_metric(server, "delivered_calls_total", label, number + 1)
         assert 0 < kept_in(disk.seen / "calls")[0] < 50
         receiver.down()
         send_in_step(range(100, 200))

@@ -1,5 +1,7 @@
 """A real server under a real cap on its memory."""
 
+import os
+
 import psutil
 
 from bench.memory_cap import MemoryCap, limit_descriptors, pss_bytes, with_descendants
@@ -7,12 +9,24 @@ from tests.support.server import EDGE, Server
 
 
 class CappedServer(Server):
-    """Leaving it fails the test if the server has passed its limit. `descriptors` is a hard limit on those too."""
+    """Leaving it fails the test if the server has passed its limit. `descriptors` is a hard limit on those too.
 
-    def __init__(self, limit_bytes, *arguments, descriptors=None, command=EDGE, **options):
+    With a `prelude`, even an empty one, it is forked. Its imports then lie outside the cap, so that is only for a test
+    that stays far below it.
+    """
+
+    def __init__(self, limit_bytes, *arguments, descriptors=None, command=EDGE, prelude=None, **options):
         self.cap = MemoryCap(limit_bytes)
-        launcher = [*self.cap.launcher, *(limit_descriptors(descriptors) if descriptors else [])]
-        super().__init__(*arguments, *self.cap.flags, command=[*launcher, *command], **options)
+        if prelude is None:
+            options["command"] = [
+                *self.cap.launcher,
+                *(limit_descriptors(descriptors) if descriptors else []),
+                *command,
+            ]
+        else:
+            members = str(self.cap.cgroup.folder / "cgroup.procs") if self.cap.cgroup else os.devnull
+            options["prelude"] = f"with open({members!r}, 'w') as members: members.write('0')\n{prelude}"
+        super().__init__(*arguments, *self.cap.flags, **options)
         if not self.cap.cgroup:
             self.cap.watch(self.process.pid)
 

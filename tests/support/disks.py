@@ -8,19 +8,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import EDGE
-
 _MOUNT_AND_STAY = 'mount -t tmpfs -o "size=$1" tmpfs "$0" && echo mounted && exec cat'
+_ENTER = """
+import ctypes, os
+folder = os.getcwd()
+for namespace in [open(f"/proc/{pid}/ns/{{kind}}") for kind in ("user", "mnt")]:
+    with namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+os.chdir(folder)
+"""
 
 
 class Disk:
-    """A server that is run with `edge` as its command has the disk at `path`. The test has it at `seen`."""
+    """A server that is given this `prelude` has the disk at `path`. The test has it at `seen`."""
 
     def __init__(self, path, holder_pid):
         self.path, self.seen = path, Path(f"/proc/{holder_pid}/root{path}")
         enter = ["nsenter", "--target", str(holder_pid), "--user", "--mount", "--preserve-credentials"]
         self._inside = [*enter, "env", "--chdir", os.getcwd()]
-        self.edge = [*self._inside, *EDGE]
+        self.prelude = _ENTER.format(pid=holder_pid)
 
     @property
     def free_bytes(self):

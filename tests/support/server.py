@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -16,20 +17,43 @@ import numpy as np
 import psutil
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 
+from tests.support.forked import ForkedEdge, can_fork_with
+
 EDGE = [sys.executable, "-m", "edge"]
 FREE_PORTS = {
     f"EDGE_{name}_PORT": "0"
     for name in ("HTTP", "GRPC", "METRICS", "TORCHSERVE_INFERENCE", "TORCHSERVE_MANAGEMENT", "TORCHSERVE_METRICS")
 }
 
+#: For clients that speak no TLS. Each would otherwise read the machine's certificates.
+NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
 
 def wait_until(condition, what="the condition", timeout_s=60):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout_s
+    """Returns the condition's first true value. The longer it has waited, the less often it asks."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, f"timed out waiting for {what}"
+        time.sleep(min(0.05, 0.01 + waited_s / 10))
     return value
+
+
+def run_edge(*arguments, env=None, timeout_s=170):
+    """Runs a command to its end, with `env` added to this process's variables, and gives its `CompletedProcess`."""
+    arguments, environment = list(map(str, arguments)), os.environ | (env or {})
+    if not can_fork_with(env):
+        return subprocess.run([*EDGE, *arguments], capture_output=True, text=True, env=environment, timeout=timeout_s)
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = ForkedEdge(arguments, environment, stdout, stderr)
+        try:
+            code = process.wait(timeout_s)
+        finally:
+            process.kill()
+            process.wait()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
 
 
 def tensor(name, array):
@@ -49,25 +73,30 @@ def outputs_of(response):
 class Server:
     """A context manager. It waits for "ready", "loaded" (each model has loaded or failed), "listening" or nothing.
 
-    Leaving it fails the test if the server has logged a traceback of its own.
+    Leaving it fails the test if the server has logged a traceback of its own. One whose start is not watched is
+    forked, which is cheaper; give a `command`, such as `EDGE`, for one that is executed. One with a `prelude` is always
+    forked, and runs that Python first.
     """
 
-    def __init__(self, *arguments, wait="ready", env=None, command=EDGE, **client_options):
+    def __init__(self, *arguments, wait="ready", env=None, command=None, prelude="", **client_options):
         self._folder = tempfile.TemporaryDirectory(prefix="edge-test-")
         self._log_path = Path(self._folder.name, "log")
         self._wait, self._client_options = wait, client_options
         self._scheme = "https" if "--tls-cert" in arguments else "http"
         self.client = None
         environment = os.environ | FREE_PORTS | {"XDG_STATE_HOME": self._folder.name, "ORT_DISABLE_TELEMETRY": "1"}
+        environment, arguments = environment | (env or {}), ["serve", *map(str, arguments)]
+        is_forked = prelude or (command is None and wait in ("ready", "loaded") and can_fork_with(env))
+        # A forked server is ready sooner after its start, when not all of a model's workers may have loaded.
+        is_usual = not re.search("log.format|strict.readiness", str([arguments, env]), re.IGNORECASE)
+        self._waits_for_banner = wait == "loaded" or (wait == "ready" and is_forked and is_usual)
         with self._log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, "serve", *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment | (env or {}),
-                start_new_session=True,
-            )
+            if is_forked:
+                self.process = ForkedEdge(arguments, environment, log, log, prelude)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                command = [*(command or EDGE), *arguments]
+                self.process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
 
     def __enter__(self):
         try:
@@ -79,12 +108,13 @@ class Server:
                 self.address = f"127.0.0.1:{self.ports['http']}"
                 self.grpc_address = f"127.0.0.1:{self.ports.get('grpc')}"
                 self.url = f"{self._scheme}://{self.address}"
-                options = {"timeout": 60, "trust_env": False, "limits": httpx.Limits(max_connections=None)}
+                limits = httpx.Limits(max_connections=None)
+                options = {"timeout": 60, "trust_env": False, "limits": limits, "verify": NO_TRUST}
                 self.client = httpx.Client(base_url=self.url, **options | self._client_options)
+            if self._waits_for_banner:
+                self.wait_for_log("Edge is serving")
             if self._wait == "ready":
                 self.wait_until(self.is_ready, "readiness")
-            elif self._wait == "loaded":
-                self.wait_for_log("Edge is serving")
         except BaseException:
             self._end()
             raise

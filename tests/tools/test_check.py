@@ -1,9 +1,7 @@
 """`edge check` on real repositories."""
 
 import json
-import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -11,13 +9,13 @@ import pytest
 from edge.repository.sources.layout import examples_path
 from tests.support import graphs
 from tests.support.model_folders import write
-from tests.support.server import EDGE, tensor
+from tests.support.server import run_edge, tensor
 
 CRASHING_HANDLER = "import os\nprint('last words', flush=True)\nos._exit(3)"
 
 
 def check(*paths, env=None):
-    return subprocess.run([*EDGE, "check", *map(str, paths)], capture_output=True, text=True, env=env)
+    return run_edge("check", *paths, env=env)
 
 
 def sections(result):
@@ -44,7 +42,7 @@ def mixed(tmp_path_factory):
 
 
 def test_good_models_pass_with_all_that_was_found_and_leave_nothing(tmp_path):
-    result = check(examples_path(), env=os.environ | {"TMPDIR": str(tmp_path), "XDG_STATE_HOME": str(tmp_path)})
+    result = check(examples_path(), env={"TMPDIR": str(tmp_path), "XDG_STATE_HOME": str(tmp_path)})
     assert (result.returncode, result.stderr, list(tmp_path.iterdir())) == (0, "", [])
     iris = sections(result)["iris/1"]
     for line in (r"input +X FP32 \[-1, 4\]", r"device +(cpu|cuda)", "batching +up to 32 rows", "known answers +held"):

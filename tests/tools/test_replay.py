@@ -16,7 +16,7 @@ from tests.payloads.watching import FIXTURES, captured
 from tests.support import graphs
 from tests.support.certificates import make_certificate
 from tests.support.graphs import two_heads
-from tests.support.server import EDGE, Server, tensor
+from tests.support.server import EDGE, Server, run_edge, tensor
 
 HANDLER = """
 import numpy as np
@@ -63,8 +63,7 @@ def replay(home):
 
         def run(*arguments, path=home / "captures"):
             usual = ["--url", server.url, "--ca-cert", certificate, "--api-key", "key"]
-            command = [*EDGE, "replay", path, *usual, *arguments]
-            result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+            result = run_edge("replay", path, *usual, *arguments)
             assert "Traceback" not in result.stderr
             return result.returncode, re.sub(" +", " ", result.stdout + result.stderr)
 

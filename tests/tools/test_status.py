@@ -13,7 +13,7 @@ import pytest
 from tests.support import graphs
 from tests.support.certificates import make_certificate
 from tests.support.model_folders import write
-from tests.support.server import EDGE, Server, wait_until
+from tests.support.server import EDGE, Server, run_edge, wait_until
 
 ENVIRONMENT = os.environ | {"COLUMNS": "200"}
 
@@ -37,8 +37,7 @@ def closed_url():
 
 
 def status(url, *arguments):
-    command = [*EDGE, "status", "--url", url, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT)
+    return run_edge("status", "--url", url, *arguments, env={"COLUMNS": "200"})
 
 
 def watch(url, path, *arguments):

@@ -19,7 +19,7 @@ from edge.tools.tune.server import Subject, serving
 from edge.tools.tune.session import Session
 from tests.support import graphs
 from tests.support.model_folders import read, write
-from tests.support.server import EDGE, tensor, wait_until
+from tests.support.server import EDGE, run_edge, tensor, wait_until
 
 CONFIG = "# Ours.\nbatchSize: 8\njobQueueSize: 500\n"
 ANSWERS_ONCE = """
@@ -41,8 +41,7 @@ class Once(Handler):
 
 
 def bench(*arguments, **env):
-    command = [*EDGE, "bench", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | env, timeout=170)
+    return run_edge("bench", *arguments, env=env)
 
 
 def files_of(root):
