@@ -175,7 +175,9 @@ class Pool:
             active_workers=active,
             queued_requests=self.dispatcher.batcher.waiting,
             last_restart=self._last_restart,
-            unproved_reason=self._why_unproved(settings.handler or ""),
+            unproved_reason=self._why_unproved(
+                self.spec.path if self.spec.backend == "python" else settings.handler or ""
+            ),
             counters=deployment.counters,
             model_bytes=resting_bytes(claims),
             run_bytes=sum([claim.run_bytes for claim in claims]),
@@ -300,6 +302,8 @@ class Pool:
             return ""
         if any(worker.report and worker.report.sample for worker in self.workers):
             return ""
+        if self.spec.backend == "python":
+            return "execute is unproved: it has answered no request yet, and there is no model_warmup or warmup.json"
         return f"{handler} is unproved: it has answered no request yet, and no warmup.json holds a file for it"
 
 

@@ -29,7 +29,7 @@ async def try_samples(engine: Engine, name: str) -> None:
     """
     servable, failures = engine.find(name), set()
     for kind, data in _SAMPLES.items():
-        if not servable.status().unproved_reason or servable.facts is None:
+        if not servable.status().unproved_reason or servable.facts is None or not servable.spec.settings.handler:
             return
         inputs, _ = decode_body(data, "", servable.facts.signature, servable.spec.settings.handler)
         ended: asyncio.Future[Job] = asyncio.get_running_loop().create_future()

@@ -126,14 +126,20 @@ async def execute(self, requests):
         pb_utils.Logger.log_info("staying")
         time.sleep(0.05)
     model, _, rest = options.get("route", "").partition(" ")
+    if options.get("later"):
+        threading.Timer(0.05, request.get_response_sender().send, (answer(given(request)), FINAL)).start()
+        return None
+    if options.get("forget"):
+        return None
     if not model:
         return [answer(given(request) + 1)]
     if options.get("streamed"):
-        responses = [each for each in call(model, given(request)).exec(decoupled=True) if each.output_tensors()]
+        responses = list(call(model, given(request)).exec(decoupled=True))
+        responses = responses[:-1] if options["streamed"] == "but the last" else responses
     elif options.get("fan"):
         responses = await asyncio.gather(*(call(model, [[each]]).async_exec() for each in given(request)))
     else:
-        responses = [call(model, given(request), parameters=json.dumps({"route": rest})).exec()]
+        responses = [call(model, given(request), parameters={"route": rest}).exec()]
     if responses[0].has_error():
         return [pb_utils.InferenceResponse([], responses[0].error())]
     arrays = [pb_utils.get_output_tensor_by_name(each, "y").as_numpy().ravel() for each in responses]

@@ -171,7 +171,7 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
             raise LoadError(failures[0].message)
         return outputs
 
-    report = replace(ready.report, sample=_sample(warmup.inputs if warmup else []))
+    report = replace(ready.report, sample=sample_of(warmup.inputs if warmup else []))
     if warmup:
         pass_warmup_file(warmup, start.spec.name, handled.signature, answer, ready.session.tolerance)
         report = replace(report, known_answers_held=bool(warmup.expected))
@@ -202,12 +202,12 @@ def _take_sample(session: Session) -> tuple[tuple[str, Shape, bytes | None], ...
     """Also drops a large canary on the CPU, where nothing after the load needs it."""
     canary, inputs = session.canary or {}, session.signature.inputs
     if sum(array.nbytes for array in canary.values()) <= _KEPT_CANARY_BYTES:
-        return _sample(to_tensors(inputs, canary))
+        return sample_of(to_tensors(inputs, canary))
     if not session.on_gpu:
         session.canary = None
     return tuple((spec.name, canary[spec.name].shape, None) for spec in inputs if spec.name in canary)
 
 
-def _sample(inputs: list[Tensor]) -> tuple[tuple[str, Shape, bytes | None], ...]:
+def sample_of(inputs: list[Tensor]) -> tuple[tuple[str, Shape, bytes | None], ...]:
     small = sum(len(tensor.data) for tensor in inputs) <= _SAMPLE_BYTES
     return tuple((tensor.name, tensor.shape, bytes(tensor.data) if small else None) for tensor in inputs)

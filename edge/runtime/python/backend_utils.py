@@ -1,6 +1,7 @@
 """What a model gets when it imports `triton_python_backend_utils`."""
 
 import sys
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,8 @@ model_dir = ""
 class Logger:
     """Writes to the server's log, as all that the model prints does. Verbose messages are left out."""
 
-    INFO, WARNING, ERROR, VERBOSE = range(4)
+    LogLevel = IntEnum("LogLevel", "INFO WARNING ERROR VERBOSE", start=0)
+    INFO, WARNING, ERROR, VERBOSE = range(len(LogLevel))
 
     @staticmethod
     def log(message: object, level: int = INFO) -> None:

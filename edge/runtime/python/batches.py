@@ -77,7 +77,7 @@ class PythonWorker:
         front.busy_thread = threading.get_ident()
         try:
             tensors = tensors_in(data, [head for given in batch for head in given.tensors])
-            requests += [model.request(given, islice(tensors, len(given.tensors)), front) for given in batch]
+            requests.extend(model.request(given, islice(tensors, len(given.tensors)), front) for given in batch)
             responses = zip(batch, model.execute(requests), strict=True)
             return [piece for given, each in responses if each for piece in model.frame(given, each)], None
         except Exception as error:

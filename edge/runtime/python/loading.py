@@ -25,6 +25,7 @@ from edge.repository.config.triton_config import declared_tensors
 from edge.repository.config.triton_view import as_json
 from edge.runtime.comparison import CPU_TOLERANCE
 from edge.runtime.cuda.libraries import NoGpu, find_gpu
+from edge.runtime.load.loading import sample_of
 from edge.runtime.load.source import HandlerFiles, open_source, sidecar_hashes
 from edge.runtime.load.stateful import as_first_step, declare_sequence_tensors
 from edge.runtime.load.warmup import declared_tensor, pass_warmup_file, read_warmup_file
@@ -70,11 +71,11 @@ def load(start: Start, front: Front) -> tuple[PythonModel, Loaded]:
         if hasattr(instance, "initialize"):
             instance.initialize(_arguments(start, spec, config, device))
         model = PythonModel(instance, spec.name, inputs, outputs, front.is_decoupled)
-        known_answers_held = _warm_up(model, spec, facts.signature)
+        answered, known_answers_held = _warm_up(model, spec, facts.signature)
     files_read = own_files.files_read()
     hashes = start.facts.sidecar_hashes if start.facts else sidecar_hashes(source, files_read)
     facts = replace(facts, sidecar_hashes=hashes)
-    return model, Loaded(facts, device, known_answers_held=known_answers_held, warnings=source.warnings)
+    return model, Loaded(facts, device, "", known_answers_held, source.warnings, sample_of(answered))
 
 
 def describe(error: BaseException, spec: ModelSpec) -> str:
@@ -181,7 +182,7 @@ def _arguments(start: Start, spec: ModelSpec, config: Any, device: str) -> dict[
     shown, kind = type(config)(), "CPU" if device == "cpu" else "GPU"
     shown.CopyFrom(config)
     if not shown.instance_group:
-        shown.instance_group.add(kind=f"KIND_{kind}", count=max(spec.settings.min_workers, 1))
+        shown.instance_group.add(name=spec.name, kind=f"KIND_{kind}", count=max(spec.settings.min_workers, 1))
     for index, group in enumerate(shown.instance_group):
         group.name, group.count = group.name or f"{spec.name}_{index}", group.count or 1
     if shown.HasField("dynamic_batching") and shown.max_batch_size and not shown.dynamic_batching.preferred_batch_size:
@@ -197,8 +198,9 @@ def _arguments(start: Start, spec: ModelSpec, config: Any, device: str) -> dict[
     }
 
 
-def _warm_up(model: PythonModel, spec: ModelSpec, signature: Signature) -> bool:
-    """Returns whether there were known answers."""
+def _warm_up(model: PythonModel, spec: ModelSpec, signature: Signature) -> tuple[list[Tensor], bool]:
+    """Gives the inputs of the last request that it answered, and whether there were known answers."""
+    answered: list[Tensor] = []
 
     def answer(inputs: list[Tensor]) -> list[Tensor]:
         given = Request(0, spec.name, spec.version, [], "", [], None, 0, {})
@@ -208,6 +210,7 @@ def _warm_up(model: PythonModel, spec: ModelSpec, signature: Signature) -> bool:
             response = sender.kept[0] if sender.kept else None
         if response and (error := response.error()):
             raise LoadError(error.message())
+        answered[:] = inputs
         return model.selector(given)(response) if response else []
 
     for warmup in spec.warmups:
@@ -222,4 +225,4 @@ def _warm_up(model: PythonModel, spec: ModelSpec, signature: Signature) -> bool:
     if file := read_warmup_file(spec, signature):
         file = replace(file, inputs=as_first_step(file.inputs, spec, signature))
         pass_warmup_file(file, spec.name, signature, answer, CPU_TOLERANCE)
-    return bool(file and file.expected)
+    return answered, bool(file and file.expected)

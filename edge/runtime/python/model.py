@@ -66,7 +66,7 @@ class PythonModel:
         return partial(self._select, given.outputs)
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse | None]:
-        """The response to each request, or None where its sender has that. Raises whatever the model does."""
+        """The response to each request, or None where that is left to its sender. Raises whatever the model does."""
         # The model may change its list.
         returned = self._instance.execute(list(requests))
         if inspect.iscoroutine(returned):
@@ -86,12 +86,16 @@ class PythonModel:
                 f"InferenceRequest(s) size is:{len(requests)}, and InferenceResponse(s) size is:{len(returned)}"
             )
         for request, response in zip(requests, returned, strict=True):
-            is_sent = request.get_response_sender().is_closed
-            if not (response is None if is_sent else isinstance(response, InferenceResponse)):
-                raise TritonModelException(
-                    f"Expected {'None' if is_sent else 'an InferenceResponse object'} in the execute function return "
-                    f"list, found type '{type(response)}'."
-                )
+            if response is not None:
+                sender = request.get_response_sender()
+                if sender.is_closed or not isinstance(response, InferenceResponse):
+                    expected = (
+                        "None, after its sender's response," if sender.is_closed else "an 'InferenceResponse' object"
+                    )
+                    raise TritonModelException(
+                        f"Expected {expected} in the execute function return list, found type '{type(response)}'."
+                    )
+                sender.is_closed = True
         return list(returned)
 
     def frame(self, given: Request, response: InferenceResponse) -> list[Buffer]:

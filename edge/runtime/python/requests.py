@@ -140,7 +140,7 @@ class InferenceRequest:
 
 
 class ResponseIterator:
-    """A streamed call's responses. As in Triton, a decoupled model's last one may have no outputs."""
+    """A streamed call's responses. As in Triton, a final flag that comes alone is one with no outputs."""
 
     def __init__(self, front: Front, number: int, replies: SimpleQueue[tuple[Response | Told, memoryview | None]]):
         self._front, self._number, self._replies = front, number, replies

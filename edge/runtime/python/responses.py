@@ -2,6 +2,7 @@
 
 import json
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
@@ -50,6 +51,8 @@ class InferenceResponse:
             raise TritonModelException("output_tensors must be a list of pb_utils.Tensor")
         self._error = error if error is None or isinstance(error, TritonError) else TritonError(str(error))
         self._parameters = parameters
+        if parameters:
+            warnings.warn("a response's parameters are not sent to its caller; use an output", stacklevel=2)
 
     def output_tensors(self) -> list[Tensor]:
         return self._outputs
@@ -119,7 +122,7 @@ class InferenceResponseSender:
         return self._is_unwanted
 
     def __del__(self) -> None:
-        if self._front is not None and self._is_decoupled and not self.is_closed:
+        if self._front is not None and not self.is_closed:
             problem = "the model dropped this request's response sender without sending the final flag"
             self._front.send_soon(frame(Response(self._number, None, ("INTERNAL", problem))))
 

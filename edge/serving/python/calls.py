@@ -41,20 +41,25 @@ class OpenCall:
         #: Sent, and not yet read by the model. While they are kept, the callee is held back.
         self.untaken: deque[Partial] = deque()
         self.inputs = Charge(calls.account)
+        #: Of a response that came with the final flag. Its job ends next.
+        self._last_outputs: list[Tensor] | None = None
         self._calls, self._number, self._is_streamed = calls, message.request.number, message.is_streamed
 
     def __call__(self, job: Job) -> None:
-        outputs = None
+        outputs = self._last_outputs
         if job.error is None and job.facts is not None and not job.facts.traits.is_decoupled:
             outputs = select_outputs(job.request, job.outputs, job.facts.signature)
         self.end(outputs, job.error)
 
     def take_partial(self, partial: Partial) -> None:
-        self.untaken.append(partial)
-        self._send(partial.outputs, partial.error, is_final=False)
+        if partial.is_final:
+            self._last_outputs = partial.outputs
+        else:
+            self.untaken.append(partial)
+            self._send(partial.outputs, partial.error, is_final=False)
 
     def end(self, outputs: list[Tensor] | None, error: EdgeError | None) -> None:
-        self.job = None
+        self.job = self._last_outputs = None
         self.inputs.set(0)
         if not self.untaken:
             self._calls.open.pop(self._number, None)
@@ -109,8 +114,15 @@ class Calls:
         elif call.job is None and not call.untaken:
             del self.open[number]
 
+    def free_caller(self) -> None:
+        """Its batch or its load has ended, so it waits for none of the calls that are still open."""
+        self.caller.awaited = []
+        for call in self.open.values():
+            call.waiter = None
+
     def close(self) -> None:
         """The worker has gone, so nobody waits for its calls."""
+        self.free_caller()
         calls, self.open = self.open, {}
         for call in calls.values():
             call.untaken.clear()

@@ -13,7 +13,7 @@ _CODES: dict[int, ErrorCode] = {
 }  # fmt: skip
 
 
-class _Unknown(EdgeError):
+class _Unknown(BadRequest):
     grpc_code = "UNKNOWN"
 
 

@@ -16,13 +16,15 @@ WINDOW_BYTES = 4 << 20
 
 
 class OpenRequest:
-    """It is open from its batch's start until its last response, which for a decoupled model can be long after."""
+    """It is open from its batch's start until its last response, which a sender can give long after."""
 
     def __init__(self, job: Job, account: Account, now: float) -> None:
         self.job = job
         self.began = self.heard_at = now
         #: Its caller has seen part of the answer, so it can never be run again.
         self.has_responded = False
+        #: Its one response has come, and waits for the end of its batch.
+        self.is_answered = False
         #: Senders that wait for room. Each is told whether the request is still wanted.
         self.waiting: list[Callable[[bool], None]] = []
         self._unread = Charge(account)

@@ -25,6 +25,8 @@ from edge.serving.python.sockets import Sockets
 from edge.serving.router import Router
 from edge.serving.worker import Owner, Worker
 
+_NOTHING_TO_SETTLE = Failed("internal", "the batch had no request left")
+
 
 class PythonOwner(Owner, Protocol):
     label: str
@@ -39,7 +41,7 @@ class Served(Protocol):
 
 
 class PythonWorker(Worker):
-    """Holds one batch at a time, and any number of a decoupled model's requests that outlive theirs.
+    """Holds one batch at a time, and any number of requests that outlive theirs.
 
     To the memory budget it is its own slots, which hold nothing: tensors are in the front's memory or the worker's.
     """
@@ -122,7 +124,9 @@ class PythonWorker(Worker):
         if self.row.state != STARTING:
             raise ValueError("it came out of turn")
         if report := self._read_load_report(message):
-            self._is_decoupled, self.awaited = report.facts.traits.is_decoupled, []
+            assert self._calls
+            self._calls.free_caller()
+            self._is_decoupled = report.facts.traits.is_decoupled
             self._begin_serving(report, self)
 
     def on_exit(self) -> None:
@@ -169,6 +173,7 @@ class PythonWorker(Worker):
         elif isinstance(message, Call):
             # Nothing says which request of a batch it is for.
             parent = self._batch[0] if self._batch else next((each.job for each in self.held.values()), None)
+            message.holds_worker &= bool(self._batch) or self.row.state == STARTING
             self._calls.make(message, data, parent)
         elif isinstance(message, Taken):
             self._calls.taken(message.number, message.is_last)
@@ -186,34 +191,36 @@ class PythonWorker(Worker):
                     raise error
                 if not self._is_decoupled:
                     job.outputs = outputs
-                    self._outputs.set(self._outputs.size_bytes + sum([len(each.data) for each in outputs]))
+                    if self.runs(job):
+                        self._outputs.set(self._outputs.size_bytes + sum([len(each.data) for each in outputs]))
                 elif error or response.tensors is not None:
                     request.pass_on(outputs, error, response.is_final)
                     self._heard(request, monotonic())
             except EdgeError as failure:
                 job.owner.cancel(job, failure)
-        if response.is_final and self._is_decoupled:
+        if response.is_final and (self._is_decoupled or not self.runs(job)):
             self._end(response.number, None)
+        else:
+            request.is_answered = response.is_final
 
     def _on_executed(self, report: Executed) -> None:
-        if not self._batch:
+        if not (self._batch and self._calls):
             raise ValueError("a batch ended out of turn")
         now, failure = monotonic(), report.failure
         if failure and failure.kind == "fatal":
             return self.kill(Death("device_error", f"lost its device: {failure.message}"))
         self.claim.used_at = self.idle_since = now
-        if self._is_decoupled and not failure:
-            self._batch, self.awaited = [], []
-            self._served.counters.add_run(self.rows, self.gather_s, report.run_s, 0.0)
-            self.end_work()
-            # Its requests end by themselves, so there is nothing to settle.
-            return self._owner.failed(self, [], Failed("internal", ""))
+        self._calls.free_caller()
         batch = self._take_back(ModelCrashed(failure.message) if failure else None)
         self.end_work()
         if failure:
             self._owner.failed(self, batch, failure)
-        else:
+        elif batch:
             self._owner.answered(self, batch, Done([], report.run_s), now)
+        else:
+            # Its requests end by themselves, so the worker only needs more work.
+            self._served.counters.add_run(self.rows, self.gather_s, report.run_s, 0.0)
+            self._owner.failed(self, [], _NOTHING_TO_SETTLE)
 
     def _on_question(self, ask: Ask) -> None:
         tell = partial(self._tell, ask.number)
@@ -241,9 +248,9 @@ class PythonWorker(Worker):
     def _take_back(self, error: EdgeError | None) -> list[Job]:
         """Ends the batch in hand, and gives the jobs that are its owner's again.
 
-        After a failure, those that cannot be run a second time get `error`.
+        Those that are not answered yet stay open. After a failure, those that cannot be run a second time get `error`.
         """
-        batch, self._batch, self.awaited = self._batch, [], []
+        batch, self._batch = self._batch, []
         self._outputs.set(0)
         jobs = []
         for number in range(self._last_number - len(batch) + 1, self._last_number + 1):
@@ -251,7 +258,7 @@ class PythonWorker(Worker):
                 continue
             if error and request.has_responded:
                 self._end(number, type(error)(str(error)))
-            else:
+            elif error or request.is_answered:
                 self._forget(number)
                 jobs.append(request.job)
                 if error:
@@ -259,12 +266,12 @@ class PythonWorker(Worker):
         return jobs
 
     def _end(self, number: int, error: EdgeError | None) -> None:
-        """Ends a decoupled request, unless its caller has left."""
+        """Ends a request apart from its batch, unless its caller has left."""
         request = self._forget(number)
         job, self.idle_since = request.job, monotonic()
         if error is None:
             job.run_s = self.idle_since - request.began
-            self._router.outcomes.succeed(job, [], self._served.counters)
+            self._router.outcomes.succeed(job, job.outputs, self._served.counters)
         else:
             job.owner.cancel(job, error)
         if self.retiring and not self.working_since:

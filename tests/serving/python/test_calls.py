@@ -7,7 +7,7 @@ import pytest
 from edge._native.batcher import Job
 from edge.serving.python.calls import is_deadlocked
 from tests.support import grpc_calls
-from tests.support.python_models import FLAG_ALONE, infer, message
+from tests.support.python_models import FLAG_ALONE, FLAG_ON_LAST, infer, message
 from tests.support.scrape import metric
 from tests.support.server import outputs_of
 
@@ -34,7 +34,8 @@ def test_a_callees_error_reaches_the_caller_with_its_code(server):
 
 
 def test_a_decoupled_callee_is_iterated_and_refuses_a_plain_call(server):
-    assert y_of(infer(server, "ping", [3000, 1, FLAG_ALONE], route="count", streamed=True)) == list(range(3000))
+    assert y_of(infer(server, "ping", [3000, 1, FLAG_ALONE], route="count", streamed="but the last")) == [*range(3000)]
+    assert y_of(infer(server, "ping", [2, 1, FLAG_ON_LAST], route="count", streamed=True)) == [0, 1]
     assert y_of(infer(server, "ping", [1], route="pong", streamed=True)) == [2]
     assert "decoupled=True" in infer(server, "ping", [1, 1, FLAG_ALONE], route="count").text
 
@@ -65,6 +66,13 @@ def test_a_model_sees_that_its_caller_has_left(server):
         server.wait_for_log("staying")
         call.cancel()
     assert y_of(infer(server, "ping", [1])) == [2]
+
+
+def test_a_model_that_is_not_decoupled_may_respond_after_execute_but_must_respond(server):
+    assert y_of(infer(server, "ping", [5], later=True)) == [5]
+    forgotten = infer(server, "ping", [5], forget=True)
+    assert forgotten.status_code == 500
+    assert "dropped this request's response sender" in forgotten.text
 
 
 class Waiter:

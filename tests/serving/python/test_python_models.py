@@ -30,7 +30,7 @@ def test_a_model_is_given_its_arguments_files_and_warm_up(server):
     assert args == {
         "model_name": "describe",
         "model_version": "1",
-        "model_instance_name": "describe_0_0",
+        "model_instance_name": "describe_0",
         "model_instance_kind": "CPU",
         "model_instance_device_id": "0",
     }
@@ -102,7 +102,7 @@ def test_ragged_requests_share_a_batch_and_each_has_its_own_outcome(server):
 
 def test_error_codes_become_statuses(server):
     statuses = [infer(server, "batched", [[-4, code]] * 3).status_code for code in range(8)]
-    assert statuses == [500, 500, 404, 400, 503, 501, 400, 400]
+    assert statuses == [400, 500, 404, 400, 503, 501, 400, 400]
     with grpc_calls.connect(server) as stub:
         codes = [grpc_calls.failure(stub.ModelInfer, message("batched", [[-4, code]] * 3))[0] for code in range(8)]
     assert " ".join(codes) == (
@@ -114,7 +114,7 @@ def test_error_codes_become_statuses(server):
     ("fault", "status", "cause"),
     [
         (-1, 500, "message: ValueError: minus one (at 1/model.py, line"),
-        (-5, 500, "Expected an InferenceResponse object"),
+        (-5, 500, "Expected an 'InferenceResponse' object"),
         (-2, 500, "this request crashes the model"),
         (-3, 504, "did not answer within responseTimeout"),
     ],
