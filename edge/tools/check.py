@@ -81,7 +81,13 @@ async def _check(settings: Settings, sources: Sequence[ModelSource]) -> list[boo
             verdicts.append(False)
             failures[source.name] = str(error)
 
+    #: Python models that call others as they load, and so need them under their own names.
+    callers: list[ModelSpec] = []
+
     def report(spec: ModelSpec, outcome: Rows | LoadError) -> None:
+        is_unmet = isinstance(outcome, LoadError) and "Request for unknown model" in str(outcome)
+        if is_unmet and spec.backend == "python" and spec not in callers:
+            return callers.append(spec)
         verdicts.append(not isinstance(outcome, LoadError))
         if isinstance(outcome, LoadError):
             failures[spec.name] = str(outcome)
@@ -101,9 +107,11 @@ async def _check(settings: Settings, sources: Sequence[ModelSource]) -> list[boo
                 report(spec, await _load(engine, spec))
                 await engine.deploy(_label(spec), [])
                 await engine.drained(_label(spec))
-        if ensembles:
+        if ensembles or callers:
             _serve_by_name(engine, [spec for spec in specs if spec not in failed] + ensembles)
             engine.unreadable.update({name: why for name, why in failures.items() if not engine.versions(name)})
+        for spec in callers:
+            report(spec, await _load(engine, spec))
         for spec in ensembles:
             report(spec, await _check_ensemble(engine.find(_label(spec))))
     finally:
@@ -120,6 +128,7 @@ async def _load(engine: Engine, spec: ModelSpec) -> Rows | LoadError:
     settings = structs.replace(spec.settings, min_workers=max(1, spec.settings.min_workers))
     try:
         await engine.deploy(_label(spec), [structs.replace(spec, settings=settings)])
+        await engine.find(_label(spec)).loaded(1)
         await try_samples(engine, _label(spec))
     except LoadError as error:
         return error
@@ -168,6 +177,7 @@ def _describe(spec: ModelSpec, model: ModelSnapshot, threads: int) -> Rows:
     return [
         *(("input", _tensor(tensor)) for tensor in facts.signature.inputs),
         *(("output", _tensor(tensor)) for tensor in facts.signature.outputs),
+        *([("backend", f"python{', decoupled' * facts.traits.is_decoupled}")] if facts.traits.python else ()),
         *(("device", device) for device in dict.fromkeys(devices)),
         ("batching", f"up to {batching.size} rows: {batching.reason}" if batching.size else f"off: {batching.reason}"),
         *(("fast paths", path) for path in dict.fromkeys(paths)),

@@ -148,8 +148,12 @@ async def execute(self, requests):
 # x is the count of responses, their length, and how to end.
 _COUNT = """
 def execute(self, requests):
-    for request in requests:
-        threading.Thread(target=self.count, args=(request.get_response_sender(), *given(request)), daemon=True).start()
+    for request in sorted(requests, key=lambda each: -given(each).flat[2]):
+        if given(request).flat[2] == 6:
+            request.get_response_sender().send(answer([0]))
+            raise ValueError("after a response")
+        arguments = (request.get_response_sender(), *given(request).flat)
+        threading.Thread(target=self.count, args=arguments, daemon=True).start()
 
 def count(self, sender, count, length, ending):
     for index in range(count):
@@ -166,7 +170,7 @@ def count(self, sender, count, length, ending):
         sender.send(flags=FINAL)
         pb_utils.Logger.log_info(f"ended {count} by {ending}.")
 """
-FLAG_ALONE, FLAG_ON_LAST, ERROR_THEN_FLAG, CRASH, UNTIL_CANCELLED, NO_FLAG = range(6)
+FLAG_ALONE, FLAG_ON_LAST, ERROR_THEN_FLAG, CRASH, UNTIL_CANCELLED, NO_FLAG, RAISE = range(7)
 
 
 def write_test_repository(folder):
@@ -176,6 +180,8 @@ def write_test_repository(folder):
     write_python_model(folder, "ping", _RELAY)
     write_python_model(folder, "pong", _RELAY)
     write_python_model(folder, "count", _COUNT, X + Y + DECOUPLED)
+    pairs = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 30000000 }"
+    write_python_model(folder, "count_pairs", _COUNT, X + Y + DECOUPLED + pairs)
 
 
 def infer(server, model, x, /, outputs=None, **parameters):

@@ -9,6 +9,7 @@ from typing import Protocol
 from edge._native.account import Charge
 from edge._native.batcher import Job
 from edge.core.errors import EdgeError, ModelCrashed, Rejected, RunTimeout, Unavailable
+from edge.core.spec import ModelSpec
 from edge.core.tensors import Tensor
 from edge.ipc import messages
 from edge.ipc.messages import Done, Failed
@@ -36,8 +37,11 @@ class PythonOwner(Owner, Protocol):
 class Served(Protocol):
     """The Deployment, as its Python workers see it."""
 
+    spec: ModelSpec
     counters: Counters
     max_output_bytes: int
+
+    def lost(self, held: list[tuple[list[Job], bool]], death: Death | None) -> None: ...
 
 
 class PythonWorker(Worker):
@@ -211,8 +215,13 @@ class PythonWorker(Worker):
             return self.kill(Death("device_error", f"lost its device: {failure.message}"))
         self.claim.used_at = self.idle_since = now
         self._calls.free_caller()
+        had_others = len(self._batch) > 1
         batch = self._take_back(ModelCrashed(failure.message) if failure else None)
         self.end_work()
+        if failure and had_others and len(batch) == 1 and not self._served.spec.pins_sequences:
+            # The fault may be that of one which has ended, so this one is not judged before it has run alone.
+            self._served.lost([(batch, False)], None)
+            batch = []
         if failure:
             self._owner.failed(self, batch, failure)
         elif batch:

@@ -1,5 +1,7 @@
 """Python models that call other models."""
 
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,9 +9,9 @@ import pytest
 from edge._native.batcher import Job
 from edge.serving.python.calls import is_deadlocked
 from tests.support import grpc_calls
-from tests.support.python_models import FLAG_ALONE, FLAG_ON_LAST, infer, message
+from tests.support.python_models import FLAG_ALONE, FLAG_ON_LAST, X, Y, infer, message, write_python_model
 from tests.support.scrape import metric
-from tests.support.server import outputs_of
+from tests.support.server import EDGE, outputs_of
 
 MODELS = ("ping", "pong", "batched", "count", "onnx_identity")
 
@@ -94,3 +96,14 @@ def test_a_model_may_call_itself_while_another_of_its_workers_can_come_free():
     assert is_deadlocked(second)
     workers.append(Waiter())
     assert not is_deadlocked(second)
+
+
+def test_check_runs_a_warm_up_that_calls_another_model(tmp_path):
+    warm_up = (
+        'model_warmup { batch_size: 1 inputs { key: "x" value { data_type: TYPE_INT32 dims: 2 zero_data: true } } }'
+    )
+    write_python_model(tmp_path, "a", "def execute(self, requests): return [call('b', [1]).exec()]", X + Y + warm_up)
+    write_python_model(tmp_path, "b", "def execute(self, requests): return [answer([2])]")
+    report = subprocess.run([*EDGE, "check", tmp_path], capture_output=True, text=True, check=False).stdout
+    assert "2 passed, 0 failed" in report
+    assert len(re.findall(r"backend +python\n", report)) == 2

@@ -10,7 +10,7 @@ from tests.support import grpc_calls
 from tests.support import python_models as models
 from tests.support.python_models import infer, message
 
-MODELS = ("count", "ping")
+MODELS = ("count", "count_pairs", "ping")
 EMPTY_FINAL = {"triton_enable_empty_final_response": True}
 
 
@@ -89,6 +89,13 @@ def test_a_request_that_has_had_a_response_is_not_run_again_after_a_crash(server
     first, (error, is_final) = streamed(server, message("count", [1, 1, models.CRASH]))
     assert (first, error, is_final) == ((0, False), "the model's worker was killed by SIGABRT", True)
     assert streamed(server, message("count", [1, 1, models.FLAG_ON_LAST])) == [(0, True)]
+
+
+def test_an_exception_after_one_requests_response_does_not_fail_its_batch_mate(server):
+    pair = [message("count_pairs", [[1, 1, ending]], str(ending)) for ending in (models.RAISE, models.FLAG_ON_LAST)]
+    first, (error, _), last = streamed(server, *pair)
+    assert (first, last) == ((0, False), (0, True))
+    assert "ValueError: after a response" in error
 
 
 def test_a_reload_waits_for_the_open_requests_of_the_old_model(server, repository):
