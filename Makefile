@@ -13,7 +13,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Without cached bytecode every worker start would compile Edge again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test check docs bench gpu-report chaos fuzz sanitize
+.PHONY: serve test check docs bench gpu-report chaos fuzz sanitize check-references
 
 serve: $(VENV)/.serve
 	$(BIN)/edge serve $(ARGS)
@@ -46,6 +46,9 @@ fuzz: $(VENV)/.dev
 
 sanitize: $(VENV)/.dev
 	tests/fuzz/sanitize
+
+check-references: $(VENV)/.dev
+	tests/references/run $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Edge needs Python 3.11+: make PYTHON=python3.11")'
