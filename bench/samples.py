@@ -21,7 +21,7 @@ TOLERANCE = 1e-4
 
 class Tensor(msgspec.Struct, frozen=True):
     name: str
-    datatype: Literal["FP32", "INT64"]
+    datatype: Literal["FP32", "INT64", "BYTES"]
     shape: tuple[int, ...]
     raw: bytes
 

@@ -1,0 +1,1 @@
+"""Ensembles: one repository on Edge and on Triton, and what steps cost."""
