@@ -35,8 +35,9 @@ directives = {
     "nonecheck": True,
     "binding": False,
 }
-# An example has the script that made it, which tells it from a user's own model in the same folder.
-examples = [path for script in Path("models").glob("*/build.py") for path in script.parent.iterdir() if path.is_file()]
+# By name, because a user's own models may be in the same folder.
+EXAMPLES = ("flower", "flower_reader", "half_plus_two", "iris", "running_mean")
+examples = [path for name in EXAMPLES for path in Path("models", name).rglob("*.*") if path.suffix != ".pyc"]
 
 
 class BuildWithExtraFiles(build_py):
@@ -47,7 +48,7 @@ class BuildWithExtraFiles(build_py):
         super().run()
         for path in examples:
             if path.name != "build.py":
-                folder = Path(self.build_lib, "edge", "examples", path.parent.name)
+                folder = Path(self.build_lib, "edge", "examples", path.parent.relative_to("models"))
                 self.mkpath(str(folder))
                 self.copy_file(str(path), str(folder))
         # For machines that lack it. The compiler gives back the bare name if this one does too.

@@ -26,6 +26,7 @@ EXTENSIONS = [
     "classification",
     "sequence",
     "model_repository",
+    "model_repository(unload_dependents)",
     "schedule_policy",
     "model_configuration",
     "binary_tensor_data",
@@ -98,8 +99,10 @@ class Repository:
 
     async def unload(self, request: HttpRequest, model: FromPath[str]) -> Response[bytes]:
         """Cancels its pending loads, and returns once its workers have answered what they hold and exited."""
-        await decode_body(request, ControlRequest)
-        await self._catalog.unload(model)
+        with_members = (await decode_body(request, ControlRequest)).parameters.get("unload_dependents", False)
+        if not isinstance(with_members, bool):
+            raise BadRequest("parameters.unload_dependents: expected true or false")
+        await self._catalog.unload(model, with_members=with_members)
         return Response(b"")
 
 

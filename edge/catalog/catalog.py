@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from edge.catalog import fallback
+from edge.catalog.loads import Loads
 from edge.catalog.management import Management
 from edge.catalog.reconciler import Reconciler
 from edge.catalog.records import ModelRecord
 from edge.catalog.watcher import Watcher
-from edge.core.errors import BadRequest, LoadError, ModelNotFound, StartupError, Unavailable, quoted
+from edge.core.errors import StartupError, Unavailable
 from edge.core.settings import Settings
 from edge.host.logs import log
 from edge.repository.names import version_order
@@ -53,6 +54,7 @@ class Catalog:
         self._sources = sources
         self._reconciler = Reconciler(settings, engine, sources)
         self.management = Management(settings, self._reconciler)
+        self._loads = Loads(self._reconciler)
         self._watching: asyncio.Task[None] | None = None
         self._starting: list[asyncio.Future[None]] = []
 
@@ -61,14 +63,12 @@ class Catalog:
         reconciler, settings = self._reconciler, self._settings
         reconciler.restore()
         registered = {each.name for each in reconciler.state.registered}
-        listed = self._chosen_at_start(registered)
-        reconciler.last_served.restore(listed.keys() | registered)
+        records = self._read_at_start(registered)
+        reconciler.last_served.restore(records.keys())
         poll_s = settings.repository_poll_secs if settings.model_control_mode == "poll" else None
         newcomers = []
-        for name in sorted(listed.keys() | registered):
+        for name, record in sorted(records.items()):
             choices = reconciler.state.choices(name)
-            record = ModelRecord(name=name, listed=None if choices.withdrawn else listed.get(name), at_start=True)
-            record = reconciler.reader.read(record, choices)
             if not record.versions:
                 log.warning("%s is not served, because it was unregistered; register or load it to undo that", name)
                 continue
@@ -128,12 +128,12 @@ class Catalog:
     async def load(self, name: str, config_json: str | None = None, *, force: bool = False) -> None:
         """Serves what its files hold now; with `force`, from new workers in any case. On EdgeError nothing changed."""
         self._check_mode()
-        await self._reconciler.edit(name, lambda: self._load(name, config_json, force))
+        await self._reconciler.change(lambda: self._loads.load(name, config_json, force))
 
-    async def unload(self, name: str) -> None:
+    async def unload(self, name: str, *, with_members: bool = False) -> None:
         """Cancels its loads, and returns once its workers have answered what they hold and exited. Raises EdgeError."""
         self._check_mode()
-        await self._reconciler.edit(name, lambda: self._unload(name), cancels_loads=True)
+        await self._reconciler.change(lambda: self._loads.unload(name, with_members))
 
     def _check_mode(self) -> None:
         """The status and the first words are Triton's."""
@@ -142,6 +142,19 @@ class Catalog:
             raise Unavailable(
                 f"explicit model load / unload is not allowed {when}; start Edge with --model-control-mode explicit"
             )
+
+    def _read_at_start(self, registered: set[str]) -> dict[str, ModelRecord]:
+        """The models that are asked for, and the members of those that are ensembles."""
+        listed, present = self._chosen_at_start(registered), {source.name: source for source in self._sources}
+        asked = listed.keys() | registered
+        names, records = sorted(asked), {}
+        for name in names:
+            choices = self._reconciler.state.choices(name)
+            source = None if choices.withdrawn else (listed if name in asked else present).get(name)
+            record = ModelRecord(name=name, listed=source, at_start=True, is_only_a_member=name not in asked)
+            records[name] = self._reconciler.reader.read(record, choices)
+            names += [member for member in records[name].members if member in present and member not in names]
+        return records
 
     def _chosen_at_start(self, registered: set[str]) -> dict[str, ModelSource]:
         by_name: dict[str, ModelSource] = {}
@@ -156,37 +169,6 @@ class Catalog:
         if self._settings.model_control_mode != "explicit" or "*" in wanted:
             return by_name
         return {name: source for name, source in by_name.items() if name in wanted}
-
-    async def _load(self, name: str, config_json: str | None, force: bool) -> None:
-        reconciler = self._reconciler
-        listed, old = (await reconciler.listed()).get(name), reconciler.records.get(name)
-        choices = structs.replace(reconciler.state.choices(name), withdrawn=False, unregistered_versions=frozenset())
-        if listed is None and not choices.registered:
-            raise ModelNotFound(f"failed to load {quoted(name)}, failed to poll from model repository")
-        at_start = bool(old and old.at_start and not old.unloaded)
-        record = ModelRecord(name=name, listed=listed, config_json=config_json, at_start=at_start)
-        record = await asyncio.to_thread(reconciler.reader.read, record, choices)
-        try:
-            if record.problem:
-                raise LoadError(record.problem)
-            await reconciler.apply(record, choices, retry_failed=True, force=force)
-            # Those that are unchanged were kept, and may still be on their first load.
-            async with reconciler.interruptions.allowed(name):
-                for version in reconciler.engine.versions(name):
-                    await reconciler.engine.describe(name, version)
-        except LoadError as error:
-            reconciler.report_failure(name, str(error))
-            kind = BadRequest if record.problem and config_json is not None else LoadError
-            raise kind(f"failed to load '{name}': {error}") from None
-        reconciler.forget_failures([name])
-        log.info("%s is loaded", name)
-
-    async def _unload(self, name: str) -> None:
-        reconciler = self._reconciler
-        reconciler.forget_failures([name])
-        if (record := reconciler.records.get(name)) and not record.unloaded:
-            await reconciler.apply(structs.replace(record, unloaded=True), reconciler.state.choices(name))
-            log.info("%s is unloaded", name)
 
 
 def _entries(reconciler: Reconciler, name: str) -> Iterator[IndexEntry]:

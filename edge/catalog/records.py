@@ -43,6 +43,14 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     unloaded: bool = False
     #: Its files hold newer versions too, which could not load at start.
     is_held_back: bool = False
+    #: It was loaded for an ensemble, and nobody has asked for it by name.
+    is_only_a_member: bool = False
+
+    @property
+    def members(self) -> list[str]:
+        """Empty unless it is an ensemble."""
+        ensembles = [each.spec.ensemble for each in self.versions.values() if each.spec and each.spec.ensemble]
+        return list(dict.fromkeys(member for ensemble in ensembles for member in ensemble.members))
 
     @property
     def problem(self) -> str:

@@ -23,6 +23,7 @@ _MEND_CHECK_S = 1.0
 _REREAD_S = 60.0
 #: An archive that the disk would not take is tried again after this long, and then twice as long, up to `_REREAD_S`.
 _FIRST_BACKOFF_S = 1.0
+_MEMBER_CHECK_S = 0.02
 _GONE = ""
 
 
@@ -33,6 +34,8 @@ class Failure(Struct, frozen=True):
     retry_at: float = math.inf
     #: The length of that wait if the fault is the disk's, and otherwise 0.
     backoff_s: float = 0.0
+    #: Of an ensemble, whose fault may pass with a change to a member: the router's generation.
+    generation: int | None = None
 
 
 def after_unreadable(record: ModelRecord, previous: Failure | None, now: float) -> Failure:
@@ -58,7 +61,8 @@ class Watcher:
             for name, record in reconciler.records.items()
             if record.lacks_room
         }
-        self._in_hand: set[str] = set()
+        #: The models that are being changed, each with the members that it waits for.
+        self._in_hand: dict[str, list[str]] = {}
 
     async def run(self) -> None:
         await self._reconciler.prune()
@@ -83,7 +87,7 @@ class Watcher:
         if self._polls:
             reconciler.forget_failures(reconciler.failures.keys() - watched)
         previous, self._changing = self._changing, {}
-        for name in self._in_hand - listed.keys() if self._polls else ():
+        for name in self._in_hand.keys() - listed.keys() if self._polls else ():
             reconciler.interruptions.interrupt(name)
         for name, stamp in stamps.items():
             if name in self._in_hand or not self._is_news(name, stamp, held.get(name)):
@@ -95,7 +99,7 @@ class Watcher:
 
     def follow(self, wanted: ModelRecord, seen: ModelRecord | None, stamp: str) -> "asyncio.Future[None]":
         """Starts a change from `seen` to what `wanted`'s files hold, if they still have this stamp."""
-        self._in_hand.add(wanted.name)
+        self._in_hand[wanted.name] = []
         return self._reconciler.edit(wanted.name, partial(self._follow, wanted, seen, stamp))
 
     def _pause_s(self, now: float) -> float:
@@ -105,7 +109,8 @@ class Watcher:
 
     def _is_news(self, name: str, stamp: str, held: ModelRecord | None) -> bool:
         if failure := self._failed.get(name):
-            return stamp != failure.stamp or monotonic() >= failure.retry_at
+            has_other_members = failure.generation not in (None, self._reconciler.engine.generation)
+            return has_other_members or stamp != failure.stamp or monotonic() >= failure.retry_at
         return held is None or stamp != held.stamp or bool(held.problem)
 
     def _needs_mending(self, record: ModelRecord) -> bool:
@@ -148,6 +153,9 @@ class Watcher:
             if record.problem:
                 failure = after_unreadable(record, self._failed.get(name), monotonic())
                 raise LoadError(record.problem)
+            if record.members:
+                await self._wait_for_members(record)
+                failure = Failure(stamp, generation=reconciler.engine.generation)
             await reconciler.apply(record, choices, retry_failed=True)
             if stamp == _GONE:
                 log.info("%s is unloaded: its files are gone", name)
@@ -168,7 +176,18 @@ class Watcher:
                     await reconciler.last_served.note(name, ())
                 reconciler.report_failure(name, str(error))
         finally:
-            self._in_hand.discard(name)
+            del self._in_hand[name]
+
+    async def _wait_for_members(self, record: ModelRecord) -> None:
+        """For those whose files changed with its own. In a circle, the last to come does not wait, and so fails."""
+        awaited = [member for member in record.members if not self._waits_for(member, record.name)]
+        self._in_hand[record.name] = awaited
+        async with self._reconciler.interruptions.allowed(record.name):
+            while not self._in_hand.keys().isdisjoint(awaited):
+                await asyncio.sleep(_MEMBER_CHECK_S)
+
+    def _waits_for(self, name: str, other: str) -> bool:
+        return name == other or any(self._waits_for(member, other) for member in self._in_hand.get(name, ()))
 
 
 def _stamps(watched: Mapping[str, ModelRecord], state: SavedState) -> dict[str, str]:

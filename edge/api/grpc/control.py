@@ -116,7 +116,8 @@ class _Control:
 
     async def unload(self, request: Any) -> Any:
         _refuse_repository_name(request)
-        await self._context.catalog.unload(request.model_name)
+        with_members = "unload_dependents" in request.parameters and request.parameters["unload_dependents"].bool_param
+        await self._context.catalog.unload(request.model_name, with_members=with_members)
         return service_pb2.RepositoryModelUnloadResponse()
 
     async def region_status(self, request: Any) -> Any:
