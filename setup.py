@@ -36,7 +36,7 @@ directives = {
     "binding": False,
 }
 # By name, because a user's own models may be in the same folder.
-EXAMPLES = ("flower", "flower_reader", "half_plus_two", "iris", "running_mean")
+EXAMPLES = ("half_plus_two", "iris", "iris_pipeline", "iris_reader", "running_mean")
 examples = [path for name in EXAMPLES for path in Path("models", name).rglob("*.*") if path.suffix != ".pyc"]
 
 

@@ -1,19 +1,22 @@
 """Serves one repository of tokeniser, MiniLM and pooling on Edge and on Triton, and a chain of small MLPs on Edge."""
 
 import argparse
+import os
+import shutil
 import tempfile
+from importlib.metadata import distribution
 from pathlib import Path
 
 import msgspec
 
 from bench.figures import Run, median_rate, number, spread, table, write_results
-from bench.host import ROOT, describe_run, run_python, say
+from bench.host import ROOT, describe_run, environment_folder, run_python, say
 from bench.options import add_filter, in_turn, new_parser, noting_failure, run_command
 from bench.process import serving
 from bench.samples import Model
 from bench.servers.base import Deployment, Launch, Ports, Server
 from bench.servers.edge import Edge
-from bench.servers.triton import HOME, PACKAGES, Triton
+from bench.servers.triton import HOME, Triton
 from bench.workloads import Workload
 from bench.wrk import Load
 
@@ -42,12 +45,15 @@ class RepositoryTriton(Triton):
         (folder / "models").symlink_to(deployments[0].model.path)
         self._backends = folder / "backends"
         (self._backends / "onnxruntime").mkdir(parents=True)
-        (self._backends / "python").symlink_to(HOME / "backends" / "python")
+        # Models can import what is in their backend's folder. `tokenizers` is the one that Edge has.
+        shutil.copytree(HOME / "backends" / "python", self._backends / "python")
+        (self._backends / "onnxruntime" / "bench").symlink_to(ROOT / "bench")
+        (self._backends / "python" / "tokenizers").symlink_to(str(distribution("tokenizers").locate_file("tokenizers")))
         (self._backends / "onnxruntime" / "model.py").symlink_to(ROOT / "bench" / "peers" / "triton_model.py")
         launch = super().configure(folder, ports, [])
-        # Its own NumPy comes first, and `tokenizers` is the one that Edge has.
-        path = ":".join(map(str, (PACKAGES, ROOT, Path(msgspec.__file__).parents[1])))
-        return Launch(launch.command, launch.environment | {"PYTHONPATH": path})
+        # Its embedded Python takes the packages of the first `python3` on the path.
+        path = f"{environment_folder('triton') / 'bin'}:{os.environ['PATH']}"
+        return Launch(launch.command, launch.environment | {"PATH": path})
 
 
 def compare(workload: Workload, options: argparse.Namespace) -> list[list[Run]]:

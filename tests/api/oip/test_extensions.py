@@ -32,7 +32,8 @@ def versions_in(response):
 
 def test_only_extensions_that_work_are_advertised(server):
     assert set(server.client.get("/v2").json()["extensions"]) == {
-        "binary_tensor_data", "classification", "sequence", "model_configuration", "model_repository", "parameters",
+        "binary_tensor_data", "classification", "sequence", "model_configuration", "model_repository",
+        "model_repository(unload_dependents)", "parameters",
         "schedule_policy", "statistics",
     }  # fmt: skip
 
