@@ -42,7 +42,7 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / page).read_text())
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/http.md", "docs/sequences.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/http.md", "docs/ensembles.md", "docs/sequences.md"])
 def test_the_commands_print_what_the_page_shows(server, page):
     examples = re.findall(r"(?m)^\$ ((?:.*\\\n)*.*)\n(.*)", "".join(blocks(page, "console")))
     assert examples

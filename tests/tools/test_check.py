@@ -8,6 +8,7 @@ import pytest
 
 from edge.repository.sources.layout import examples_path
 from tests.support import graphs
+from tests.support.ensembles import add_ensemble, chain
 from tests.support.model_folders import write
 from tests.support.server import run_edge, tensor
 
@@ -38,6 +39,12 @@ def mixed(tmp_path_factory):
     write(root / "versions/config.pbtxt", "version_policy: { all {} }")
     graphs.save(graphs.centred(), root / "mixes/model.onnx")
     write(root / "mixes/model-config.yaml", "batchSize: 8")
+    write(root / "plan/config.pbtxt", 'platform: "tensorrt_plan"')
+    write(
+        root / "ragged/config.pbtxt", 'batch_output { target_name: "y" } cc_model_filenames { key: "8.0" value: "a" }'
+    )
+    add_ensemble(root, "joined", chain("lazy", "versions"))
+    add_ensemble(root, "blocked", chain("lazy", "plan"))
     return check(root)
 
 
@@ -53,9 +60,17 @@ def test_good_models_pass_with_all_that_was_found_and_leave_nothing(tmp_path):
 
 def test_any_fault_fails_the_check_and_hides_no_other_model(mixed):
     assert (mixed.returncode, mixed.stderr) == (1, "")
-    assert mixed.stdout.endswith("3 passed, 4 failed\n")
+    assert mixed.stdout.endswith("4 passed, 7 failed\n")
     assert "batchSize" in sections(mixed)["misspelt"]
     assert "versions/1: ok" in mixed.stdout and "versions/2: FAILED" in mixed.stdout
+
+
+def test_a_triton_repository_is_judged_model_by_model(mixed):
+    found = sections(mixed)
+    assert re.search(r"ok\n(.*\n)* +step +lazy: x -> t1\n +versions: t1 -> y", found["joined/1"])
+    assert "'tensorrt_plan' is not supported" in found["plan"]
+    assert "batch_output, cc_model_filenames are not supported" in found["ragged"]
+    assert re.search("FAILED\n.*depends on 'plan' which has no loaded version: .*tensorrt_plan", found["blocked/1"])
 
 
 def test_on_demand_models_are_loaded_too(mixed):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as grpcclient
 
+from tests.payloads.watching import captured
 from tests.support import graphs
 from tests.support.control import index
 from tests.support.ensembles import FOUR, TEXTS, add_ensemble, chain, step
@@ -33,7 +34,12 @@ BROKEN = {
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def calls(tmp_path_factory):
+    return tmp_path_factory.mktemp("calls")
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, calls):
     root = tmp_path_factory.mktemp("ensembles")
     add_model(root, "double", graphs.affine(2, 0))
     add_model(root, "lazy", graphs.affine(1, 1), minWorkers=0)
@@ -61,7 +67,7 @@ def served(tmp_path_factory):
     add_ensemble(root, "fork", fork, {"x": TEXTS, "w": INDEX}, {"y": TEXTS, "z": optional["x"]}, rows=0)
     for name, (steps, options, _) in BROKEN.items():
         add_ensemble(root, name, steps, **options)
-    with Server(root, wait="loaded") as server:
+    with Server(root, "--payload-processor", f"file://{calls}", wait="loaded") as server:
         first.server = second.server = server
         yield server, first, second
 
@@ -132,6 +138,12 @@ def test_every_transport_and_view_has_it(server):
     assert server.client.post("/predictions/words", json=["hello"]).json() == ["hello"]
     assert server.client.get("/models/line").json()[0]["workers"] == []
     assert 'edge_model_ready{model="line",version="1"} 1' in server.client.get("/metrics").text
+
+
+def test_payload_processors_see_the_call_and_not_its_steps(server, calls):
+    server.client.post("/v2/models/line/infer", json={"id": "watched", "inputs": [tensor("x", X)]})
+    seen = server.wait_until(lambda: [each for each in captured(calls) if "watched" in str(each)])
+    assert [each["model"] for each in seen] == ["line"]
 
 
 def test_an_axis_of_one_is_added_or_dropped_where_only_one_side_has_it(server):
