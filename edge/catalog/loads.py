@@ -52,10 +52,10 @@ class Loads:
                     with suppress(ModelNotFound):
                         if member not in seen:
                             await self._load_with_members([*path, member], None, force, added, seen)
-        except LoadError as error:
+        except (LoadError, BadRequest) as error:
             problem = f"ensemble '{name}' contains models that are not available: {error}"
             reconciler.report_failure(name, problem)
-            raise LoadError(f"failed to load '{name}': {problem}") from None
+            raise BadRequest(f"failed to load '{name}': {problem}") from None
         await reconciler.edit(name, partial(load, has_members_loaded=True))
 
     async def _load(
@@ -94,7 +94,8 @@ class Loads:
                     await reconciler.engine.describe(name, version)
         except LoadError as error:
             reconciler.report_failure(name, str(error))
-            kind = BadRequest if record.problem and config_json is not None else LoadError
+            # As in Triton, an ensemble that does not fit its members is a bad request.
+            kind = BadRequest if (config_json is not None if record.problem else record.members) else LoadError
             raise kind(f"failed to load '{name}': {error}") from None
         reconciler.forget_failures([name])
         log.info("%s is loaded", name)

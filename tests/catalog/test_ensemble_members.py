@@ -69,7 +69,7 @@ def test_without_a_member_it_is_not_ready_until_that_is_back(empty):
 @pytest.mark.parametrize(("name", "fragment"), [("bad", "not available"), ("hen", "circular dependency between")])
 def test_a_load_that_fails_leaves_no_member_behind(empty, name, fragment):
     response = control(empty, "load", name)
-    assert (response.status_code, ready(empty)) == (500, set())
+    assert (response.status_code, ready(empty)) == (400, set())
     assert fragment in response.text
 
 

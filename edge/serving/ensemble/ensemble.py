@@ -19,6 +19,8 @@ from edge.serving.router import Router
 from edge.serving.servable import ModelSnapshot, ModelState, Servable
 from edge.wire.validate import check_request
 
+_NOT_AVAILABLE = "contains models that are not available"
+
 
 class Ensemble:
     """Finds its members by name for each call, so they can be reloaded, and checks them whenever routes change."""
@@ -175,7 +177,7 @@ class Ensemble:
         try:
             return self._router.find(step.model, step.version)
         except EdgeError:
-            depends = f"ensemble '{self.spec.name}' depends on {quoted(step.model)}"
+            depends = f"ensemble '{self.spec.name}' {_NOT_AVAILABLE}: it depends on {quoted(step.model)}"
             if self._router.versions(step.model):
                 raise LoadError(f"{depends} whose required version {step.version} is not loaded") from None
             why = self._router.unreadable.get(step.model)
@@ -202,4 +204,4 @@ class Ensemble:
         return "ready" if all(member.state == "ready" for _, member in members) else "on_demand", ""
 
     def _unavailable(self, step: Step, why: str) -> str:
-        return f"ensemble '{self.spec.name}' contains models that are not available: {quoted(step.model)}: {why}"
+        return f"ensemble '{self.spec.name}' {_NOT_AVAILABLE}: {quoted(step.model)}: {why}"

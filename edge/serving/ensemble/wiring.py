@@ -118,8 +118,9 @@ class Wiring:
         )
         for role, mapped, ends in (("input", step.inputs, inputs), ("output", step.outputs, outputs)):
             for name in mapped.keys() - ends.keys():
+                link = "mapping to" if role == "input" else "mapped from"
                 raise self._error(
-                    f"ensemble tensor {quoted(mapped[name])} is mapping to non-existing {role} {quoted(name)} in model "
+                    f"ensemble tensor {quoted(mapped[name])} is {link} non-existing {role} {quoted(name)} in model "
                     f"{step.model}, whose {role}s are {', '.join(map(quoted, list(ends)[:20]))}"
                 )
         for name, end in inputs.items():
