@@ -163,7 +163,9 @@ class StreamInfer(Rpc):
             self._unanswered.remove(request)
             self._streaming.add(request)
         # Encoded now, while the exchange has its job. The chunks are views of the outputs.
-        self._responses.append((request, request.exchange.encode_partial(response), response))
+        reply = request.exchange.encode_partial(response)
+        self._responses.append((request, reply, response))
+        self.parked_bytes += reply.size_bytes()
         self._advance()
 
     def _on_answer(self, request: Any, size_bytes: int) -> None:
@@ -238,6 +240,7 @@ class StreamInfer(Rpc):
             self.cancel(Cancelled("an earlier request ended the stream"))
             self.finish(reply.error)
         else:
+            self.parked_bytes -= reply.size_bytes()
             self.stream.send(reply.chunks)
 
     def _send(self, request: _Request) -> None:

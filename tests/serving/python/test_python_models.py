@@ -1,7 +1,9 @@
 """Python models as Triton's clients and model authors see them."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,3 +148,14 @@ def test_a_model_may_have_no_config_file_but_must_then_declare_itself(server, re
     assert "declare them in config.pbtxt or in auto_complete_config" in (
         server.client.post("/v2/repository/models/bare/load").text
     )
+
+
+def test_the_example_in_the_manual_runs(server, repository):
+    page = (Path(__file__).parents[3] / "docs/python-models.md").read_text()
+    code, config, commands = re.findall(r"(?ms)^```\w+\n(.*?)^```", page)[:3]
+    (repository / "shout/1").mkdir(parents=True)
+    (repository / "shout/1/model.py").write_text(code)
+    (repository / "shout/config.pbtxt").write_text(config)
+    assert server.client.post("/v2/repository/models/shout/load").status_code == 200
+    response = server.client.post("/v2/models/shout/infer", content=commands.split("'")[1])
+    assert outputs_of(response)["loud"].tolist() == ["HI"]
