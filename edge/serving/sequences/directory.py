@@ -1,10 +1,13 @@
 """Which version holds which sequence, so that an open one outlasts a reload or a new default version."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
+from edge._native.account import Account
 from edge.core.errors import EdgeError
 from edge.core.inference import GRPC_STREAM_INFER, InferRequest
 from edge.host.logs import log
+from edge.serving.router import Router
 from edge.serving.sequences.sequencer import Sequencer
 from edge.serving.servable import Servable
 
@@ -12,9 +15,12 @@ from edge.serving.servable import Servable
 class Directory:
     """The Sequencers of each model: those that are routed to, and replaced ones that still have open sequences."""
 
-    def __init__(self) -> None:
+    def __init__(self, router: Router, account: Account) -> None:
+        self._router, self._account = router, account
         #: By name, newest first.
         self._sequencers: dict[str, list[Sequencer]] = {}
+        #: By ensemble: the one that its steps go through. It keeps no state, but sees the gaps that a member cannot.
+        self._gates: dict[Servable, Sequencer] = {}
 
     def add(self, name: str, sequencer: Sequencer) -> None:
         self._sequencers.setdefault(name, []).insert(0, sequencer)
@@ -23,6 +29,11 @@ class Directory:
         """The version for a step: the one that holds its sequence. A start goes where it was routed, and ends that."""
         flags = request.sequence
         assert flags is not None
+        if routed is not None and routed.spec.ensemble and (idle_s := self._longest_idle_s(routed, set())):
+            if (gate := self._gates.get(routed)) is None:
+                gate = self._gates[routed] = Sequencer(routed, self._router.outcomes, self._account)
+                self.add(request.model, gate)
+            routed, gate.idle_timeout_s = gate, idle_s
         for sequencer in list(self._sequencers.get(request.model, ())):
             sequence = sequencer.sequences.get(flags.id)
             if sequence is None or sequence.address is None:
@@ -42,6 +53,7 @@ class Directory:
 
     def retire(self, name: str, servable: Servable, close: Callable[[], None]) -> None:
         """Calls `close` for a version that is no longer routed to: now, or when its last sequence has ended."""
+        servable = self._gates.pop(servable, servable)
         if not isinstance(servable, Sequencer):
             close()
             return
@@ -73,3 +85,14 @@ class Directory:
             name: sum(len(each.sequences) for each in sequencers if each.on_empty)
             for name, sequencers in self._sequencers.items()
         }
+
+    def _longest_idle_s(self, servable: Servable, seen: set[Servable]) -> float:
+        """For how long it, or any of its members, keeps an idle sequence; 0 if none has sequences."""
+        spec = servable.spec
+        limits_s = [spec.settings.sequence_idle_timeout_s if spec.sequencing else 0.0]
+        seen.add(servable)
+        for step in spec.ensemble.steps if spec.ensemble else ():
+            with suppress(EdgeError):
+                if (member := self._router.find(step.model, step.version)) not in seen:
+                    limits_s.append(self._longest_idle_s(member, seen))
+        return max(limits_s)

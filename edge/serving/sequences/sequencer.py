@@ -18,6 +18,7 @@ from edge._native.account import Account, Charge
 from edge._native.batcher import Job
 from edge.core.errors import BadRequest, Cancelled, EdgeError, LoadError, ModelCrashed, Unavailable, quoted
 from edge.core.inference import GRPC_STREAM_INFER, ModelFacts, SequenceStep
+from edge.core.sequences import Sequencing
 from edge.core.tensors import Tensor
 from edge.serving.outcomes import Outcomes
 from edge.serving.pool import cannot_load
@@ -41,15 +42,16 @@ class Sequencer(Wrapper):
     def __init__(self, inner: Servable, outcomes: Outcomes, account: Account) -> None:
         super().__init__(inner, outcomes)
         spec = inner.spec
-        assert spec.sequencing
+        sequencing = spec.sequencing or Sequencing()
+        self.idle_timeout_s = spec.settings.sequence_idle_timeout_s
         #: Called once no sequence is left.
         self.on_empty: Callable[[], None] | None = None
         self.sequences: dict[int | str, Sequence] = {}
-        self._account, self._settings, self._sequencing = account, spec.settings, spec.sequencing
+        self._account, self._settings, self._sequencing = account, spec.settings, sequencing
         self._instances: tuple[Servable, ...] = (inner,)
         self._slots: Slots | None = None
         if isinstance(inner, Instances):
-            self._instances, self._slots = inner.deployments, Slots(len(inner.deployments), spec.sequencing.slots)
+            self._instances, self._slots = inner.deployments, Slots(len(inner.deployments), sequencing.slots)
             inner.on_lost, inner.on_spoiled = self._lose_instance, _spoil
         self._tensors: StepTensors | None = None
         #: Those with no step, each with when its last one ended, oldest first.
@@ -319,7 +321,7 @@ class Sequencer(Wrapper):
     def _expire(self, now: float) -> None:
         while self._idle:
             sequence, since = next(iter(self._idle.items()))
-            if now - since < self._settings.sequence_idle_timeout_s:
+            if now - since < self.idle_timeout_s:
                 return
             self._remove(sequence)
 

@@ -53,7 +53,7 @@ class StepTensors:
         self._row_axes = {each.name: axes.get(each.name, 0) for each in inputs if has_rows and not each.optional}
 
     def request_for(self, request: InferRequest, flags: SequenceStep, state: list[Tensor]) -> InferRequest:
-        """What the model is asked, which is always for all of its outputs. Raises BadRequest."""
+        """What the model is asked, which with state is always for all of its outputs. Raises BadRequest."""
         inputs = check_request(request, self.facts.signature)
         for tensor in inputs:
             if tensor.shape and tensor.name in self._row_axes and tensor.shape[self._row_axes[tensor.name]] != 1:
@@ -62,7 +62,7 @@ class StepTensors:
                     f"of sequence batcher, but input {quoted(tensor.name)} has shape {list(tensor.shape)}"
                 )
         controls = [each.tensor(shape, flags.id, flags.is_start, flags.is_end) for each, shape in self._controls]
-        return replace(request, inputs=[*inputs, *controls, *state], outputs=())
+        return replace(request, inputs=[*inputs, *controls, *state], outputs=() if self._states else request.outputs)
 
     def split(self, outputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The client's outputs, and the next step's state inputs. Raises ModelCrashed."""

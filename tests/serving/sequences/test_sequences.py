@@ -38,6 +38,21 @@ sequence_batching {
   }
 }
 """
+PIPELINE = """
+platform: "ensemble"
+input { name: "x" data_type: TYPE_FP32 dims: [-1, -1] }
+output { name: "y" data_type: TYPE_FP32 dims: [-1, 1] }
+ensemble_scheduling { step [
+  { model_name: "picky" model_version: -1 input_map { key: "x" value: "x" } output_map { key: "y" value: "a" } },
+  { model_name: "total" model_version: -1 input_map { key: "x" value: "a" } output_map { key: "y" value: "b" } },
+  { model_name: "picky" model_version: -1 input_map { key: "x" value: "b" } output_map { key: "y" value: "y" } }
+] }
+"""
+# y = x, unless that is 13.
+PICKY = """
+picky (float[n, m] x) => (float[n, m] y) <float unlucky = {13.0}, float[1] zero = {0.0}> {
+    is_bad = Equal(x, unlucky) index = Cast<to = 7>(is_bad) nothing = Gather(zero, index) y = Add(x, nothing)
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +67,7 @@ def store(tmp_path_factory):
             recurrent.history(),
             "state: {past: present}\nsequenceIdleTimeout: 1\nmaxSequences: 2\nminWorkers: 0",
         ),
+        ("picky", recurrent.parse(PICKY), ""),
         ("reloaded", recurrent.total(), TOTAL),
     ):
         graphs.save(model, root / name / "1" / "model.onnx")
@@ -61,6 +77,8 @@ def store(tmp_path_factory):
     write(root / "controlled" / "initial_state" / "first", np.float32([100, 200]).tobytes())
     graphs.save(graphs.affine(), root / "plain" / "1" / "model.onnx")
     write(root / "plain" / "model-config.yaml", "minWorkers: 0")
+    write(root / "pipeline" / "config.pbtxt", PIPELINE)
+    (root / "pipeline" / "1").mkdir()
     # As a client writes it: with no state, and the state's output as the graph gives it.
     inputs = [tensor("x", np.zeros((3, 4), np.float32)), tensor("rate", np.int64(16000))]
     known = {"inputs": inputs, "expected": [tensor("hn", np.zeros((2, 3, 4), np.float32))]}
@@ -225,6 +243,21 @@ def test_steps_of_a_stream_run_in_order_however_long_each_takes_to_decode(stub, 
             message.inputs[0].shape[1] = 100_000
             message.inputs[0].contents.fp32_contents.extend([value] + [0] * 99_999)
     assert streamed(stub, messages, compression=compression) == np.cumsum(values).tolist()
+
+
+def test_an_ensemble_passes_steps_on_and_hides_no_gap_or_repeat_from_its_member(server, stub):
+    def steps(*values):
+        return streamed(stub, [step_message("pipeline", 9, x, start=not index) for index, x in enumerate(values)])
+
+    assert steps(1, 2, 3) == [1, 3, 6]
+    # The second never reaches the member with state.
+    assert "an earlier step failed (in ensemble 'pipeline'" in steps(1, 13, 2)[2]
+    assert y(post_step(server, "pipeline", 9, 6, start=True)) == [6]
+    assert post_step(server, "pipeline", 9, 13).status_code == 400
+    assert y(post_step(server, "pipeline", 9, 1)) == [7]
+    # This one fails only after the member has applied it.
+    assert post_step(server, "pipeline", 9, 6).status_code == 400
+    assert "a step was applied, but the request that it was part of" in refusal(post_step(server, "pipeline", 9, 1))[1]
 
 
 def test_a_step_whose_caller_left_ends_its_sequence(server):
