@@ -33,9 +33,9 @@ class Directory:
             if (gate := self._gates.get(routed)) is None:
                 gate = self._gates[routed] = Sequencer(routed, self._router.outcomes, self._account)
                 self.add(request.model, gate)
-            routed, gate.idle_timeout_s = gate, idle_s
+            routed, gate.table.idle_timeout_s = gate, idle_s
         for sequencer in list(self._sequencers.get(request.model, ())):
-            sequence = sequencer.sequences.get(flags.id)
+            sequence = sequencer.table.by_id.get(flags.id)
             if sequence is None or sequence.address is None:
                 continue
             if request.version in (sequence.address, sequencer.spec.version):
@@ -59,14 +59,14 @@ class Directory:
             return
 
         def finish() -> None:
-            servable.on_empty = None
+            servable.table.on_empty = None
             self._sequencers[name].remove(servable)
             if not self._sequencers[name]:
                 del self._sequencers[name]
             close()
 
-        servable.on_empty = finish
-        if count := len(servable.sequences):
+        servable.table.on_empty = finish
+        if count := len(servable.table.by_id):
             log.info(
                 "%s/%s is replaced, and stays loaded for its open sequences: %d", name, servable.spec.version, count
             )
@@ -76,13 +76,13 @@ class Directory:
     def end_all(self, name: str) -> None:
         """For a model that is unloaded: its retired versions wait for no more steps."""
         for sequencer in list(self._sequencers.get(name, ())):
-            if sequencer.on_empty:
-                sequencer.on_empty()
+            if sequencer.table.on_empty:
+                sequencer.table.on_empty()
 
     def count_retired(self) -> dict[str, int]:
         """By model: the open sequences on versions that are no longer routed to."""
         return {
-            name: sum(len(each.sequences) for each in sequencers if each.on_empty)
+            name: sum(len(each.table.by_id) for each in sequencers if each.table.on_empty)
             for name, sequencers in self._sequencers.items()
         }
 

@@ -7,16 +7,15 @@ answer would be wrong.
 
 import asyncio
 import math
-from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections import deque
 from functools import partial
 from time import monotonic
 
 from msgspec.structs import replace
 
-from edge._native.account import Account, Charge
+from edge._native.account import Account
 from edge._native.batcher import Job
-from edge.core.errors import BadRequest, Cancelled, EdgeError, LoadError, ModelCrashed, Unavailable, quoted
+from edge.core.errors import Cancelled, EdgeError, LoadError, ModelCrashed, Unavailable
 from edge.core.inference import GRPC_STREAM_INFER, ModelFacts, SequenceStep
 from edge.core.sequences import Sequencing
 from edge.core.tensors import Tensor
@@ -25,13 +24,12 @@ from edge.serving.pool import cannot_load
 from edge.serving.sequences.instances import Instances
 from edge.serving.sequences.slots import Slots
 from edge.serving.sequences.steps import Sequence, Step
-from edge.serving.sequences.tensors import StepTensors, check_id
+from edge.serving.sequences.table import Table
+from edge.serving.sequences.tensors import StepTensors, check_id, not_started
 from edge.serving.servable import ModelSnapshot, Servable
 from edge.serving.wrapper import Wrapper
 
 _REVIEW_EVERY_S = 0.05
-#: What a sequence's or a waiting step's own objects cost.
-_OVERHEAD_BYTES = 2048
 #: The exchange has charged for a larger request.
 _UNCHARGED_BYTES = 64 * 1024
 
@@ -43,20 +41,14 @@ class Sequencer(Wrapper):
         super().__init__(inner, outcomes)
         spec = inner.spec
         sequencing = spec.sequencing or Sequencing()
-        self.idle_timeout_s = spec.settings.sequence_idle_timeout_s
-        #: Called once no sequence is left.
-        self.on_empty: Callable[[], None] | None = None
-        self.sequences: dict[int | str, Sequence] = {}
-        self._account, self._settings, self._sequencing = account, spec.settings, sequencing
+        self._settings, self._sequencing = spec.settings, sequencing
         self._instances: tuple[Servable, ...] = (inner,)
         self._slots: Slots | None = None
         if isinstance(inner, Instances):
             self._instances, self._slots = inner.deployments, Slots(len(inner.deployments), sequencing.slots)
             inner.on_lost, inner.on_spoiled = self._lose_instance, _spoil
         self._tensors: StepTensors | None = None
-        #: Those with no step, each with when its last one ended, oldest first.
-        self._idle: OrderedDict[Sequence, float] = OrderedDict()
-        self._unconfirmed: set[Sequence] = set()
+        self.table = Table(spec, account, self._slots, self._advance)
         #: Those whose first step may be able to go on. Ending one step can start another, so this replaces recursion.
         self._due: deque[Sequence] = deque()
         self._is_advancing = False
@@ -73,18 +65,20 @@ class Sequencer(Wrapper):
         request, settings = job.request, self._settings
         job.version, job.facts = self.spec.version, self.facts
         flags = check_id(request, self._sequencing)
-        self._expire(job.arrived)
-        if (sequence := self.sequences.get(flags.id)) is None:
-            sequence = self._open(flags, request.model)
+        self.table.expire(job.arrived)
+        if (sequence := self.table.by_id.get(flags.id)) is None:
+            if not flags.is_start:
+                raise not_started(flags.id, request.model, "")
+            sequence = self.table.open(flags.id)
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_REVIEW_EVERY_S, self._review)
         if flags.is_start:
             sequence.address = request.version
         step = Step(sequence, flags, job, self._cancel_step)
         if sequence.steps or job.facts is None or self._slots:
             if (waiting := len(sequence.steps)) > settings.job_queue_size:
                 raise Unavailable(f"Exceeds maximum queue size: {waiting} steps of its sequence wait")
-            step.charge = Charge(self._account)
             size_bytes = min(sum([len(tensor.data) for tensor in request.inputs]), _UNCHARGED_BYTES)
-            self._charge(step.charge, size_bytes, "a step that must wait")
+            step.charge = self.table.charge(None, size_bytes, "a step that must wait")
         job.owner = step
         self._enqueue(step, job)
 
@@ -94,7 +88,7 @@ class Sequencer(Wrapper):
             return
         # It was refused, and so leaves a gap in its sequence.
         flags = job.request.sequence
-        if flags and not job.done and (sequence := self.sequences.get(flags.id)):
+        if flags and not job.done and (sequence := self.table.by_id.get(flags.id)):
             self._enqueue_failure(sequence, flags, f"an earlier step failed ({error})", job)
         self.outcomes.fail(job, error, self.counters)
 
@@ -102,26 +96,26 @@ class Sequencer(Wrapper):
         return False
 
     def status(self) -> ModelSnapshot:
-        snapshot, sequences = self.inner.status(), self.sequences.values()
+        snapshot, sequences = self.inner.status(), self.table.by_id.values()
         hidden, workers = self._sequencing.input_names, []
         for worker in snapshot.workers:
             if worker.report:
                 sample = tuple(each for each in worker.report.sample if each[0] not in hidden)
                 worker = replace(worker, report=replace(worker.report, sample=sample))
             workers.append(worker)
-        busy = [each.steps for each in sequences if each.steps] if len(sequences) > len(self._idle) else []
+        busy = [each.steps for each in sequences if each.steps] if len(sequences) > len(self.table.idle) else []
         queued = snapshot.queued_requests + sum([len(steps) - (steps[0].part is not None) for steps in busy])
         open_count = sum([not each.failure for each in sequences])
         return replace(snapshot, facts=self.facts, workers=workers, queued_requests=queued, open_sequences=open_count)
 
     async def close(self, reason: str, at_once: bool) -> None:
         """Answers the steps that it holds, and waits for no others."""
-        while not at_once and len(self.sequences) > len(self._idle):
+        while not at_once and len(self.table.by_id) > len(self.table.idle):
             # Their slots are needed for the backlog.
-            self._expire(math.inf)
+            self.table.expire(math.inf)
             await asyncio.sleep(0.01)
         self._fail_all(Unavailable(reason))
-        self._expire(math.inf)
+        self.table.expire(math.inf)
         await self.inner.close(reason, at_once)
 
     def release(self, sequence: Sequence) -> None:
@@ -131,27 +125,9 @@ class Sequencer(Wrapper):
 
     def end_streamed(self, stream: object, error: EdgeError) -> None:
         """Ends the sequences of a stream that has lost a message, which may have been a step of any of them."""
-        for sequence in [each for each in self.sequences.values() if each.stream is stream]:
+        for sequence in [each for each in self.table.by_id.values() if each.stream is stream]:
             failure = f"a message of its stream could not be read ({error})"
             self._enqueue_failure(sequence, SequenceStep(sequence.id), failure, None)
-
-    def _open(self, flags: SequenceStep, model: str) -> Sequence:
-        if not flags.is_start:
-            raise _not_started(flags.id, model, "")
-        if len(self.sequences) >= (most := self._settings.max_sequences):
-            raise Unavailable(f"model {quoted(model)} has {most} open sequences, which is its maxSequences")
-        sequence = Sequence(flags.id, Charge(self._account))
-        self._charge(sequence.charge, 0, "a new sequence")
-        self.sequences[flags.id] = sequence
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_REVIEW_EVERY_S, self._review)
-        return sequence
-
-    def _charge(self, charge: Charge, size_bytes: int, what: str) -> None:
-        """What sequences hold adds up and lasts, so it never takes the room that is kept for small requests."""
-        size_bytes += _OVERHEAD_BYTES
-        if size_bytes - charge.size_bytes > max(0, self._account.free_bytes(True)):
-            raise self._account.refusal(what, size_bytes)
-        charge.set(size_bytes)
 
     def _enqueue(self, step: Step, job: Job | None) -> None:
         sequence = step.sequence
@@ -162,7 +138,7 @@ class Sequencer(Wrapper):
         if sequence.steps:
             sequence.steps[-1].is_blind = True
         sequence.steps.append(step)
-        self._idle.pop(sequence, None)
+        self.table.idle.pop(sequence, None)
         self._advance(sequence)
 
     def _enqueue_failure(self, sequence: Sequence, flags: SequenceStep, failure: str, job: Job | None) -> None:
@@ -189,15 +165,10 @@ class Sequencer(Wrapper):
         while steps:
             if (step := steps[0]).job is None:
                 steps.popleft()
-                self._settle(step)
+                self.table.settle(step)
             elif step.part is not None or not self._begin(step, step.job):
                 return
-        if self.sequences.get(sequence.id) is not sequence:
-            return
-        if sequence.state is None and not sequence.failure:
-            self._remove(sequence)
-        else:
-            self._idle.setdefault(sequence, monotonic())
+        self.table.rest(sequence, monotonic())
 
     def _begin(self, step: Step, job: Job) -> bool:
         """Passes it to the model, or fails it. False if it has to wait for the load or for a slot."""
@@ -206,10 +177,11 @@ class Sequencer(Wrapper):
             self._loading = self._loading or asyncio.ensure_future(self._load())
             return False
         job.facts = facts
-        self._confirm(sequence)
+        if sequence.unconfirmed:
+            self.table.confirm(sequence)
         try:
             if (state := self._tensors.initial if flags.is_start else sequence.state) is None:
-                raise _not_started(sequence.id, job.request.model, sequence.failure)
+                raise not_started(sequence.id, job.request.model, sequence.failure)
             request = self._tensors.request_for(job.request, flags, state)
         except EdgeError as error:
             self._fail(step, error)
@@ -236,7 +208,7 @@ class Sequencer(Wrapper):
             if part.error is not None:
                 raise part.error
             if sequence.failure:
-                raise _not_started(sequence.id, job.request.model, sequence.failure)
+                raise not_started(sequence.id, job.request.model, sequence.failure)
             outputs = self._commit(step, job, part.outputs)
         except EdgeError as error:
             # The model's own state has moved on if only keeping the answer failed.
@@ -253,11 +225,10 @@ class Sequencer(Wrapper):
         assert self._tensors
         outputs, state = self._tensors.split(outputs)
         if not step.flags.is_end:
-            self._charge(sequence.charge, sum([len(tensor.data) for tensor in state]), "its sequence's state")
+            self.table.charge(sequence.charge, sum([len(tensor.data) for tensor in state]), "its sequence's state")
         sequence.state, step.applied_in = state, sequence.starts
         if (outermost := _outermost(job)) is not job:
-            sequence.unconfirmed.append(outermost)
-            self._unconfirmed.add(sequence)
+            self.table.await_outcome(sequence, outermost)
         return outputs
 
     def _fail(self, step: Step, error: EdgeError) -> None:
@@ -267,16 +238,6 @@ class Sequencer(Wrapper):
         step.is_blind |= isinstance(error, Cancelled)
         if job is not None:
             self.outcomes.fail(job, error, self.counters)
-
-    def _settle(self, step: Step) -> None:
-        """For a step that has ended and has left the queue."""
-        sequence, flags = step.sequence, step.flags
-        is_fatal = step.failure and (step.is_blind or flags.is_start or sequence.state is None)
-        if flags.is_end and (is_fatal or not step.failure):
-            self._end(sequence, "")
-        elif is_fatal and (sequence.state is not None or flags.is_start):
-            # A start that its caller has seen fail leaves nothing to remember.
-            self._end(sequence, step.failure if step.is_blind else "")
 
     def _cancel_step(self, step: Step, job: Job, error: EdgeError) -> None:
         sequence = step.sequence
@@ -288,58 +249,32 @@ class Sequencer(Wrapper):
             self._advance(sequence)
         elif job.error is not None and step.applied_in == sequence.starts and sequence.state is not None:
             # Its caller would send it again, and it would be applied twice.
-            self._end(sequence, f"a step was applied, but its answer was lost ({error})")
+            self.table.end(sequence, f"a step was applied, but its answer was lost ({error})")
             self._advance(sequence)
-
-    def _confirm(self, sequence: Sequence) -> None:
-        if sequence.unconfirmed:
-            if error := next((job.error for job in sequence.unconfirmed if job.error), None):
-                self._end(sequence, f"a step was applied, but the request that it was part of failed ({error})")
-            sequence.unconfirmed = [job for job in sequence.unconfirmed if not job.done]
 
     def _lose_instance(self, instance: int, detail: str) -> None:
         """A start that the process held runs again in the next. Every other sequence there has lost its state."""
         cause = f"its worker {detail}, and the model's own state was lost"
-        for sequence in [each for each in self.sequences.values() if each.instance == instance]:
+        for sequence in [each for each in self.table.by_id.values() if each.instance == instance]:
             if sequence.state is not None:
-                self._end(sequence, cause)
+                self.table.end(sequence, cause)
                 if sequence.steps and (step := sequence.steps[0]).job:
                     step.cancel(step.job, ModelCrashed(f"{cause}; start the sequence again"))
-
-    def _end(self, sequence: Sequence, failure: str) -> None:
-        sequence.forget(failure[:500])
-        if self._slots and (successor := self._slots.give_back(sequence)):
-            self._advance(successor)
-
-    def _remove(self, sequence: Sequence) -> None:
-        del self.sequences[sequence.id]
-        self._idle.pop(sequence, None)
-        self._end(sequence, "")
-        if self.on_empty and not self.sequences:
-            self.on_empty()
-
-    def _expire(self, now: float) -> None:
-        while self._idle:
-            sequence, since = next(iter(self._idle.items()))
-            if now - since < self.idle_timeout_s:
-                return
-            self._remove(sequence)
 
     def _review(self) -> None:
         """Runs while there are sequences. Steps that are with the model have their time limits there."""
         now = monotonic()
-        self._expire(now)
-        for sequence in list(self._unconfirmed):
-            self._confirm(sequence)
-        self._unconfirmed = {sequence for sequence in self._unconfirmed if sequence.unconfirmed}
+        self.table.review(now)
         limit_s = self._settings.queue_timeout_ms / 1000 or math.inf
-        for sequence in list(self.sequences.values() if self._loading else self._slots.backlog if self._slots else ()):
+        backlog = self._slots.backlog if self._slots else ()
+        for sequence in list(self.table.by_id.values() if self._loading else backlog):
             job = sequence.steps[0].job if sequence.steps and sequence.steps[0].part is None else None
             if job and now - job.arrived >= min(limit_s, job.request.timeout_s or math.inf):
                 cause = "the model to load" if self._loading else "a free slot"
                 error = f"timeout of the corresponding sequence has been expired while it waited for {cause}"
                 self._fail_steps(sequence, Unavailable(error))
-        self._timer = asyncio.get_running_loop().call_later(_REVIEW_EVERY_S, self._review) if self.sequences else None
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_REVIEW_EVERY_S, self._review) if self.table.by_id else None
 
     async def _load(self) -> None:
         try:
@@ -347,11 +282,11 @@ class Sequencer(Wrapper):
         except EdgeError as error:
             self._fail_all(Unavailable(cannot_load(self.spec, error)) if isinstance(error, LoadError) else error)
         self._loading = None
-        for sequence in list(self.sequences.values()):
+        for sequence in list(self.table.by_id.values()):
             self._advance(sequence)
 
     def _fail_all(self, error: EdgeError) -> None:
-        for sequence in list(self.sequences.values()):
+        for sequence in list(self.table.by_id.values()):
             self._fail_steps(sequence, error)
 
     def _fail_steps(self, sequence: Sequence, error: EdgeError) -> None:
@@ -371,14 +306,3 @@ def _outermost(job: Job) -> Job:
     while job.parent is not None and job.parent.request.sequence is job.request.sequence:
         job = job.parent
     return job
-
-
-def _not_started(sequence_id: int | str, model: str, failure: str) -> BadRequest:
-    shown = sequence_id if isinstance(sequence_id, int) else quoted(sequence_id, 128)[1:-1]
-    cause = (
-        f"it has ended because {failure}" if failure else "it was never started, has ended, or was idle for too long"
-    )
-    return BadRequest(
-        f"inference request for sequence {shown} to model {quoted(model)} must specify the START flag on the first "
-        f"request of the sequence: {cause}"
-    )

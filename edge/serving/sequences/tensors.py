@@ -34,6 +34,17 @@ def check_id(request: InferRequest, sequencing: Sequencing) -> SequenceStep:
     return flags
 
 
+def not_started(sequence_id: int | str, model: str, failure: str) -> BadRequest:
+    shown = sequence_id if isinstance(sequence_id, int) else quoted(sequence_id, 128)[1:-1]
+    cause = (
+        f"it has ended because {failure}" if failure else "it was never started, has ended, or was idle for too long"
+    )
+    return BadRequest(
+        f"inference request for sequence {shown} to model {quoted(model)} must specify the START flag on the first "
+        f"request of the sequence: {cause}"
+    )
+
+
 class StepTensors:
     """For one loaded model. `facts` are as clients see them: without control and state tensors."""
 

@@ -1,0 +1,100 @@
+"""The sequences of one version: which there are, what they hold, and when each ends. It has no clock."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from edge._native.account import Account, Charge
+from edge._native.batcher import Job
+from edge.core.errors import Unavailable
+from edge.core.spec import ModelSpec
+from edge.serving.sequences.slots import Slots
+from edge.serving.sequences.steps import Sequence, Step
+
+#: What a sequence's or a waiting step's own objects cost.
+_OVERHEAD_BYTES = 2048
+
+
+class Table:
+    """`wake` is told a sequence that has been given the slot of one that ended."""
+
+    def __init__(
+        self, spec: ModelSpec, account: Account, slots: Slots | None, wake: Callable[[Sequence], None]
+    ) -> None:
+        self.by_id: dict[int | str, Sequence] = {}
+        self.idle_timeout_s = spec.settings.sequence_idle_timeout_s
+        #: Those with no step, each with when its last one ended, oldest first.
+        self.idle: OrderedDict[Sequence, float] = OrderedDict()
+        #: Called once no sequence is left.
+        self.on_empty: Callable[[], None] | None = None
+        self._spec, self._account, self._slots, self._wake = spec, account, slots, wake
+        self._unconfirmed: set[Sequence] = set()
+
+    def open(self, sequence_id: int | str) -> Sequence:
+        """Raises EdgeError."""
+        if len(self.by_id) >= (most := self._spec.settings.max_sequences):
+            raise Unavailable(f"model '{self._spec.name}' has {most} open sequences, which is its maxSequences")
+        sequence = self.by_id[sequence_id] = Sequence(sequence_id, self.charge(None, 0, "a new sequence"))
+        return sequence
+
+    def charge(self, charge: Charge | None, size_bytes: int, what: str) -> Charge:
+        """What sequences hold adds up and lasts, so it never takes the room that is kept for small requests."""
+        charge, size_bytes = charge or Charge(self._account), size_bytes + _OVERHEAD_BYTES
+        if size_bytes - charge.size_bytes > max(0, self._account.free_bytes(True)):
+            raise self._account.refusal(what, size_bytes)
+        charge.set(size_bytes)
+        return charge
+
+    def settle(self, step: Step) -> None:
+        """For a step that has ended, in its turn. A failure that its caller has seen in time changes nothing."""
+        sequence, flags = step.sequence, step.flags
+        is_fatal = step.failure and (step.is_blind or flags.is_start or sequence.state is None)
+        if flags.is_end and (is_fatal or not step.failure):
+            self.end(sequence, "")
+        elif is_fatal and (sequence.state is not None or flags.is_start):
+            self.end(sequence, step.failure if step.is_blind else "")
+
+    def rest(self, sequence: Sequence, now: float) -> None:
+        """It has no step left."""
+        if self.by_id.get(sequence.id) is not sequence:
+            return
+        if sequence.state is None and not sequence.failure:
+            self._remove(sequence)
+        else:
+            self.idle.setdefault(sequence, now)
+
+    def end(self, sequence: Sequence, failure: str) -> None:
+        """Frees its state and its slot. With a `failure`, later steps are told that until it has gone idle."""
+        sequence.forget(failure[:500])
+        if self._slots and (successor := self._slots.give_back(sequence)):
+            self._wake(successor)
+
+    def await_outcome(self, sequence: Sequence, job: Job) -> None:
+        """A step has been applied for this job, which can still fail."""
+        sequence.unconfirmed.append(job)
+        self._unconfirmed.add(sequence)
+
+    def confirm(self, sequence: Sequence) -> None:
+        """Ends it if such a job has failed, since its caller would send the step again."""
+        if error := next((job.error for job in sequence.unconfirmed if job.error), None):
+            self.end(sequence, f"a step was applied, but the request that it was part of failed ({error})")
+        sequence.unconfirmed = [job for job in sequence.unconfirmed if not job.done]
+
+    def review(self, now: float) -> None:
+        self.expire(now)
+        for sequence in list(self._unconfirmed):
+            self.confirm(sequence)
+        self._unconfirmed = {sequence for sequence in self._unconfirmed if sequence.unconfirmed}
+
+    def expire(self, now: float) -> None:
+        while self.idle:
+            sequence, since = next(iter(self.idle.items()))
+            if now - since < self.idle_timeout_s:
+                return
+            self._remove(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self.by_id[sequence.id]
+        self.idle.pop(sequence, None)
+        self.end(sequence, "")
+        if self.on_empty and not self.by_id:
+            self.on_empty()
