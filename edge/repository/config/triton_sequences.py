@@ -81,7 +81,7 @@ def show_sequencing(config: Any, given: Any, spec: ModelSpec) -> None:
     if not given.HasField("sequence_batching"):
         batching.oldest.max_candidate_sequences = settings.max_sequences
     if batching.HasField("oldest") and config.max_batch_size:
-        batching.oldest.preferred_batch_size[:] = settings.preferred_batch_sizes
+        batching.oldest.preferred_batch_size[:] = settings.preferred_batch_sizes or [config.max_batch_size]
         batching.oldest.max_queue_delay_microseconds = round(settings.max_batch_delay_ms * 1000)
 
 
