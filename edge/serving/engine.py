@@ -200,8 +200,8 @@ class Engine(Router):
             from edge.serving.sequences.directory import Directory
             from edge.serving.sequences.sequencer import Sequencer
 
-            servable = Sequencer(servable, self.outcomes, self.machine.memory.account)
             self.sequences = self.sequences or Directory(self, self.machine.memory.account)
+            servable = Sequencer(servable, self.outcomes, self.sequences.budget)
             self.sequences.add(name, servable)
         if servable.spec.task in TEXT_TASKS:
             servable = TextSplitter(servable, self.outcomes, self.machine.memory.account)

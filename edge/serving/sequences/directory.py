@@ -8,6 +8,7 @@ from edge.core.errors import EdgeError
 from edge.core.inference import GRPC_STREAM_INFER, InferRequest
 from edge.host.logs import log
 from edge.serving.router import Router
+from edge.serving.sequences.budget import SequenceBudget
 from edge.serving.sequences.sequencer import Sequencer
 from edge.serving.servable import Servable
 
@@ -16,7 +17,8 @@ class Directory:
     """The Sequencers of each model: those that are routed to, and replaced ones that still have open sequences."""
 
     def __init__(self, router: Router, account: Account) -> None:
-        self._router, self._account = router, account
+        self.budget = SequenceBudget(account)
+        self._router = router
         #: By name, newest first.
         self._sequencers: dict[str, list[Sequencer]] = {}
         #: By ensemble: the one that its steps go through. It keeps no state, but sees the gaps that a member cannot.
@@ -31,7 +33,7 @@ class Directory:
         assert flags is not None
         if routed is not None and routed.spec.ensemble and (idle_s := self._longest_idle_s(routed, set())):
             if (gate := self._gates.get(routed)) is None:
-                gate = self._gates[routed] = Sequencer(routed, self._router.outcomes, self._account)
+                gate = self._gates[routed] = Sequencer(routed, self._router.outcomes, self.budget)
                 self.add(request.model, gate)
             routed, gate.table.idle_timeout_s = gate, idle_s
         for sequencer in list(self._sequencers.get(request.model, ())):

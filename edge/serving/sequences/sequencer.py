@@ -13,7 +13,6 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from edge._native.account import Account
 from edge._native.batcher import Job
 from edge.core.errors import Cancelled, EdgeError, LoadError, ModelCrashed, Unavailable
 from edge.core.inference import GRPC_STREAM_INFER, ModelFacts, SequenceStep
@@ -21,6 +20,7 @@ from edge.core.sequences import Sequencing
 from edge.core.tensors import Tensor
 from edge.serving.outcomes import Outcomes
 from edge.serving.pool import cannot_load
+from edge.serving.sequences.budget import SequenceBudget, SequenceCharge
 from edge.serving.sequences.instances import Instances
 from edge.serving.sequences.slots import Slots
 from edge.serving.sequences.steps import Sequence, Step
@@ -37,18 +37,18 @@ _UNCHARGED_BYTES = 64 * 1024
 class Sequencer(Wrapper):
     """In front of `Instances`, a sequence also takes a slot in one of them, and lasts only as long as its process."""
 
-    def __init__(self, inner: Servable, outcomes: Outcomes, account: Account) -> None:
+    def __init__(self, inner: Servable, outcomes: Outcomes, budget: SequenceBudget) -> None:
         super().__init__(inner, outcomes)
         spec = inner.spec
         sequencing = spec.sequencing or Sequencing()
-        self._settings, self._sequencing = spec.settings, sequencing
+        self._settings, self._sequencing, self._budget = spec.settings, sequencing, budget
         self._instances: tuple[Servable, ...] = (inner,)
         self._slots: Slots | None = None
         if isinstance(inner, Instances):
             self._instances, self._slots = inner.deployments, Slots(len(inner.deployments), sequencing.slots)
             inner.on_lost, inner.on_spoiled = self._lose_instance, _spoil
         self._tensors: StepTensors | None = None
-        self.table = Table(spec, account, self._slots, self._advance)
+        self.table = Table(spec, budget, self._slots, self._advance)
         #: Those whose first step may be able to go on. Ending one step can start another, so this replaces recursion.
         self._due: deque[Sequence] = deque()
         self._is_advancing = False
@@ -78,7 +78,8 @@ class Sequencer(Wrapper):
             if (waiting := len(sequence.steps)) > settings.job_queue_size:
                 raise Unavailable(f"Exceeds maximum queue size: {waiting} steps of its sequence wait")
             size_bytes = min(sum([len(tensor.data) for tensor in request.inputs]), _UNCHARGED_BYTES)
-            step.charge = self.table.charge(None, size_bytes, "a step that must wait")
+            step.charge = SequenceCharge(self._budget)
+            step.charge.take(size_bytes, "a step that must wait")
         job.owner = step
         self._enqueue(step, job)
 
@@ -225,7 +226,7 @@ class Sequencer(Wrapper):
         assert self._tensors
         outputs, state = self._tensors.split(outputs)
         if not step.flags.is_end:
-            self.table.charge(sequence.charge, sum([len(tensor.data) for tensor in state]), "its sequence's state")
+            sequence.charge.take(sum([len(tensor.data) for tensor in state]), "its sequence's state")
         sequence.state, step.applied_in = state, sequence.starts
         if (outermost := _outermost(job)) is not job:
             self.table.await_outcome(sequence, outermost)

@@ -3,17 +3,17 @@
 from collections import deque
 from collections.abc import Callable
 
-from edge._native.account import Charge
 from edge._native.batcher import Job
 from edge.core.errors import EdgeError
 from edge.core.inference import SequenceStep
 from edge.core.tensors import Tensor
+from edge.serving.sequences.budget import SequenceCharge
 
 
 class Sequence:
     """All that is held under one id. Its queue may hold an end, and then the start of the id's next use."""
 
-    def __init__(self, sequence_id: int | str, charge: Charge) -> None:
+    def __init__(self, sequence_id: int | str, charge: SequenceCharge) -> None:
         self.id = sequence_id
         #: In the order of their arrival. Only the first can be with the model.
         self.steps: deque[Step] = deque()
@@ -35,7 +35,7 @@ class Sequence:
 
     def forget(self, failure: str = "") -> None:
         self.state, self.failure, self.unconfirmed = None, failure, []
-        self.charge.set(0)
+        self.charge.release()
 
 
 class Step:
@@ -61,7 +61,7 @@ class Step:
         #: The sequence's `starts` when it was applied.
         self.applied_in = 0
         #: For its request, while that waits behind others.
-        self.charge: Charge | None = None
+        self.charge: SequenceCharge | None = None
         self._on_cancel = on_cancel
 
     def cancel(self, job: Job, error: EdgeError) -> None:

@@ -3,22 +3,19 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
-from edge._native.account import Account, Charge
 from edge._native.batcher import Job
 from edge.core.errors import Unavailable
 from edge.core.spec import ModelSpec
+from edge.serving.sequences.budget import SequenceBudget, SequenceCharge
 from edge.serving.sequences.slots import Slots
 from edge.serving.sequences.steps import Sequence, Step
-
-#: What a sequence's or a waiting step's own objects cost.
-_OVERHEAD_BYTES = 2048
 
 
 class Table:
     """`wake` is told a sequence that has been given the slot of one that ended."""
 
     def __init__(
-        self, spec: ModelSpec, account: Account, slots: Slots | None, wake: Callable[[Sequence], None]
+        self, spec: ModelSpec, budget: SequenceBudget, slots: Slots | None, wake: Callable[[Sequence], None]
     ) -> None:
         self.by_id: dict[int | str, Sequence] = {}
         self.idle_timeout_s = spec.settings.sequence_idle_timeout_s
@@ -26,23 +23,17 @@ class Table:
         self.idle: OrderedDict[Sequence, float] = OrderedDict()
         #: Called once no sequence is left.
         self.on_empty: Callable[[], None] | None = None
-        self._spec, self._account, self._slots, self._wake = spec, account, slots, wake
+        self._spec, self._budget, self._slots, self._wake = spec, budget, slots, wake
         self._unconfirmed: set[Sequence] = set()
 
     def open(self, sequence_id: int | str) -> Sequence:
         """Raises EdgeError."""
         if len(self.by_id) >= (most := self._spec.settings.max_sequences):
             raise Unavailable(f"model '{self._spec.name}' has {most} open sequences, which is its maxSequences")
-        sequence = self.by_id[sequence_id] = Sequence(sequence_id, self.charge(None, 0, "a new sequence"))
+        sequence = Sequence(sequence_id, SequenceCharge(self._budget))
+        sequence.charge.take(0, "a new sequence")
+        self.by_id[sequence_id] = sequence
         return sequence
-
-    def charge(self, charge: Charge | None, size_bytes: int, what: str) -> Charge:
-        """What sequences hold adds up and lasts, so it never takes the room that is kept for small requests."""
-        charge, size_bytes = charge or Charge(self._account), size_bytes + _OVERHEAD_BYTES
-        if size_bytes - charge.size_bytes > max(0, self._account.free_bytes(True)):
-            raise self._account.refusal(what, size_bytes)
-        charge.set(size_bytes)
-        return charge
 
     def settle(self, step: Step) -> None:
         """For a step that has ended, in its turn. A failure that its caller has seen in time changes nothing."""
