@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
+from edge.core.errors import LoadError, quoted
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
@@ -74,6 +76,14 @@ class Signature(Struct, frozen=True):
 
 
 REPLY_OUTPUTS = (TensorSpec("result", "BYTES", (-1,)), TensorSpec("content_type", "BYTES", (-1,)))
+
+
+def named_tensor(subject: str, role: str, name: str, specs: tuple[TensorSpec, ...]) -> TensorSpec:
+    """The input or output that a setting names. Raises LoadError."""
+    if spec := next((spec for spec in specs if spec.name == name), None):
+        return spec
+    names = ", ".join(quoted(spec.name) for spec in specs[:20])
+    raise LoadError(f"{subject} is not in the model, whose {role}s are {names}")
 
 
 def pack_strings(elements: Iterable[bytes]) -> bytes:

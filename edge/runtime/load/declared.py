@@ -8,7 +8,7 @@ from edge.core.axes import moved_shape
 from edge.core.errors import BadRequest, LoadError, quoted
 from edge.core.padding import element_bytes
 from edge.core.spec import DeclaredTensor, ModelSpec, Padding
-from edge.core.tensors import Signature, TensorSpec
+from edge.core.tensors import Signature, TensorSpec, named_tensor
 from edge.runtime.load.graph import Graph
 from edge.runtime.load.stateful import with_sequence_tensors
 
@@ -74,7 +74,7 @@ def check_padding(padding: Padding, signature: Signature) -> None:
 
 def _paddable(role: str, name: str, axis: int, specs: tuple[TensorSpec, ...]) -> TensorSpec:
     subject = f"padding: {role} {quoted(name)}"
-    spec = _named(subject, role, name, specs)
+    spec = named_tensor(subject, role, name, specs)
     if spec.datatype == "BYTES":
         raise LoadError(f"{subject} is BYTES, and only numbers can be padded")
     if spec.shape is not None and spec.shape[axis : axis + 1] != (-1,):
@@ -84,7 +84,7 @@ def _paddable(role: str, name: str, axis: int, specs: tuple[TensorSpec, ...]) ->
 
 def _overlay(role: str, declared: DeclaredTensor, candidates: tuple[TensorSpec, ...]) -> TensorSpec:
     subject = f"config.pbtxt: {role} {quoted(declared.name)}"
-    actual = _named(subject, role, declared.name, candidates)
+    actual = named_tensor(subject, role, declared.name, candidates)
     if declared.datatype != actual.datatype:
         raise LoadError(f"{subject} is declared as {declared.datatype}, but the model has {actual.datatype}")
     if declared.optional and not actual.optional:
@@ -108,10 +108,3 @@ def _overlay(role: str, declared: DeclaredTensor, candidates: tuple[TensorSpec, 
         raise LoadError(f"{subject} has {count} labels for the model's shape {list(shape)}; give each class one line")
     classes = declared.labels or actual.classes
     return replace(actual, shape=shape, optional=declared.optional, classes=classes, wraps_scalar=wraps_scalar)
-
-
-def _named(subject: str, role: str, name: str, specs: tuple[TensorSpec, ...]) -> TensorSpec:
-    if spec := next((spec for spec in specs if spec.name == name), None):
-        return spec
-    names = ", ".join(quoted(spec.name) for spec in specs[:20])
-    raise LoadError(f"{subject} is not in the model, whose {role}s are {names}")

@@ -6,7 +6,7 @@ from edge.core.axes import moved
 from edge.core.errors import LoadError, quoted
 from edge.core.sequences import Sequencing, State, one_row
 from edge.core.spec import DeclaredTensor, ModelSpec
-from edge.core.tensors import Shape, Signature, Tensor, TensorSpec
+from edge.core.tensors import Shape, Signature, Tensor, TensorSpec, named_tensor
 
 
 def with_sequence_tensors(served: Signature, graph: Signature, spec: ModelSpec, sequencing: Sequencing) -> Signature:
@@ -14,12 +14,14 @@ def with_sequence_tensors(served: Signature, graph: Signature, spec: ModelSpec, 
     inputs, outputs = {each.name: each for each in served.inputs}, {each.name: each for each in served.outputs}
     for control in sequencing.controls:
         subject = f"config.pbtxt: the control input {quoted(control.name)}"
-        actual = inputs[control.name] = replace(_find(subject, "input", control.name, graph.inputs), optional=False)
+        actual = inputs[control.name] = replace(
+            named_tensor(subject, "input", control.name, graph.inputs), optional=False
+        )
         if actual.datatype != control.datatype:
             raise LoadError(f"{subject} is declared as {control.datatype}, but the model has {actual.datatype}")
     for state in sequencing.states:
-        fed = _find(f"state: input {quoted(state.input_name)}", "input", state.input_name, graph.inputs)
-        kept = _find(f"state: output {quoted(state.output_name)}", "output", state.output_name, graph.outputs)
+        fed = named_tensor(f"state: input {quoted(state.input_name)}", "input", state.input_name, graph.inputs)
+        kept = named_tensor(f"state: output {quoted(state.output_name)}", "output", state.output_name, graph.outputs)
         _check_state(state, fed, kept, spec)
         inputs[fed.name] = replace(fed, optional=False)
         outputs.setdefault(kept.name, kept)
@@ -88,10 +90,3 @@ def _agree(one: Shape | None, other: Shape | None) -> bool:
 
 def _text(shape: Shape | None) -> str:
     return "of any rank" if shape is None else str(list(shape))
-
-
-def _find(subject: str, role: str, name: str, specs: tuple[TensorSpec, ...]) -> TensorSpec:
-    if spec := next((spec for spec in specs if spec.name == name), None):
-        return spec
-    names = ", ".join(quoted(spec.name) for spec in specs[:20])
-    raise LoadError(f"{subject} is not in the model, whose {role}s are {names}")
