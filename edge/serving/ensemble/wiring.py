@@ -110,10 +110,14 @@ class Wiring:
     def _join(self, step: Step, spec: ModelSpec, facts: ModelFacts) -> list[Edge]:
         if facts.traits.is_decoupled:
             raise self._error(f"model {step.model} is decoupled, which a step cannot be; call it from a Python model")
-        signature, declared = facts.signature, spec.declared_batch_size
+        signature, python = facts.signature, facts.traits.python
+        declared = python.max_batch_size if python else spec.declared_batch_size
         batches = facts.batching.size > 0 if declared is None or spec.settings.handler else declared > 0
         inputs, outputs = (
-            {each.name: _End(step.model, each, batches, each.name in {it.name for it in given}) for each in specs}
+            {
+                each.name: _End(step.model, each, batches, bool(python) or each.name in {it.name for it in given})
+                for each in specs
+            }
             for specs, given in ((signature.inputs, spec.inputs), (signature.outputs, spec.outputs))
         )
         for role, mapped, ends in (("input", step.inputs, inputs), ("output", step.outputs, outputs)):
