@@ -8,11 +8,18 @@ from edge.catalog.catalog import Catalog
 from edge.core.errors import LoadError
 from edge.core.settings import Settings
 from edge.core.tensors import ITEM_BYTES, Tensor
+from edge.core.texts import CLASSIFIER, EMBEDDER, RERANKER
 from edge.host.logs import printable
 from edge.repository.folders import find_file
 from edge.serving.engine import Engine
 from edge.serving.servable import ModelSnapshot
 from edge.wire.client import encode_envelope
+
+_TEXT_REQUESTS = {
+    EMBEDDER: ("/v1/embeddings", '{"input": "The pump vibrates."}'),
+    RERANKER: ("/rerank", '{"query": "Why does it shake?", "texts": ["Lunch is at noon.", "A bearing is worn."]}'),
+    CLASSIFIER: ("/predict", '{"inputs": "It runs well."}'),
+}
 
 
 async def show_when_loaded(settings: Settings, engine: Engine, catalog: Catalog, url: str) -> None:
@@ -54,6 +61,9 @@ def _request_to_try(model: ModelSnapshot, curl: str, url: str) -> str:
     spec, facts = model.spec, model.facts
     if facts is None:
         return ""
+    if facts.task and not facts.task.problem and facts.task.name in _TEXT_REQUESTS:
+        route, body = _TEXT_REQUESTS[facts.task.name]
+        return f"{curl} {shlex.quote(f'{url}{route}?model={spec.name}')} -d {shlex.quote(body)}"
     if spec.settings.handler:
         return f"{curl} -T YOUR_FILE {url}/predictions/{spec.name}"
     address = f"{url}/v2/models/{spec.name}/infer"

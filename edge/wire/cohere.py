@@ -19,7 +19,8 @@ _DEFAULT_CHUNKS, _DEFAULT_DOCUMENT_TOKENS = 10, 4096
 
 class RerankV1Request(Struct, frozen=True):
     query: str
-    documents: list[str | dict[str, Any]]
+    #: Fields stay as they were written, since arrays in arrays would take many times their size.
+    documents: list[str | dict[str, msgspec.Raw]]
     model: str | None = None
     top_n: Count | None = None
     rank_fields: list[str] | None = None
@@ -103,13 +104,17 @@ class RerankV2Endpoint(_RerankEndpoint):
         return text_request(call, given.documents, TextOptions("score", query=given.query, max_text_tokens=most_tokens))
 
 
-def _text_of(document: str | dict[str, Any], fields: list[str], place: int) -> str:
+def _text_of(document: str | dict[str, msgspec.Raw], fields: list[str], place: int) -> str:
     if isinstance(document, str):
         return document
+    texts = []
     for name in fields:
-        if not isinstance(document.get(name), str):
-            raise BadRequest(f"document {place} has no text in {quoted(name)}; rank_fields names the fields to read")
-    return "\n".join([document[name] for name in fields])
+        try:
+            texts.append(msgspec.json.decode(document[name], type=str))
+        except (KeyError, ValueError):
+            advice = "rank_fields names the fields to read"
+            raise BadRequest(f"document {place} has no text in {quoted(name)}; {advice}") from None
+    return "\n".join(texts)
 
 
 def encode_error(error: EdgeError) -> Reply:

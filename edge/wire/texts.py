@@ -40,7 +40,7 @@ class TextEndpoint(Endpoint):
     def read(self, call: Call, body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
         """Also sets the call's model."""
         if count_commas(body) > _MAX_COMMAS:
-            raise TooLarge(f"the body has over {_MAX_COMMAS} values; send at most {MAX_TEXTS} texts at a time")
+            raise TooLarge(f"the body has over {_MAX_COMMAS} commas; send at most {MAX_TEXTS} texts at a time")
         try:
             envelope = decoder.decode(body.removeprefix(codecs.BOM_UTF8))
         except UnicodeDecodeError:

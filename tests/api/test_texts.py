@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -176,6 +177,12 @@ def test_a_captured_call_holds_its_texts_and_can_be_sent_again_as_tensors(server
     assert line["request"]["inputs"][0]["data"] == ["b b", "c a c"]
     again = server.client.post("/v2/models/found/infer", json={"inputs": line["request"]["inputs"]})
     assert outputs_of(again)["values"] == near([embedding("b b"), embedding("c a c")])
+
+
+def test_the_banner_offers_a_text_request_that_works(server):
+    command = server.wait_for_log(r"Try:\n(.*)\n")[1]
+    printed = subprocess.run(command, shell=True, capture_output=True, env=os.environ | {"EDGE_API_KEY": KEY}).stdout
+    assert len(json.loads(printed)["data"][0]["embedding"]) == 6
 
 
 def test_one_callers_long_text_fails_no_batch_mate(server):

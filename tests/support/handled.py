@@ -11,6 +11,7 @@ from edge.core.tensors import Signature, Tensor, TensorSpec, pack_strings, unpac
 from edge.runtime import tasks as handlers
 from edge.runtime.failures import classify
 from tests.support import graphs
+from tests.support.text_models import write_files
 
 _DATATYPES = {number: name for name, number in graphs.ELEMENT_TYPES.items()}
 
@@ -45,15 +46,12 @@ class Handled:
     """`files` are written beside the model: text and bytes as they are, anything else as JSON."""
 
     def __init__(self, folder, graph, handler, files=None, *, run_rows=32, **settings):
-        for name, content in (files or {}).items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            text = content if isinstance(content, str | bytes) else json.dumps(content)
-            (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        write_files(folder, files or {})
         graphs.save(graph, folder / "m.onnx")
         settings = ModelSettings(handler=handler, **settings)
         spec = ModelSpec(name="m", version="1", path=str(folder / "m.onnx"), folders=(str(folder),), settings=settings)
         self.model = model = RecordingModel(graph, run_rows)
-        self.loaded = handlers.load(spec, model).handled
+        self.loaded, self.task, self.task_model = handlers.load(spec, model)
         self.runs = model.runs
         self.runs.clear()
 

@@ -14,20 +14,21 @@ from edge.core.errors import LoadError
 from edge.core.spec import ModelSpec
 from edge.core.task import Task
 from edge.core.tensors import TensorSpec
-from edge.core.texts import CLASSIFIER, MAX_CHUNKS, RERANKER, TextOptions
+from edge.core.texts import CLASSIFIER, MAX_CHUNKS, RERANKER, Count, TextOptions
 from edge.handler import BadInput
 from edge.runtime.model import Model
 from edge.runtime.tasks.classes import ACTIVATIONS, choose_activation, read_labels
-from edge.runtime.tasks.sidecars import Sidecars, read_options
+from edge.runtime.tasks.sidecars import Sidecars, cannot_apply, read_options
 from edge.runtime.tasks.text_model import SENTENCE, Limits, TextModel, Vector
 from edge.runtime.tasks.token_template import Tokens
 from edge.wire.torchserve import distinct_labels
 
 
-class _TransformerConfig(msgspec.Struct, frozen=True):
-    """What sentence-transformers saves beside a cross-encoder."""
+class _Saved(msgspec.Struct, frozen=True):
+    """Keys of the two files that sentence-transformers saves beside a cross-encoder."""
 
-    max_seq_length: int | None = None
+    max_seq_length: Count | None = None
+    default_prompt_name: str | None = None
 
 
 class TextClassifier(TextModel):
@@ -38,8 +39,7 @@ class TextClassifier(TextModel):
 
     def __init__(self, spec: ModelSpec, model: Model) -> None:
         files = Sidecars.of(spec)
-        saved = files.read_json("sentence_bert_config.json", _TransformerConfig) or _TransformerConfig()
-        super().__init__(model, files, read_options(spec, Limits), saved.max_seq_length)
+        super().__init__(model, files, read_options(spec, Limits), _saved_length(files))
         self.templates[2] = self.tokenizer.template(2)
         texts = (self.encode(self.as_file(text), self.file_options) for text in ("Yes", SENTENCE))
         runs = [model.run(self.inputs(rows)) for rows in texts]
@@ -137,3 +137,12 @@ def _pair(text: str) -> list[str]:
     if len(texts) not in (1, 2):
         raise BadInput('expected a pair of texts as JSON, such as ["a query", "a passage"]')
     return texts
+
+
+def _saved_length(files: Sidecars) -> int | None:
+    """Raises LoadError if sentence-transformers would do more than run the graph."""
+    if modules := (files.read_json("modules.json", list[dict[str, Any]]) or [])[1:]:
+        raise cannot_apply("modules.json", "type", modules[0].get("type"))
+    if prompt_name := (files.read_json("config_sentence_transformers.json", _Saved) or _Saved()).default_prompt_name:
+        raise cannot_apply("config_sentence_transformers.json", "default_prompt_name", prompt_name)
+    return (files.read_json("sentence_bert_config.json", _Saved) or _Saved()).max_seq_length

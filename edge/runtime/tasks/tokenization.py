@@ -9,6 +9,7 @@ import tokenizers
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from edge.core.errors import LoadError, quoted
+from edge.handler import BadInput
 from edge.repository.text_file import read_text
 from edge.runtime.tasks.sidecars import Sidecars, cannot_apply, converted
 from edge.runtime.tasks.token_template import Template
@@ -32,6 +33,8 @@ _BERT_NORMALIZER = {
 }  # fmt: skip
 #: transformers writes 1e30 as `model_max_length` when it knows no limit.
 NO_LIMIT = 1_000_000
+#: The tokenizer takes a hundred bytes and more for each character, and aborts if it is refused them.
+_MOST_CHARACTERS = 1 << 20
 
 
 class _Token(Struct, frozen=True):
@@ -139,7 +142,7 @@ class Tokenizer:
         return Template([self._ids(sample) for sample in samples], list(whole.ids), list(whole.type_ids))
 
     def ids(self, text: str, enough: int, *, keeps_end: bool = False) -> list[int]:
-        """Of the whole text, or of so much of its start or end that `enough` of them are right."""
+        """Of the whole text, or of so much of its start or end that `enough` of them are right. Raises BadInput."""
 
         def kept(size: int) -> str:
             return text[-size:] if keeps_end else text[:size]
@@ -148,6 +151,8 @@ class Tokenizer:
         size = 16 * enough
         while 2 * size < len(text) and len(self._ids(kept(size))) < enough:
             size *= 8
+            if min(2 * size, len(text)) > max(_MOST_CHARACTERS, 256 * enough):
+                raise BadInput(f"the text has {len(text)} characters, but hardly any tokens in {size // 8} of them")
         # Twice what fills the limit, so that the cut falls in no word that is kept.
         return self._ids(kept(2 * size))
 

@@ -11,6 +11,7 @@ from edge.core.inference import ModelFacts
 from edge.serving.cache.store import Key, Store, digest, input_bytes
 from edge.serving.router import Router
 from edge.serving.servable import Servable
+from edge.serving.tasks import facts_for
 from edge.serving.wrapper import Wrapper
 
 #: Larger inputs are hashed on a thread.
@@ -113,7 +114,7 @@ class Cached(Wrapper):
         """Raises EdgeError."""
         request, facts = job.request, self.facts
         assert facts is not None
-        job.owner, job.version, job.facts = self, self.spec.version, facts
+        job.owner, job.version, job.facts = self, self.spec.version, facts_for(request, facts)
         key = self._key(facts, hashed)
         if (outputs := self._cache.store.get(key)) is not None:
             self._count(job, monotonic() - job.arrived, is_hit=True)

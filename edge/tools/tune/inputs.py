@@ -103,8 +103,10 @@ def _guesses(spec: ModelSpec, inputs: Sequence[InputStatus]) -> Iterator[Call]:
             yield _of_table(spec, "warmup.json", records_text(data), "application/json")
         else:
             yield _of_tensors(spec, "warmup.json", load_warmup(data).inputs)
-    if spec.settings.handler == "text_embedder":
+    if spec.settings.handler in ("text_embedder", "text_classifier"):
         yield _call(spec, f"a made-up text of {len(_TEXT.split())} words", _TEXT.encode(), is_json=False)
+    elif spec.settings.handler == "reranker":
+        yield _call(spec, "a made-up query and passage", f'["What is it?", "{_TEXT}"]'.encode(), is_json=False)
     elif spec.settings.handler in ("image_classifier", "object_detector"):
         yield _call(spec, "a made-up JPEG of 640x480", _photo(), is_json=False)
     elif not spec.settings.handler:

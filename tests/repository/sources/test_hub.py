@@ -192,7 +192,7 @@ def test_the_float_model_is_chosen_unless_another_is_named(files, wanted, chosen
     [
         (["encoder.onnx", "decoder.onnx"], "", "several models.*decoder.onnx, encoder.onnx"),
         (["model.onnx"], "other.onnx", "no such model file"),
-        (["model.safetensors"], "", "has no .onnx or .ort file"),
+        (["model.safetensors"], "", "has no .onnx or .ort file.*optimum-cli export onnx --model \\w+/"),
     ],
 )
 def test_no_clear_choice_is_an_error(files, wanted, cause):
