@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.support import detectors
 from tests.support import text_models as models
 from tests.support.control import EXPLICIT, control
 from tests.support.scrape import metric
@@ -24,6 +25,9 @@ def server(tmp_path_factory):
     store = tmp_path_factory.mktemp("texts")
     for name, config in [("m", "jobQueueSize: 2"), ("cached", "responseCache: true\nminWorkers: 2")]:
         models.write_model(store / name, models.embedder(), models.EMBEDDER_FILES | {"model-config.yaml": config})
+    config = {"architectures": ["ViTForImageClassification"], "id2label": {0: "cat", 1: "dog"}}
+    files = {"config.json": config, "model-config.yaml": "responseCache: true"}
+    models.write_model(store / "photos", detectors.classifier(), files)
     with Server(store, *EXPLICIT, "--load-model", "*", "--cache-config", "local,size=1000000") as server:
         server.store = store
         yield server
@@ -79,6 +83,13 @@ def test_a_list_is_shared_among_workers_and_cached_whole(server):
     runs = metric(server, "nv_inference_exec_count", model="cached")
     assert embed(server, "cached").json() == EXPECTED
     assert metric(server, "nv_inference_exec_count", model="cached") == runs
+
+
+def test_a_cached_answer_of_a_found_task_keeps_its_form(server):
+    photo = detectors.photo((128, 64), (80, 8, 120, 40))
+    first, second = (server.client.post("/predictions/photos", content=photo).json() for _ in range(2))
+    assert first.keys() == {"cat", "dog"}
+    assert (second, metric(server, "nv_inference_exec_count", model="photos")) == (first, 1)
 
 
 def test_without_the_extra_a_model_serves_tensors_and_names_the_extra(tmp_path):

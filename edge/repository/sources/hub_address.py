@@ -59,7 +59,8 @@ def choose_graph(address: str, files: Collection[str], wanted: str) -> str:
         raise StartupError(
             f"{address}: the repository has no .onnx or .ort file; use an ONNX copy of it, or export it in another "
             f"environment and serve the folder: pip install 'optimum-onnx[onnxruntime]' sentence-transformers && "
-            f"optimum-cli export onnx --model {repo} {repo.partition('/')[2]}"
+            f"optimum-cli export onnx --model {repo} {repo.partition('/')[2]} "
+            "(for a reranker, add --library transformers --task text-classification)"
         )
     prefix = f"{wanted}/" if wanted else ""
     for choice in (wanted, f"onnx/{wanted}"):

@@ -42,6 +42,7 @@ def test_an_onnx_copy_embeds_with_its_base_models_pooling_and_length():
     folder, path = Path(source.path).parents[1], f"/predictions/{source.name}"
 
     with Server(source.origin, "--model-control-mode", "explicit") as server, ThreadPoolExecutor(len(TEXTS)) as threads:
+        found = server.client.post("/v1/embeddings", json={"input": TEXTS, "truncate": True}).json()["data"]
         config = '{"parameters": {"handler": {"string_value": "text_embedder"}}}'
         loaded = control(server, "load", source.name, config=config)
         assert loaded.status_code == 200, loaded.text
@@ -52,6 +53,6 @@ def test_an_onnx_copy_embeds_with_its_base_models_pooling_and_length():
     assert len(list(word_pieces(LONG, vocabulary))) > 512
     session = onnxruntime.InferenceSession(folder / "onnx/model.onnx", providers=["CPUExecutionProvider"])
     expected = np.array([reference(text, vocabulary, session) for text in TEXTS])
-    for served in (apart, together):
+    for served in (apart, together, [each["embedding"] for each in found]):
         assert np.linalg.norm(served, axis=1) == pytest.approx(1, abs=1e-5)
         assert (expected * served).sum(axis=1).min() > 0.9999
