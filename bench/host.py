@@ -38,7 +38,7 @@ def allow_many_sockets() -> None:
 
 def child_environment() -> dict[str, str]:
     """The caller's variables without those that would configure Edge, with telemetry off and numpy on one thread."""
-    kept = {key: value for key, value in os.environ.items() if not key.startswith(("EDGE_", "MM_PAYLOAD_"))}
+    kept = {key: value for key, value in os.environ.items() if not key.startswith(("EDGE_", "OTEL_", "MM_PAYLOAD_"))}
     return kept | {
         "ORT_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",

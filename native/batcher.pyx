@@ -70,12 +70,18 @@ cdef class Job:
         self.deadline = INFINITY
         self.version = ""
         self.outputs = []
-        self.true_length = -1
+        self.true_length = self.worker = -1
         self.is_counted = True
 
     @property
     def wanted(self):
         return is_wanted(self)
+
+    def take_times(self, Job part not None):
+        """Takes the times and the batch of the job that did its work."""
+        self.queue_s, self.input_s, self.run_s, self.output_s = part.queue_s, part.input_s, part.run_s, part.output_s
+        self.preprocess_s, self.postprocess_s = part.preprocess_s, part.postprocess_s
+        self.batch_rows, self.worker = part.batch_rows, part.worker
 
 
 @cython.final

@@ -33,6 +33,10 @@ cdef class Job:
     cdef public object charge  # for the outputs of its parts, while it is being split
     cdef public object counters  # of the version that ran it, once one has
     cdef public double input_s, output_s, answered  # of that run
+    cdef public double preprocess_s, postprocess_s  # a handler's parts of `input_s` and `output_s`
+    cdef public double decode_s, encode_s  # of a caller's own job
+    cdef public Py_ssize_t batch_rows, worker  # of that run; 0 and -1 before there has been one
+    cdef public object trace  # a CallRecorder, if its request is traced
 
     cdef Py_ssize_t rank  # 0 is served first. Each level has two: the odd one is for its delayed jobs
     cdef double turn  # when it came to wait, for ordering within a rank

@@ -32,6 +32,13 @@ class Job:
     run_s: float
     output_s: float
     answered: float
+    preprocess_s: float
+    postprocess_s: float
+    decode_s: float
+    encode_s: float
+    batch_rows: int
+    worker: int
+    trace: Any
     crashes: int
     hangs: int
     shortages: int
@@ -53,6 +60,7 @@ class Job:
     def __init__(self, request: InferRequest, on_done: Callable[[Job], None] | None, arrived: float) -> None: ...
     @property
     def wanted(self) -> bool: ...
+    def take_times(self, part: Job) -> None: ...
 
 @final
 class Batcher:

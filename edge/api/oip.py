@@ -32,11 +32,11 @@ EXTENSIONS = [
     "binary_tensor_data",
     "parameters",
     "statistics",
+    "trace",
 ]
 #: What to tell a caller of each extension that Edge lacks.
 UNSUPPORTED = {
     "cuda_shared_memory": "the cuda_shared_memory extension is not supported; send tensors in the request",
-    "trace": "the trace extension is not supported; timings are in the statistics and the Server-Timing header",
     "logging": "the logging extension is not supported; use --log-level and --log-format",
     "generate": "the generate extension is not supported; use /infer or /predictions",
 }

@@ -44,7 +44,9 @@ class Pages:
     async def status(self) -> Response[ServerStatus]:
         """200 whether or not the server is ready. It loads no model. Later releases may add fields."""
         context = self._context
-        status = read_status(context.settings, context.engine, context.catalog, context.credentials, self._started)
+        status = read_status(
+            context.settings, context.engine, context.catalog, context.credentials, context.tracer.slow, self._started
+        )
         return Response(status, headers={"cache-control": "no-store"})
 
     async def openapi(self) -> Response[bytes]:

@@ -18,7 +18,9 @@ def headers_of(request: HttpRequest) -> Headers:
 
 def response_from(reply: Reply, *, has_body: bool = True) -> Response[Any]:
     lines = reply.header_lines + (server_timing(reply.queue_s, reply.run_s) if reply.run_s >= 0 else b"")
-    headers = dict(line.split(": ", 1) for line in lines.decode("latin-1").splitlines())
+    headers: dict[str, str] = {}
+    for name, value in (line.split(": ", 1) for line in lines.decode("latin-1").splitlines()):
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return Response(b"".join(reply.chunks) if has_body else b"", status_code=reply.status, headers=headers)
 
 

@@ -12,6 +12,7 @@ from edge.api.shared_memory import RegisterRequest, SharedMemory
 from edge.api.texts import text_routes
 from edge.api.torchserve.management import ManagementRoutes
 from edge.api.torchserve.management_forms import Registration, Scaling
+from edge.api.trace_settings import TraceChanges, TraceRoutes
 from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
 from edge.front.context import Context
 from edge.front.routing import Doc, Route
@@ -54,9 +55,9 @@ _PREDICT = Doc(
     reply={_JSON: Any, "*/*": bytes},
 )
 _SHARED_MEMORY = ("status", "unregister", *(f"region/{{region}}/{act}" for act in ("status", "register", "unregister")))
+_TRACE_PATHS = ("/v2/trace/setting", "/v2/models/{model}/trace/setting")
 _UNSUPPORTED_PATHS = {
     "cuda_shared_memory": [f"/v2/cudasharedmemory/{path}" for path in _SHARED_MEMORY],
-    "trace": ["/v2/trace/setting", "/v2/models/{model}/trace/setting"],
     "logging": ["/v2/logging"],
     "generate": [
         f"/v2/models/{{model}}{version}/{verb}"
@@ -71,7 +72,7 @@ def route_table(context: Context) -> list[Route]:
     routes: list[Route] = []
     health, metadata, repository = Health(context), Metadata(context), Repository(context)
     management, pages = ManagementRoutes(context), Pages(context, routes)
-    shared = SharedMemory(context)
+    shared, tracing = SharedMemory(context), TraceRoutes(context)
     probe = partial(Route, READ, area="health", key="none")
     page = partial(Route, READ, area="page", key="none")
     torchserve = partial(Route, encode_error=predictions.encode_error)
@@ -99,6 +100,10 @@ def route_table(context: Context) -> list[Route]:
         Route(GET, _model("/config"), metadata.config, Doc("Metadata", "Model configuration")),
         Route(GET, _model("/stats"), metadata.statistics, Doc("Metadata", "Model statistics")),
         *(Route(GET + POST, tuple(_UNSUPPORTED_PATHS[name]), refusal(name)) for name in UNSUPPORTED),
+
+        Route(GET, _TRACE_PATHS, tracing.read, Doc("Tracing", "Trace settings")),
+        Route(POST, _TRACE_PATHS, tracing.change,
+              Doc("Tracing", "Change trace settings", body={_JSON: TraceChanges}, is_body_optional=True), key="change"),
 
         Route(GET, _regions("status"), shared.status, Doc("Shared memory", "Registered regions")),
         Route(POST, _regions("register")[1:], shared.register,

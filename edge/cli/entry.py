@@ -7,7 +7,7 @@ from edge.host.program import CHILD_ARGUMENT, FORK_SERVER_ARGUMENT
 from edge.ipc.parent import join_parent
 
 #: The supervised roles. Each module has `run`, and `preload` too if its processes are forked.
-_ROLES = {"worker": "edge.runtime.main", "payloads": "edge.payloads.host"}
+_ROLES = {"worker": "edge.runtime.main", "payloads": "edge.payloads.host", "traces": "edge.telemetry.tracing.host"}
 
 
 def main() -> None:

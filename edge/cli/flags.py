@@ -26,7 +26,7 @@ _ADVICE = {
     ),
     "not supported; leave out": (
         "grpc-use-ssl-mutual grpc-root-cert model-config-name reuse-*-port grpc-max-connection-age* "
-        "grpc-infer-response-compression-level *-header-forward-pattern trace-config "
+        "grpc-infer-response-compression-level *-header-forward-pattern "
         "rate-limit model-namespacing model-load-gpu-limit allow-sagemaker allow-vertex-ai workflow-store plugins-path"
     ),
     "leave out; Edge runs in the foreground": "start foreground",

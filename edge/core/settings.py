@@ -125,6 +125,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     log_format: Annotated[Literal["text", "json"], _flag("How the log, on standard error, is written.")] = "text"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _flag("The least that is logged.")] = "info"
     access_log: Annotated[bool, _flag("Log every call.")] = False
+    slow_request_ms: Annotated[
+        float, _flag("Log a request that takes longer, with its stages; 0 logs none.", "MS", ge=0)
+    ] = 0
+    trace_config: Annotated[
+        tuple[str, ...], _flag("A trace setting, as in Triton. The `OTEL_*` variables work too.", "KEY=VALUE")
+    ] = ()
 
     payload_processor: Annotated[tuple[str, ...], _flag("Where copies of requests and replies go.", "URI")] = ()
     payload_header: Annotated[tuple[str, ...], _flag("A request header that payloads carry.", "NAME")] = ()

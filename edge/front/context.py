@@ -14,6 +14,7 @@ from edge.front.descriptors import Descriptors
 from edge.host.credentials import Credentials
 from edge.serving.engine import Engine
 from edge.telemetry.metrics import Metrics
+from edge.telemetry.tracing.tracer import Tracer
 
 
 class Context(Struct, frozen=True):
@@ -28,5 +29,6 @@ class Context(Struct, frozen=True):
     bodies: BodyBudget
     descriptors: Descriptors
     client_memory: ClientMemory
+    tracer: Tracer
     #: None without `--cors-origin`.
     cors: Cors | None = None

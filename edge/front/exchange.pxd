@@ -4,8 +4,9 @@ from edge._native.batcher cimport Job
 from edge.core.call cimport Call, Endpoint, Reply
 from edge.core.slots cimport InferRequest, Tensor
 from edge.serving.router cimport Router
+from edge.telemetry.tracing.tracer cimport Tracer
 
-cdef object SharedInput, SharedOutput
+cdef object monotonic, SharedInput, SharedOutput
 cdef Py_ssize_t LARGE_BYTES, _COMPRESS_FROM_BYTES
 
 
@@ -15,6 +16,9 @@ cdef class Exchange:
     cdef object _context, _respond, _on_answer, _pending, _postponed, _charges, _outputs, _transfer
     cdef public object on_partial
     cdef bint _is_parked
+    cdef double _began, _decoded, _encoding_since
+    cdef object _recording
+    cdef Tracer _tracer
     cdef Router _engine
     cdef Endpoint _endpoint
     cdef Call _call
@@ -31,7 +35,10 @@ cdef class Exchange:
     cdef _answer(self, Job job)
     @cython.locals(reply=Reply)
     cpdef Reply _encode(self, Job job)
+    @cython.locals(now=double)
     cpdef _send(self, Reply reply)
+    @cython.locals(began=double)
+    cdef _report(self, Job job, error, double now)
 
 
 @cython.locals(size_bytes=Py_ssize_t, tensor=Tensor)

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from traceback import clear_frames
 from typing import Any
 
 from edge._native.account import Charge
 from edge._native.batcher import Job
 from edge.core.call import Call, Endpoint, Reply
-from edge.core.errors import Cancelled, EdgeError, InternalError
+from edge.core.errors import AccessDenied, Cancelled, EdgeError, InternalError
 from edge.core.inference import InferRequest, ModelFacts, Partial
 from edge.core.spec import ModelSpec
 from edge.front.body_budget import BodyBudget
@@ -18,6 +19,7 @@ from edge.front.codec_threads import LARGE_BYTES
 from edge.front.context import Context
 from edge.front.costs import PIECE_BYTES, encoding_bytes, tensor_bytes
 from edge.host.logs import log
+from edge.telemetry.tracing.recording import Recording
 from edge.wire.compression import announced_size, choose_encoding, compress, inflate
 from edge.wire.regions import SharedInput, SharedOutput
 
@@ -26,6 +28,7 @@ _COMPRESS_FROM_BYTES = 1024
 # No dialect takes long to decode this much.
 _TINY_BYTES = 4096
 _WHOLE_COMPRESSED_BYTES = 4 << 20
+_HANDLER_TIMING = b"server-timing: preprocess;dur=%.3f, postprocess;dur=%.3f\r\n"
 _REQUEST, _REPLY = "this request", "its reply"
 
 
@@ -40,6 +43,7 @@ class Exchange:
     def __init__(self, context: Context, endpoint: Endpoint, call: Call, respond: Callable[[Call, Reply], None]):
         self._context = context
         self._engine = context.engine
+        self._tracer = context.tracer
         self._endpoint = endpoint
         self._call = call
         self._respond = respond
@@ -55,12 +59,16 @@ class Exchange:
         self._outputs: Charge | None = None
         #: Set if the request has tensors in a client's shared memory.
         self._transfer: Transfer | None = None
+        #: When it began, was first submitted, and began its reply. The first is 0 again once its end is reported.
+        self._began = self._decoded = self._encoding_since = 0.0
+        self._recording: Recording | None = None
 
     def start(self, on_answer: Callable[[Call, int], None] | None = None) -> None:
         """`on_answer` is for a transport that replies in order and at its reader's pace. It is told the size of the
         model's answer, which then waits for `resume` and counts as cancelled if that never comes. Errors do not wait.
         """
         call, self._on_answer, self._is_parked = self._call, on_answer, False
+        self._began = monotonic()
         if call.error is not None:
             self._fail(call.error)
         elif self._endpoint.needs_model(call):
@@ -94,7 +102,7 @@ class Exchange:
         """Takes the request out of its model's queue until `proceed`, if it is still there."""
         job = self._job
         if job is not None and job.owner is not None and job.owner.withdraw(job):
-            self._job, self._postponed = None, job.request
+            self._job, self._postponed, self._decoded = None, job.request, self._decoded or job.arrived
 
     def proceed(self) -> None:
         request, self._postponed = self._postponed, None
@@ -115,6 +123,8 @@ class Exchange:
             self._record(Cancelled("the caller left"))
         elif self._job is not None:
             self._engine.cancel(self._job)
+            if self._began:
+                self._report(self._job, Cancelled("the caller left"), monotonic())
 
     def _resolve(self, body: bytes) -> None:
         try:
@@ -208,8 +218,11 @@ class Exchange:
             return
         request.method = self._endpoint.method
         request.headers = self._call.headers
+        if self._tracer.rules.is_on and not self._decoded:
+            self._recording = self._tracer.begin(request.model, request.headers)
         try:
-            job = self._engine.submit(request, self._on_done)
+            trace = None if self._recording is None else self._recording.first_call()
+            job = self._engine.submit(request, self._on_done, trace)
         except Exception as error:
             self._fail(error)
         else:
@@ -220,6 +233,7 @@ class Exchange:
         if job.error is not None:
             reply = self._endpoint.encode_error(self._call, job.error)
             job.error = reply.error
+            self._report(job, job.error, monotonic())
             self._send_error(reply)
         elif self._on_answer is None:
             self._answer(job)
@@ -229,6 +243,7 @@ class Exchange:
             self._on_answer(self._call, self._charge_outputs(_output_bytes(job)).size_bytes)
 
     def _answer(self, job: Job) -> None:
+        self._encoding_since = monotonic()
         try:
             size_bytes = _output_bytes(job)
             if self._transfer is not None and not self._write_shared(self._transfer, job, size_bytes):
@@ -278,6 +293,8 @@ class Exchange:
     def _encode(self, job: Job) -> Reply:
         reply = self._endpoint.encode(self._call, job)
         reply.queue_s, reply.run_s = job.queue_s, job.run_s
+        if job.preprocess_s:
+            reply.header_lines += _HANDLER_TIMING % (job.preprocess_s * 1000, job.postprocess_s * 1000)
         accepted = self._call.accept_encoding
         if accepted and (encoding := choose_encoding(accepted)):
             _compress(reply, encoding)
@@ -286,6 +303,10 @@ class Exchange:
     def _send(self, reply: Reply) -> None:
         self._charges = self._outputs = self._transfer = None
         try:
+            if self._job is not None:
+                now = monotonic()
+                self._job.encode_s = now - self._encoding_since
+                self._report(self._job, None, now)
             self._respond(self._call, reply)
         finally:
             if self._job is not None and self._job.is_held:
@@ -295,6 +316,14 @@ class Exchange:
         # On a stream the error may wait for its turn, and must not keep the request's body that long.
         self._job = None
         self._send(reply)
+
+    def _report(self, job: Job, error: EdgeError | None, now: float) -> None:
+        """The call has ended. `error` is what its caller gets."""
+        began, self._began = self._began, 0.0
+        if began:
+            job.decode_s = (self._decoded or job.arrived) - began
+            if self._recording is not None or now - began > self._tracer.slow_s:
+                self._tracer.end(self._recording, job, error, began, now)
 
     def _hold(self, job: Job) -> None:
         """Keeps the outcome from being recorded until it is known what the caller got."""
@@ -329,7 +358,12 @@ class Exchange:
             request = InferRequest(call.model, call.version, [], call.id, method=self._endpoint.method)
             request.headers = call.headers
             self._engine.refuse(request, error)
+            if self._began and not isinstance(error, AccessDenied):
+                if self._tracer.rules.is_on and not self._decoded and self._recording is None:
+                    self._recording = self._tracer.begin(call.model, call.headers)
+                self._report(Job(request, None, monotonic()), error, monotonic())
         else:
+            self._report(self._job, error, monotonic())
             self._engine.outcomes.release(self._job, error)
 
 

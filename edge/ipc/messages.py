@@ -99,6 +99,9 @@ class Done(Struct, frozen=True, tag=True, array_like=True, gc=False):
     row_failures: tuple[RowFailure, ...] = ()
     #: How it was run: "copied", "bound", "overlapped" or "graph".
     path: str = "copied"
+    #: A handler's parts of `run_s`.
+    preprocess_s: float = 0.0
+    postprocess_s: float = 0.0
 
 
 class Failed(Struct, frozen=True, tag=True, array_like=True):

@@ -1,8 +1,6 @@
 """The main loop of a processor's process."""
 
-import contextlib
 import os
-import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,12 +9,12 @@ from time import monotonic
 
 from msgspec import structs
 
+from edge.host.priority import give_way
 from edge.ipc.parent import Parent
 from edge.payloads import messages
 from edge.payloads.messages import Call, CannotStart, Piece, Ready, Start, Taken, Tally
 from edge.payloads.sinks import ClassSink, FileSink, Front, LogSink, Sink
 
-_NICENESS = 10
 # A sync costs as much as storing dozens of calls, and wears flash.
 _SYNC_WITHIN_S = 1.0
 
@@ -25,14 +23,12 @@ def run(parent: Parent) -> None:
     front, first = Front(parent), parent.receive()
     if first is None:
         return
-    # The heartbeat keeps its priority: on a busy box, a starved process must not be taken for a frozen one.
-    heartbeat = _thread_ids() - {threading.get_native_id()}
     try:
-        sink = _open(messages.decode_start(first), parent, front)
+        with give_way():
+            sink = _open(messages.decode_start(first), parent, front)
     except (Exception, SystemExit) as error:
         front.tell(CannotStart(_describe(error)))
     else:
-        _lower_priority(_thread_ids() - heartbeat)
         front.tell(Ready())
         _serve(sink, parent, front)
         _attempt(sink.close, front)
@@ -109,20 +105,3 @@ def _describe(error: BaseException) -> str:
         if not frame.f_code.co_filename.startswith((own_code, os.path.dirname(os.__file__) + os.sep, "<"))
     ]
     return f"{type(error).__name__}: {str(error)[:800]}{''.join(places[-1:])}".encode(errors="replace").decode()
-
-
-def _thread_ids() -> set[int]:
-    try:
-        return set(map(int, os.listdir("/proc/self/task")))
-    except OSError:
-        return {threading.get_native_id()}
-
-
-def _lower_priority(thread_ids: set[int]) -> None:
-    for thread_id in thread_ids:
-        with contextlib.suppress(OSError):
-            niceness = os.getpriority(os.PRIO_PROCESS, thread_id) + _NICENESS
-            os.setpriority(os.PRIO_PROCESS, thread_id, niceness)
-    # Where the kernel shares the cores out by session, a thread's niceness counts only within this process's own.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/autogroup").write_text(str(_NICENESS))

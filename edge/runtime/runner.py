@@ -136,4 +136,5 @@ class FileRunner:
         began = perf_counter()
         outputs, row_failures = self._handled.answer(inputs)
         run_s = perf_counter() - began
-        return Done(lane.write([(each.name, each.shape, each.data) for each in outputs]), run_s, row_failures)
+        placed, handled = lane.write([(each.name, each.shape, each.data) for each in outputs]), self._handled
+        return Done(placed, run_s, row_failures, preprocess_s=handled.preprocess_s, postprocess_s=handled.postprocess_s)

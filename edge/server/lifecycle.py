@@ -24,6 +24,7 @@ from edge.server import systemd
 from edge.server.ports import Port, open_ports, remove_if_stale
 from edge.serving.engine import Engine
 from edge.serving.resources import Machine
+from edge.telemetry.tracing.config import read_config
 
 if TYPE_CHECKING:
     from edge.payloads.capture import Capture
@@ -79,11 +80,13 @@ async def _run(settings: Settings, sources: list[ModelSource], ports: list[Port]
     from edge.server import listeners
     from edge.server.banner import show_when_loaded
     from edge.telemetry.metrics import Metrics
+    from edge.telemetry.tracing.tracer import Tracer
 
-    metrics = Metrics(settings, engine, catalog, credentials, capture)
-    context = listeners.create_context(settings, engine, catalog, credentials, metrics)
+    tracer = Tracer(read_config(settings.trace_config, os.environ), settings.slow_request_ms, engine.machine.supervisor)
+    metrics = Metrics(settings, engine, catalog, credentials, capture, tracer)
+    context = listeners.create_context(settings, engine, catalog, credentials, metrics, tracer)
     servers, addresses = await listeners.listen(context, ports), {port.name: port.address for port in ports}
-    closers = [each.close for each in (*servers, engine.machine.supervisor.launcher, capture) if each]
+    closers = [each.close for each in (*servers, engine.machine.supervisor.launcher, capture, tracer) if each]
     log.info("listening", extra={"fields": addresses})
     tuning.once_started(settings.memory_limit)
     url = f"{servers[0].scheme}://{addresses['http']}"

@@ -23,10 +23,11 @@ from edge.host.credentials import Credentials
 from edge.server.ports import Port
 from edge.serving.engine import Engine
 from edge.telemetry.metrics import Metrics
+from edge.telemetry.tracing.tracer import Tracer
 
 
 def create_context(
-    settings: Settings, engine: Engine, catalog: Catalog, credentials: Credentials, metrics: Metrics
+    settings: Settings, engine: Engine, catalog: Catalog, credentials: Credentials, metrics: Metrics, tracer: Tracer
 ) -> Context:
     threads = CodecThreads(min(8, engine.machine.cores), settings.max_body_bytes)
     access = Access(credentials.keys, settings.allowed_host)
@@ -47,6 +48,7 @@ def create_context(
         bodies,
         descriptors,
         client_memory,
+        tracer,
         cors,
     )
 

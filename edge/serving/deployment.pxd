@@ -29,7 +29,8 @@ cdef class Deployment:
     cpdef admit(self, Job job)
     @cython.locals(timeout_s=double, limit_s=double)
     cdef Py_ssize_t _give_level(self, Job job, InferRequest request) except -1
-    @cython.locals(job=Job, jobs=list, now=double, run_s=double, input_s=double)
+    @cython.locals(job=Job, jobs=list, now=double, run_s=double, input_s=double, output_s=double)
+    @cython.locals(before_s=double, after_s=double, rows=Py_ssize_t, number=Py_ssize_t)
     cpdef answered(self, worker, list batch, report, double received)
     @cython.locals(now=double)
     cpdef advance(self)

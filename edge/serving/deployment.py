@@ -124,13 +124,21 @@ class Deployment:
         job = batch[0]
         if job.whole is not None:
             self._bound_split(job, job.whole)
+        before_s, after_s, output_s, number = report.preprocess_s, report.postprocess_s, now - received, worker.number
+        if before_s:
+            run_s = max(0.0, run_s - before_s - after_s)
+            for job in batch:
+                job = job if job.whole is None else job.whole
+                job.preprocess_s += before_s
+                job.postprocess_s += after_s
         jobs = complete(batch, run_s, worker.held_s)
         for job in jobs:
             if job.true_length >= 0 and (rules := self.spec.settings.padding):
                 job.outputs = padding.trim(job.outputs, rules, job.true_length)
-            job.counters, job.input_s, job.output_s, job.answered = self.counters, input_s, now - received, now
+            job.input_s, job.output_s = input_s + job.preprocess_s, output_s + job.postprocess_s
+            job.counters, job.answered, job.batch_rows, job.worker = self.counters, now, rows, number
             self.has_answered = True
-        self.counters.add_run(rows, input_s, run_s, now - received)
+        self.counters.add_run(rows, input_s + before_s, run_s, output_s + after_s)
         self._outcomes.deliver(jobs)
 
     def failed(self, worker: Worker, batch: list[Job], report: Failed) -> None:

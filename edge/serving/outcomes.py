@@ -38,6 +38,8 @@ class Counters:
         self.successes = self.rows = self.runs = 0
         #: Sums over the requests answered, each of which counts the whole of its batch's times.
         self.request_s = self.queue_s = self.input_s = self.run_s = self.output_s = 0.0
+        #: A handler's parts of `input_s` and `output_s`, and the front's time before and after `request_s`.
+        self.preprocess_s = self.postprocess_s = self.decode_s = self.encode_s = 0.0
         self.failure_s = 0.0
         #: Of the successes: those that needed no run of their own and the rest, with their time in the cache.
         self.cache_hits = self.cache_misses = 0
@@ -74,6 +76,10 @@ class Counters:
         self.run_s += job.run_s
         self.input_s += job.input_s
         self.output_s += job.output_s
+        self.preprocess_s += job.preprocess_s
+        self.postprocess_s += job.postprocess_s
+        self.decode_s += job.decode_s
+        self.encode_s += job.encode_s
         self.last_answer = max(self.last_answer, job.answered)
 
 
@@ -93,11 +99,13 @@ class Outcomes:
         """For jobs that ended together: calls each one's `on_done`, then records those that it did not hold."""
         for job in jobs:
             on_done, job.on_done = job.on_done, None
-            if on_done is not None:
-                try:
+            try:
+                if job.trace is not None:
+                    job.trace.end(job)
+                if on_done is not None:
                     on_done(job)
-                except Exception:
-                    log.exception("a reply could not be delivered")
+            except Exception:
+                log.exception("a reply could not be delivered")
             counters = job.counters
             if counters is not None and job.is_counted and not job.is_held:
                 counters.add_success(job)

@@ -315,6 +315,7 @@ def _worker_snapshot(worker: Worker, now: float) -> WorkerSnapshot:
     row = worker.row
     return WorkerSnapshot(
         number=worker.number,
+        threads=worker.threads,
         server_index=row.index,
         state=NAMES[row.state],
         problem="" if can_infer(row, now) else why_cannot_infer(row),

@@ -14,7 +14,7 @@ cdef class Router:
     cdef readonly long long generation
     cdef dict _routes
 
-    cpdef Job submit(self, InferRequest request, on_done)
+    cpdef Job submit(self, InferRequest request, on_done, trace=*)
     @cython.locals(job=Job)
     cpdef Job submit_for(self, Job parent, InferRequest request, on_done)
     @cython.locals(versions=dict)

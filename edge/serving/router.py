@@ -26,9 +26,10 @@ class Router:
         #: By name, then by version. The empty version is the default one again.
         self._routes: dict[str, dict[str, Servable]] = {}
 
-    def submit(self, request: InferRequest, on_done: Callable[[Job], None]) -> Job:
+    def submit(self, request: InferRequest, on_done: Callable[[Job], None], trace: object = None) -> Job:
         """Calls `on_done` once with the outcome, perhaps before returning, unless the job is cancelled first."""
         job = Job(request, on_done, monotonic())
+        job.trace = trace
         servable = self._lookup(request.model, request.version)
         if request.sequence is not None:
             servable = self.choose_for_step(request, servable)
@@ -46,6 +47,11 @@ class Router:
         """As `submit`, for a request that an accepted one makes of another model. Shutdown does not refuse it."""
         job = Job(request, on_done, monotonic())
         job.parent = parent
+        # A job that only stands in for another of its model has no trace of its own.
+        while not parent.is_counted and parent.parent is not None:
+            parent = parent.parent
+        if parent.trace is not None:
+            job.trace = parent.trace.callee()
         servable = self._lookup(request.model, request.version)
         if request.sequence is not None:
             servable = self.choose_for_step(request, servable)

@@ -33,6 +33,8 @@ class WorkerSnapshot(Struct, frozen=True, gc=False):
     #: What its current or last process said when it loaded.
     report: Loaded | None
     runs_by_path: dict[str, int]
+    #: For one run of its session; 0 if it has none.
+    threads: int = 0
 
 
 class ModelSnapshot(Struct, frozen=True, gc=False):
@@ -67,6 +69,10 @@ class ModelSnapshot(Struct, frozen=True, gc=False):
     @property
     def loaded_workers(self) -> int:
         return sum(worker.is_loaded for worker in self.workers)
+
+    @property
+    def threads(self) -> int:
+        return max((worker.threads for worker in self.workers), default=0)
 
     @property
     def devices(self) -> str:

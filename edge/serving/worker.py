@@ -59,6 +59,8 @@ class Worker(SupervisedProcess):
         self.rows = 0
         self.gather_s = self.held_s = 0.0
         self.on_gpu = False
+        #: That its session was given for one run.
+        self.threads = 0
         #: The batches that it has answered, by `Done.path`.
         self.runs_by_path: Counter[str] = Counter()
         #: The requests in its latest batch, and in the one before.
@@ -128,7 +130,9 @@ class Worker(SupervisedProcess):
     def on_start(self, child: Child) -> None:
         assert self._link
         self._link.send_long = child.send
-        child.send(messages.encode(self._owner.start_message(self)))
+        start = self._owner.start_message(self)
+        self.threads = start.threads
+        child.send(messages.encode(start))
 
     def on_message(self, message: bytes) -> None:
         assert self._link

@@ -59,7 +59,7 @@ class Wrapper:
 
     def end_like(self, job: Job, part: Job) -> None:
         """Ends a job with the outcome and the times of the one that worked for it."""
-        job.queue_s, job.input_s, job.run_s, job.output_s = part.queue_s, part.input_s, part.run_s, part.output_s
+        job.take_times(part)
         if part.error is None:
             self.outcomes.succeed(job, part.outputs, self.counters)
         else:

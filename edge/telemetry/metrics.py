@@ -19,7 +19,9 @@ from edge.serving.health import why_not_ready
 from edge.serving.outcomes import LATENCY_BOUNDS_S
 from edge.serving.servable import ModelSnapshot
 from edge.telemetry.exposition import Family, Page, labels
+from edge.telemetry.stages import stages_of
 from edge.telemetry.torchserve import TorchServeCounters
+from edge.telemetry.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
     from edge.payloads.capture import Capture
@@ -41,6 +43,8 @@ _MISS_US = Family("nv_cache_miss_duration_per_model", "counter", "Time looking u
 _LOAD_SECS = Family("nv_model_load_duration_secs", "gauge", "Time that the latest worker took to load")
 
 _LATENCY = Family("edge_request_duration_seconds", "histogram", "Time from arrival to answer")
+_STAGES = Family("edge_stage_seconds_total", "counter", "Time of answered requests, by stage")
+_THREADS = Family("edge_model_threads", "gauge", "Threads that a worker has for one run")
 _BATCH_ROWS = Family("edge_batch_rows", "histogram", "Rows in a run")
 _BATCH_LIMIT = Family("edge_batch_limit_rows", "gauge", "Most rows in a run; 0 when batching is off")
 _SEQUENCES = Family("edge_open_sequences", "gauge", "Sequences that have started and not ended")
@@ -66,6 +70,8 @@ _SHORTAGES = Family("edge_memory_refusals_total", "counter", "Calls refused beca
 _DENIED = Family("edge_denied_requests_total", "counter", "Inference calls refused for their key or their Host")
 _EXPIRY = Family("edge_certificate_expiry_timestamp_seconds", "gauge", "When the certificate in use expires")
 _RENEWAL_FAILED = Family("edge_credential_reload_failed", "gauge", "1 while its files cannot be used")
+_SLOW = Family("edge_slow_requests_total", "counter", "Requests that took over --slow-request-ms")
+_TRACES = Family("edge_traces_total", "counter", "Sampled requests, by what became of their traces")
 _DENIAL_REASONS = {401: "key", 403: "host"}
 #: By the field of `ProcessorStatistics` that each shows.
 _PAYLOADS = {
@@ -101,13 +107,20 @@ class Metrics:
     """Writes the metrics page: Triton's metrics, those that Triton lacks, and TorchServe's if asked for."""
 
     def __init__(
-        self, settings: Settings, engine: Engine, catalog: Catalog, credentials: Credentials, capture: "Capture | None"
+        self,
+        settings: Settings,
+        engine: Engine,
+        catalog: Catalog,
+        credentials: Credentials,
+        capture: "Capture | None",
+        tracer: Tracer,
     ) -> None:
         self._settings = settings
         self._engine = engine
         self._catalog = catalog
         self._credentials = credentials
         self._capture = capture
+        self._tracer = tracer
         self._gpus = Gpus()
         self._ticks, self._utilization = (0, 0), 0.0
         self._torchserve = TorchServeCounters(engine) if settings.torchserve else None
@@ -143,6 +156,9 @@ class Metrics:
             page.add(_RENEWAL_FAILED, labels(credential=name), int(bool(problem)))
         if engine.cache:
             page.add(_CACHE, "", engine.cache.store.size_bytes)
+        page.add(_SLOW, "", self._tracer.slow.count)
+        for outcome in ("exported", "dropped"):
+            page.add(_TRACES, labels(outcome=outcome), getattr(self._tracer.feed, outcome, 0))
         page.add(_BUILD, labels(version=__version__), 1)
         for processor in self._capture.statistics() if self._capture else ():
             for field, family in _PAYLOADS.items():
@@ -185,6 +201,8 @@ def _add_requests(page: Page, model: str, snapshot: ModelSnapshot) -> None:
         (_OUTPUT_US, counters.output_s),
     ):
         page.add(family, model, round(seconds * 1e6))
+    for stage, seconds in stages_of(counters).by_name().items():
+        page.add(_STAGES, f'{model},stage="{stage}"', seconds)
     page.add(_PENDING, model, snapshot.queued_requests)
     if snapshot.open_sequences is not None:
         page.add(_SEQUENCES, model, snapshot.open_sequences)
@@ -206,6 +224,7 @@ def _add_workers(page: Page, model: str, snapshot: ModelSnapshot) -> None:
     page.add(_MODEL_READY, model, int(not snapshot.reason))
     if snapshot.facts:
         page.add(_MODEL_INFO, f"{model},{labels(content_hash=snapshot.facts.content_hash)}", 1)
+    page.add(_THREADS, model, snapshot.threads)
     page.add(_MEMORY, model, snapshot.memory_bytes)
     page.add(_MODEL_BUDGET, f'{model},use="model"', snapshot.model_bytes)
     page.add(_MODEL_BUDGET, f'{model},use="run"', snapshot.run_bytes)

@@ -16,6 +16,8 @@ from edge.serving.engine import Engine
 from edge.serving.health import why_not_ready
 from edge.serving.outcomes import LATENCY_BOUNDS_S, Counters
 from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
+from edge.telemetry.slow_requests import SlowRequest, SlowRequests
+from edge.telemetry.stages import Stages, stages_of
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -49,6 +51,7 @@ class Totals(Struct, frozen=True):
     latency_counts: Annotated[
         tuple[int, ...], Meta(description="Successes in each bucket of `latency_bounds_s`, then those above.")
     ] = ()
+    stages: Annotated[Stages, Meta(description="Summed over the successes.")] = Stages()
 
 
 class MemoryStatus(Struct, frozen=True):
@@ -81,6 +84,7 @@ class ModelStatus(Struct, frozen=True):
     placement: Annotated[str, Meta(description="On a GPU, which nodes compute on the CPU all the same.")] = ""
     batch_size: Annotated[int, Meta(description="Most rows in one run; 0 when batching is off or undecided.")] = 0
     batching_reason: str = ""
+    threads: Annotated[int, Meta(description="That each worker's session has for one run; 0 without one.")] = 0
     queued_requests: int = 0
     queue_limit: int = 0
     open_sequences: Annotated[int | None, Meta(description="Null for a model without sequences.")] = None
@@ -113,10 +117,12 @@ class ServerStatus(Struct, frozen=True):
     credential_problems: Annotated[
         dict[str, str], Meta(description="Why the files of `api_key`, `admin_key` or `certificate` are not in force.")
     ] = {}
+    slow_request_ms: Annotated[float, Meta(description="`--slow-request-ms`; 0 when it is off.")] = 0
+    slow_requests: Annotated[tuple[SlowRequest, ...], Meta(description="The latest over it, newest first.")] = ()
 
 
 def read_status(
-    settings: Settings, engine: Engine, catalog: Catalog, credentials: Credentials, started: float
+    settings: Settings, engine: Engine, catalog: Catalog, credentials: Credentials, slow: SlowRequests, started: float
 ) -> ServerStatus:
     """Never loads a model or waits for a worker. `started` is on the clock of `time.monotonic`."""
     reason = why_not_ready(engine, settings.strict_readiness)
@@ -137,6 +143,8 @@ def read_status(
         updates=tuple(catalog.updates()),
         certificate_expiry=credentials.certificate_expiry,
         credential_problems={name: problem for name, problem in credentials.problems.items() if problem},
+        slow_request_ms=settings.slow_request_ms,
+        slow_requests=tuple(slow.latest),
     )
 
 
@@ -159,6 +167,7 @@ def _model(model: ModelSnapshot, is_default: bool) -> ModelStatus:
         placement=max((each.report.placement for each in workers if each.report), default=""),
         batch_size=facts.batching.size if facts else 0,
         batching_reason=facts.batching.reason if facts else "",
+        threads=model.threads,
         queued_requests=model.queued_requests,
         open_sequences=model.open_sequences,
         queue_limit=spec.settings.job_queue_size,
@@ -199,4 +208,5 @@ def _totals(counters: Counters) -> Totals:
         rows=counters.rows,
         latency_s=counters.request_s,
         latency_counts=tuple(counters.latency_counts),
+        stages=stages_of(counters),
     )

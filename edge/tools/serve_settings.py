@@ -14,6 +14,7 @@ from edge.front.cors import canonical_origin
 from edge.host.cores import memory_limit
 from edge.host.keys import KeyKind, check_key, read_key_file
 from edge.repository.sources.layout import examples_path
+from edge.telemetry.tracing.config import read_config
 
 
 def settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
@@ -56,6 +57,7 @@ def settle(paths: tuple[str, ...], given: dict[str, Any]) -> Settings:
             "with --allow-client-shm, anyone on the network could read and write this box's shared memory: "
             "set --admin-key, or listen on loopback only"
         )
+    read_config(settings.trace_config, os.environ)
     if settings.load_model and settings.model_control_mode != "explicit":
         raise StartupError("--load-model needs --model-control-mode explicit")
     if bool(settings.tls_cert) != bool(settings.tls_key):

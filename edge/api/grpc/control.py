@@ -7,6 +7,7 @@ import msgspec
 
 from edge.api.grpc.inference import check_version
 from edge.api.oip import UNSUPPORTED, Metadata, model_metadata
+from edge.api.trace_settings import TraceRoutes
 from edge.core.errors import BadRequest, Unsupported, quoted
 from edge.core.inference import ModelFacts
 from edge.core.spec import ModelSpec
@@ -23,7 +24,6 @@ Answer = Callable[[Any], Awaitable[Any]]
 _REGION_ACTS = ("Status", "Register", "Unregister")
 _EXTENSION_OF = {
     **{f"CudaSharedMemory{act}": "cuda_shared_memory" for act in _REGION_ACTS},
-    "TraceSetting": "trace",
     "LogSettings": "logging",
 }
 
@@ -45,6 +45,7 @@ def control_methods(context: Context) -> dict[str, tuple[Answer, str]]:
         "SystemSharedMemoryStatus": (control.region_status, "use"),
         "SystemSharedMemoryRegister": (control.register_region, "change"),
         "SystemSharedMemoryUnregister": (control.unregister_region, "change"),
+        "TraceSetting": (control.trace_setting, "change"),
         **{name: (_refusal(extension), "use") for name, extension in _EXTENSION_OF.items()},
     }
 
@@ -119,6 +120,12 @@ class _Control:
         with_members = "unload_dependents" in request.parameters and request.parameters["unload_dependents"].bool_param
         await self._context.catalog.unload(request.model_name, with_members=with_members)
         return service_pb2.RepositoryModelUnloadResponse()
+
+    async def trace_setting(self, request: Any) -> Any:
+        changes = {name: list(setting.value) for name, setting in request.settings.items()}
+        shown = TraceRoutes(self._context).apply(request.model_name, changes)
+        settings = {name: {"value": [it] if isinstance(it, str) else it} for name, it in shown.items()}
+        return service_pb2.TraceSettingResponse(settings=settings)
 
     async def region_status(self, request: Any) -> Any:
         regions = {each.name: msgspec.to_builtins(each) for each in self._context.client_memory.status(request.name)}

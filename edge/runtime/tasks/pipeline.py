@@ -75,6 +75,8 @@ class HandledModel:
         )
         self.allows_get = getattr(handler, "allow_get", False) is True
         self.on_run: Callable[[], None] = lambda: None
+        #: The time in the handler's own steps, for the latest batch.
+        self.preprocess_s = self.postprocess_s = 0.0
         self._name = spec.name
         self._model = model
         self._handler = handler
@@ -104,15 +106,17 @@ class HandledModel:
         self, files: Sequence[bytes], *extras: Sequence[bytes]
     ) -> tuple[list[Reply], tuple[RowFailure, ...]]:
         results: dict[int, Reply | RowFailure] = {}
+        self.preprocess_s = self.postprocess_s = 0.0
         # A small file can make large tensors, so a request with thousands of them is never preprocessed at once.
         step = self.batching.size or 1
         for start in range(0, len(files), step):
-            feeds = {}
+            feeds, began = {}, time.perf_counter()
             for row, data in enumerate(files[start : start + step], start):
                 try:
                     feeds[row] = self._preprocess(data, [extra[row] for extra in extras])
                 except Exception as error:
                     results[row] = self._failure(row, "preprocess", error)
+            self.preprocess_s += time.perf_counter() - began
             for group in self._groups(feeds):
                 results.update(self._run(group))
                 self.on_run()
@@ -175,10 +179,13 @@ class HandledModel:
         ]
 
     def _reply(self, row: int, outputs: Arrays) -> Reply | RowFailure:
+        began = time.perf_counter()
         try:
             return _encoded(self._handler.postprocess(outputs))
         except Exception as error:
             return self._failure(row, "postprocess", error)
+        finally:
+            self.postprocess_s += time.perf_counter() - began
 
     def _failure(self, row: int, step: str, error: Exception) -> RowFailure:
         if isinstance(error, BadInput):

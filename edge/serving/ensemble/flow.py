@@ -160,6 +160,8 @@ class Flow:
             job.input_s += part.input_s
             job.run_s += part.run_s
             job.output_s += part.output_s
+            job.preprocess_s += part.preprocess_s
+            job.postprocess_s += part.postprocess_s
             self._keep(part.outputs, call.outputs)
             self._calls_left -= 1
             if not self._calls_left:

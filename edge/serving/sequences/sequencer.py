@@ -204,7 +204,7 @@ class Sequencer(Wrapper):
     def _on_done(self, step: Step, part: Job) -> None:
         job, sequence = step.job, step.sequence
         assert job is not None
-        job.queue_s, job.input_s, job.run_s, job.output_s = part.queue_s, part.input_s, part.run_s, part.output_s
+        job.take_times(part)
         try:
             if part.error is not None:
                 raise part.error

@@ -29,7 +29,7 @@ Changes = Mapping[str, Any]
 _POLL_S = 0.03
 _START_TIMEOUT_S = 120
 # The variables of a real server would ask for keys, or send made-up traffic to its payload processors.
-_WITHHELD = ("EDGE_", "MM_PAYLOAD_PROCESSORS", "NOTIFY_SOCKET", "WATCHDOG_USEC")
+_WITHHELD = ("EDGE_", "OTEL_", "MM_PAYLOAD_PROCESSORS", "NOTIFY_SOCKET", "WATCHDOG_USEC")
 
 
 class Subject(Struct, frozen=True):

@@ -1,0 +1,29 @@
+"""Where a request's time went, for one request or summed over many."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from edge._native.batcher import Job
+from edge.serving.outcomes import Counters
+
+
+class Stages(Struct, frozen=True, gc=False):
+    """Seconds in each stage. A request counts the whole of its batch's times, and an ensemble the sums of its steps."""
+
+    decode_s: Annotated[float, Meta(description="From the request's last byte to its tensors.")] = 0.0
+    queue_s: float = 0.0
+    copy_s: Annotated[float, Meta(description="Moving the batch to its worker, and the outputs back.")] = 0.0
+    preprocess_s: Annotated[float, Meta(description="In a handler.")] = 0.0
+    run_s: Annotated[float, Meta(description="In the model itself.")] = 0.0
+    postprocess_s: Annotated[float, Meta(description="In a handler.")] = 0.0
+    encode_s: Annotated[float, Meta(description="Making the reply.")] = 0.0
+
+    def by_name(self) -> dict[str, float]:
+        return {field.removesuffix("_s"): getattr(self, field) for field in self.__struct_fields__}
+
+
+def stages_of(times: Job | Counters) -> Stages:
+    before_s, after_s = times.preprocess_s, times.postprocess_s
+    copy_s = max(0.0, times.input_s + times.output_s - before_s - after_s)
+    return Stages(times.decode_s, times.queue_s, copy_s, before_s, times.run_s, after_s, times.encode_s)
