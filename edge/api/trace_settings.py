@@ -31,12 +31,12 @@ class TraceRoutes:
         return self.apply(model, lists)
 
     def apply(self, model: str, changes: Mapping[str, Sequence[str]]) -> TraceSettings:
-        settings, rules = self._context.settings, self._context.tracer.rules
+        settings, tracer = self._context.settings, self._context.tracer
         if model:
             self._context.engine.find(model)
         if changes:
             addresses = [settings.http_address] + [settings.grpc_address] * settings.allow_grpc
             if not settings.admin_key and not all(map(is_loopback, addresses)):
                 raise Forbidden("on a server that listens beyond loopback, changing trace settings needs --admin-key")
-            rules.change(model, changes)
-        return rules.show(model)
+            tracer.change(model, changes)
+        return tracer.rules.show(model)

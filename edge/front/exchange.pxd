@@ -35,7 +35,7 @@ cdef class Exchange:
     cdef _answer(self, Job job)
     @cython.locals(reply=Reply)
     cpdef Reply _encode(self, Job job)
-    @cython.locals(now=double)
+    @cython.locals(job=Job, now=double)
     cpdef _send(self, Reply reply)
     @cython.locals(began=double)
     cdef _report(self, Job job, error, double now)

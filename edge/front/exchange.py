@@ -302,11 +302,11 @@ class Exchange:
 
     def _send(self, reply: Reply) -> None:
         self._charges = self._outputs = self._transfer = None
+        job, now = self._job, monotonic()
+        if job is not None:
+            job.encode_s = now - self._encoding_since
+            self._report(job, None, now)
         try:
-            if self._job is not None:
-                now = monotonic()
-                self._job.encode_s = now - self._encoding_since
-                self._report(self._job, None, now)
             self._respond(self._call, reply)
         finally:
             if self._job is not None and self._job.is_held:

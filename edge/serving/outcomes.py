@@ -99,13 +99,13 @@ class Outcomes:
         """For jobs that ended together: calls each one's `on_done`, then records those that it did not hold."""
         for job in jobs:
             on_done, job.on_done = job.on_done, None
-            try:
-                if job.trace is not None:
-                    job.trace.end(job)
-                if on_done is not None:
+            if job.trace is not None:
+                _end_trace(job)
+            if on_done is not None:
+                try:
                     on_done(job)
-            except Exception:
-                log.exception("a reply could not be delivered")
+                except Exception:
+                    log.exception("a reply could not be delivered")
             counters = job.counters
             if counters is not None and job.is_counted and not job.is_held:
                 counters.add_success(job)
@@ -171,3 +171,10 @@ class Outcomes:
                 observer(jobs)
             except Exception:
                 log.exception("an observer of requests failed")
+
+
+def _end_trace(job: Job) -> None:
+    try:
+        job.trace.end(job)
+    except Exception:
+        log.exception("a request could not be traced")

@@ -208,7 +208,6 @@ def test_what_is_not_supported_is_refused_by_name(client):
     for name, call in [
         ("system_shared_memory", lambda: client.register_system_shared_memory("region", "/key", 24)),
         ("cuda_shared_memory", client.unregister_cuda_shared_memory),
-        ("trace", client.get_trace_settings),
         ("logging", client.get_log_settings),
         ("shared_memory_region", lambda: client.infer("scores", [shared])),
     ]:

@@ -3,7 +3,8 @@
 import math
 import random
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from edge._native.batcher import Job
 from edge.core.errors import EdgeError
@@ -14,9 +15,6 @@ from edge.telemetry.slow_requests import SlowRequests
 from edge.telemetry.tracing.config import TraceConfig
 from edge.telemetry.tracing.recording import Recording
 from edge.telemetry.tracing.rules import Rule, Rules
-
-if TYPE_CHECKING:
-    from edge.telemetry.tracing.feed import TraceFeed
 
 # W3C Trace Context. A later version may have more fields.
 _TRACEPARENT = re.compile(
@@ -32,14 +30,13 @@ class Tracer:
         self.rules = Rules(config)
         self.slow = SlowRequests()
         self.slow_s = slow_request_ms / 1000 or math.inf
-        #: None until something is traced.
-        self.feed: TraceFeed | None = None
+        #: A TraceFeed, from when any rule is first on. Until then it is None, and its module is not imported.
+        self.feed: Any = None
         self._config, self._supervisor = config, supervisor
         self._has_contexts, self._follows_parent = config.mode == "opentelemetry", config.follows_parent
         for warning in config.warnings:
             log.warning("%s", warning)
-        if self.rules.is_on:
-            self._started_feed()
+        self._feed_if_on()
 
     def begin(self, model: str, headers: Headers) -> Recording | None:
         """Asked once for each request, while `rules.is_on`."""
@@ -57,10 +54,18 @@ class Tracer:
 
     def end(self, recording: Recording | None, job: Job, error: EdgeError | None, began: float, ended: float) -> None:
         """For a request that was recorded, or took over `slow_s`. `error` is what its caller got."""
-        if recording is not None:
-            self._started_feed().add(recording.finish(job, error, began, ended), recording.tensor_bytes)
-        if ended - began > self.slow_s:
-            self.slow.add(job, error, ended - began, "" if recording is None else recording.trace_id)
+        try:
+            if recording is not None:
+                self.feed.add(recording.finish(job, error, began, ended), recording.tensor_bytes)
+            if ended - began > self.slow_s:
+                self.slow.add(job, error, ended - began, "" if recording is None else recording.trace_id)
+        except Exception:
+            log.exception("a request could not be traced")
+
+    def change(self, model: str, changes: Mapping[str, Sequence[str]]) -> None:
+        """As `Rules.change`."""
+        self.rules.change(model, changes)
+        self._feed_if_on()
 
     async def close(self, deadline: float) -> None:
         if self.feed is not None:
@@ -73,7 +78,7 @@ class Tracer:
             # The SDK's rule, so that services with one ratio keep the same traces.
             rate = rule.sampling.trace_rate
             is_sampled = bool(rate) and int(parent[1][16:], 16) < round((1 << 64) / rate)
-        if not is_sampled or not self._started_feed().admits():
+        if not is_sampled or not self.feed.admits():
             return None
         state = headers.get(b"tracestate", b"")
         state = state if len(state) <= _MAX_STATE_BYTES else b""
@@ -81,15 +86,14 @@ class Tracer:
 
     def _take(self, rule: Rule) -> Recording | None:
         allowance = rule.allowance
-        if allowance.left == 0 or not self._started_feed().admits():
+        if allowance.left == 0 or not self.feed.admits():
             return None
         allowance.left -= allowance.left > 0
         trace_id = random.randbytes(16).hex() if self._has_contexts else ""
         return Recording(trace_id, "", "", rule.sampling, allowance.left == 0)
 
-    def _started_feed(self) -> "TraceFeed":
-        if self.feed is None:
+    def _feed_if_on(self) -> None:
+        if self.feed is None and self.rules.is_on:
             from edge.telemetry.tracing import feed
 
             self.feed = feed.TraceFeed(self._supervisor, self._config)
-        return self.feed

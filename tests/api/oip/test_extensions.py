@@ -97,8 +97,6 @@ def test_a_raw_binary_request_is_one_row_and_is_answered_in_binary(server):
     ("method", "path", "name"),
     [
         ("POST", "cudasharedmemory/region/a/register", "cuda_shared_memory"),
-        ("POST", "trace/setting", "trace"),
-        ("GET", "models/affine/trace/setting", "trace"),
         ("POST", "logging", "logging"),
         ("POST", "models/affine/generate", "generate"),
         ("POST", "models/affine/versions/1/generate_stream", "generate"),
