@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from edge._native.batcher import Job
 from edge.core.errors import EdgeError
 from edge.host.logs import FloodGuard, log, printable
-from edge.telemetry.stages import Stages, stages_of
+from edge.telemetry.stages import Stages, stages_until
 
 _KEPT = 20
 _MAX_NAME_CHARS = 128
@@ -43,7 +43,7 @@ class SlowRequests:
             request_id=request_id(job),
             status="OK" if error is None else error.grpc_code,
             total_s=total_s,
-            stages=stages_of(job),
+            stages=stages_until(job, time.monotonic()),
             batch_rows=job.batch_rows,
             worker=job.worker if job.worker >= 0 else None,
             trace_id=trace_id,

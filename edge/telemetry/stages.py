@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from edge._native.batcher import Job
+from edge.core.errors import Unavailable
 from edge.serving.outcomes import Counters
 
 
@@ -27,3 +28,13 @@ def stages_of(times: Job | Counters) -> Stages:
     before_s, after_s = times.preprocess_s, times.postprocess_s
     copy_s = max(0.0, times.input_s + times.output_s - before_s - after_s)
     return Stages(times.decode_s, times.queue_s, copy_s, before_s, times.run_s, after_s, times.encode_s)
+
+
+def stages_until(job: Job, now: float) -> Stages:
+    """Of a job that has ended. One that failed in a model's queue or worker counts the rest of its time there."""
+    stages = stages_of(job)
+    if job.error is None or job.answered or not job.rows:
+        return stages
+    if not job.queue_s or isinstance(job.error, Unavailable):
+        return structs.replace(stages, queue_s=now - job.arrived)
+    return structs.replace(stages, run_s=max(0.0, now - job.arrived - job.queue_s))

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import ssl
@@ -8,10 +9,13 @@ import pytest
 import yaml
 
 from tests.support.certificates import make_certificate
+from tests.support.nvml import build_driver
 from tests.support.server import Server
 
 RULES = Path(__file__).parents[2] / "deploy/prometheus/alerts.yaml"
 ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]}
+DASHBOARD = json.loads((RULES.parents[1] / "grafana/edge.json").read_text())
+QUERIES = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 MODEL = 'model="m",version="1"'
 READY = {f"edge_model_ready{{{MODEL}}}": "1x30"}
 SUCCESSES = {f"nv_inference_request_success{{{MODEL}}}": "0+100x30"}
@@ -79,11 +83,17 @@ def test_each_alert_fires_on_its_fault_and_not_on_a_near_miss(tmp_path):
     subprocess.run(["promtool", "test", "rules", tmp_path / "tests.yaml"], check=True)
 
 
-def test_a_real_server_has_every_metric_and_label_that_the_rules_use(tmp_path):
-    certificate, key = make_certificate(tmp_path)
+@pytest.fixture(scope="module")
+def scrape(tmp_path_factory):
+    """Of a real server that has every optional part."""
+    folder = tmp_path_factory.mktemp("server")
+    certificate, key = make_certificate(folder)
     flags = ("--payload-processor", "logger://*", "--tls-cert", certificate, "--tls-key", key)
-    with Server(*flags, verify=ssl.create_default_context(cafile=certificate)) as server:
-        scrape = server.client.get("/metrics").text
+    with Server(*flags, env=build_driver(folder), verify=ssl.create_default_context(cafile=certificate)) as server:
+        return server.wait_until(lambda: "nv_gpu_" in (text := server.client.get("/metrics").text) and text)
+
+
+def test_a_real_server_has_every_metric_and_label_that_the_rules_use(scrape):
     for alert, rule in ALERTS.items():
         if alert == "EdgeDown":  # `up` is Prometheus's own.
             continue
@@ -94,3 +104,25 @@ def test_a_real_server_has_every_metric_and_label_that_the_rules_use(tmp_path):
             assert f'{label}="' in series[names[0]], (alert, label)
         for name, label, choices in re.findall(r'(\w+)\{(\w+)=~"(.*?)"', rule["expr"]):
             assert all(f'{label}="{choice}"' in series[name] for choice in choices.split("|")), (alert, choices)
+
+
+def test_a_real_server_has_every_metric_and_label_that_the_dashboard_uses(scrape):
+    variables = [{"expr": each["query"]} for each in DASHBOARD["templating"]["list"] if each["type"] == "query"]
+    assert len(QUERIES) > 20 and variables
+    for query in QUERIES + variables:
+        names = re.findall(r"(\w+)\{", query["expr"]) + re.findall(r"label_values\((\w+),", query["expr"])
+        grouped = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query["expr"])))
+        matched, shown = re.findall(r"(\w+)=~", query["expr"]), re.findall(r"{{(\w+)}}", query.get("legendFormat", ""))
+        assert names and (not grouped or set(shown) <= set(grouped)), query
+        for name in names:
+            series = re.search(rf"(?m)^{name}[{{ ].*", scrape)
+            assert series, name
+            # Prometheus adds `instance`.
+            assert {*grouped, *matched, *shown} <= {"instance", *re.findall(r'(\w+)="', series[0])}, query
+
+
+@needs_promtool
+def test_promtool_accepts_the_dashboards_queries(tmp_path):
+    rules = [{"record": f"q{at}", "expr": re.sub(r"\$__\w+", "5m", each["expr"])} for at, each in enumerate(QUERIES)]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "dashboard", "rules": rules}]}))
+    subprocess.run(["promtool", "check", "rules", tmp_path / "rules.yaml"], check=True)

@@ -21,6 +21,8 @@ class ModelCall(Struct, frozen=True, gc=False, array_like=True):
     began: float
     ended: float
     stages: Stages
+    #: False where they are sums over its callees, or where it never queued, as for an answer from the cache.
+    has_own_stages: bool
     #: The part of `stages.copy_s` that came after the run.
     output_s: float
     batch_rows: int
@@ -32,16 +34,17 @@ class ModelCall(Struct, frozen=True, gc=False, array_like=True):
     def timeline(self) -> dict[str, tuple[float, float]]:
         """The start and end of each stage in a worker. A batch's steps interleave, and are laid end to end here."""
         stages = self.stages
+        if not self.has_own_stages:
+            return {}
         taken = min(self.began + stages.queue_s, self.ended)
-        if self.worker < 0:
-            return {"queue": (self.began, taken)} if self.error and stages.queue_s and not stages.run_s else {}
         end = max(taken, self.ended - self.output_s)
         run_end = max(taken, end - stages.postprocess_s)
         run_start = max(taken, run_end - stages.run_s)
         times = {"queue": (self.began, taken)}
         if stages.preprocess_s:
             times["preprocess"] = (max(taken, run_start - stages.preprocess_s), run_start)
-        times["run"] = (run_start, run_end)
+        if stages.run_s:
+            times["run"] = (run_start, run_end)
         if stages.postprocess_s:
             times["postprocess"] = (run_end, end)
         return times

@@ -6,7 +6,7 @@ from edge._native.batcher import Job
 from edge.core.errors import EdgeError
 from edge.host.logs import printable
 from edge.telemetry.slow_requests import request_id
-from edge.telemetry.stages import stages_of
+from edge.telemetry.stages import stages_until
 from edge.telemetry.tracing.config import Sampling
 from edge.telemetry.tracing.messages import ModelCall, Trace, TracedTensor
 
@@ -79,14 +79,16 @@ class CallRecorder:
     def end(self, job: Job) -> None:
         """A job that reached no model is left out."""
         if job.version:
+            ended = job.answered or monotonic()
             self._recording.calls[self._number] = ModelCall(
                 self._number,
                 self._caller,
                 job.request.model,
                 job.version,
                 job.arrived,
-                job.answered or monotonic(),
-                stages_of(job),
+                ended,
+                stages_until(job, ended),
+                job.worker >= 0 or job.rows > 0,
                 job.output_s - job.postprocess_s,
                 job.batch_rows,
                 job.worker,

@@ -27,7 +27,8 @@ X = np.ones((2, 4), np.float32)
 SLOW_S = 0.2
 RELAY = """
 def execute(self, requests):
-    calls = [pb_utils.InferenceRequest("affine", ["y"], request.inputs()) for request in requests]
+    named = {"model_name": "affine", "requested_output_names": ["y"]}
+    calls = [pb_utils.InferenceRequest(inputs=request.inputs(), **named) for request in requests]
     return [pb_utils.InferenceResponse(each.exec().output_tensors()) for each in calls]
 """
 RELAY_CONFIG = """max_batch_size: 8
@@ -183,7 +184,7 @@ def test_a_failure_is_on_the_spans_that_had_it(server, collector):
 
 def test_a_slow_preprocess_is_its_own_stage_everywhere(server, collector):
     trace_id, headers = new_context()
-    response = server.client.post("/predictions/handled", content=b"slow", headers=headers | {"x-request-id": "a b"})
+    response = server.client.post("/predictions/handled", content=b"slow", headers=headers | {"x-request-id": "r-2"})
     timing = {name: float(ms) for name, ms in re.findall(r"(\w+);dur=([\d.]+)", response.headers["server-timing"])}
     assert timing.keys() == {"queue", "preprocess", "run", "postprocess"}
     assert timing["preprocess"] >= SLOW_S * 1000
@@ -191,7 +192,7 @@ def test_a_slow_preprocess_is_its_own_stage_everywhere(server, collector):
     span = wait_for_trace(server, collector, trace_id)["InferRequest/handled/preprocess"]
     assert span.end_time_unix_nano - span.start_time_unix_nano >= SLOW_S * 0.99e9
     line = server.wait_for_log(f"WARNING slow request model=handled .*{trace_id}")[0]
-    assert re.search(r'preprocess_ms=\S+ run_ms=\S+ .*batch_rows=1 worker=0 request_id="a b"', line)
+    assert re.search(r"preprocess_ms=\S+ run_ms=\S+ .*batch_rows=1 worker=0 request_id=r-2", line)
 
     status = server.client.get("/status").json()
     slow, (model,) = status["slow_requests"][0], [each for each in status["models"] if each["name"] == "handled"]
@@ -219,6 +220,7 @@ def test_callers_that_give_up_are_slow_requests_and_the_log_is_not_flooded(serve
     server.wait_until(lambda: metric(server, "edge_slow_requests_total") == before + 61, "the count")
     latest = server.client.get("/status").json()["slow_requests"]
     assert {(each["model"], each["status"], each["worker"]) for each in latest} == {("held", "CANCELLED", None)}
+    assert all(each["stages"]["queue_s"] > SLOW_S * 0.9 for each in latest)
     assert (len(latest), 0 < server.log.count("slow request") - lines < 30) == (20, True)
 
 

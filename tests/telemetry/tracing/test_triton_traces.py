@@ -10,6 +10,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import graphs
 from tests.support.ensembles import add_ensemble, chain
+from tests.support.scrape import metric
 from tests.support.server import Server
 
 X = np.float32([[0.5, 1, 2, 3]])
@@ -107,6 +108,7 @@ def test_files_hold_an_ensembles_steps_and_tensors_and_roll_over(server, path):
     change(server, trace_level=["TIMESTAMPS"], log_frequency="2")
     for _ in range(3):
         server.infer("affine", x=X)
+    server.wait_until(lambda: metric(server, "edge_traces_total", outcome="exported") == 4, "the last trace")
     assert server.stop() == 0
     for number, ids in ((2, {4, 5}), (3, {6})):
         records = wait_for_file(server, path, number)
