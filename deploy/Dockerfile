@@ -9,12 +9,12 @@ COPY . .
 RUN python -m venv /opt/edge
 
 FROM build AS build-cpu
-RUN pip install --constraint constraints.txt ".[hub,vision,text]" \
+RUN pip install --constraint constraints.txt ".[hub,vision,text,otel]" \
     && pip uninstall --yes onnxruntime-gpu onnxruntime \
     && pip install --constraint constraints.txt onnxruntime
 
 FROM build AS build-cuda
-RUN pip install --constraint constraints.txt ".[cuda,hub,vision,text]"
+RUN pip install --constraint constraints.txt ".[cuda,hub,vision,text,otel]"
 
 FROM python:3.13-slim-bookworm AS base
 RUN useradd --system --uid 10001 --create-home --home-dir /var/lib/edge edge

@@ -109,7 +109,10 @@ def test_a_real_server_has_every_metric_and_label_that_the_rules_use(scrape):
 def test_a_real_server_has_every_metric_and_label_that_the_dashboard_uses(scrape):
     variables = [{"expr": each["query"]} for each in DASHBOARD["templating"]["list"] if each["type"] == "query"]
     assert len(QUERIES) > 20 and variables
-    for query in QUERIES + variables:
+    # A divisor that is one number has none of the labels.
+    parts = [query | {"expr": query["expr"].partition(" / scalar")[0]} for query in QUERIES]
+    parts += [{"expr": divisor} for query in QUERIES if (divisor := query["expr"].partition(" / scalar")[2])]
+    for query in parts + variables:
         names = re.findall(r"(\w+)\{", query["expr"]) + re.findall(r"label_values\((\w+),", query["expr"])
         grouped = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query["expr"])))
         matched, shown = re.findall(r"(\w+)=~", query["expr"]), re.findall(r"{{(\w+)}}", query.get("legendFormat", ""))
