@@ -116,6 +116,9 @@ class Handled(Protocol):
 
     #: To be called after each run of the model.
     on_run: Callable[[], None]
+    #: Of the latest `answer`: its time before the model, and after it.
+    preprocess_s: float
+    postprocess_s: float
 
     def answer(self, inputs: list[Tensor]) -> tuple[list[Tensor], tuple[RowFailure, ...]]: ...
 

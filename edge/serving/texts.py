@@ -230,6 +230,9 @@ class TextSplitter(Wrapper):
         job.input_s += part.input_s
         job.run_s += part.run_s
         job.output_s += part.output_s
+        job.preprocess_s += part.preprocess_s
+        job.postprocess_s += part.postprocess_s
+        job.batch_rows, job.worker = part.batch_rows, part.worker
         error, outputs = part.error, None
         try:
             outputs = None if error else request.take_answer(places, part.outputs, self._account)

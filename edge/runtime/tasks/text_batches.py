@@ -1,6 +1,7 @@
 """Answers a batch of texts from any callers: tokenises each, runs those of like length together, keeps faults apart."""
 
 from collections.abc import Callable, Iterator
+from time import perf_counter
 
 import numpy as np
 from msgspec import Struct, structs
@@ -65,9 +66,11 @@ class TextBatches:
         self._run_tokens = text_model.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
         self.task = structs.replace(text_model.task(), max_batch_tokens=self._run_tokens)
         self.on_run: Callable[[], None] = lambda: None
+        self.preprocess_s = self.postprocess_s = 0.0
 
     def answer(self, inputs: list[Tensor]) -> tuple[list[Tensor], tuple[RowFailure, ...]]:
         """Raises `RunFailure` only for a broken device or a lack of memory."""
+        began = perf_counter()
         texts, encoded = (unpack_strings(tensor.data) for tensor in inputs)
         options = {each: decode_options(each) for each in set(encoded)}
         answers, rows = _Answers(len(texts), self._text_model.width), []
@@ -78,6 +81,7 @@ class TextBatches:
                 ]
             except BadInput as error:
                 answers.refuse(place, str(error), is_too_long=isinstance(error, TooLong))
+        self.preprocess_s, self.postprocess_s = perf_counter() - began, 0.0
         for run in self._runs(rows):
             self._run(run, answers)
         return answers.tensors(), tuple(answers.failures)
@@ -117,8 +121,10 @@ class TextBatches:
             return
         finally:
             self.on_run()
+        began = perf_counter()
         for index, row in enumerate(run):
             try:
                 answers.add(row, text_model.finish(outputs, index, row.tokens, row.options))
             except BadInput as error:
                 answers.refuse(row.place, str(error))
+        self.postprocess_s += perf_counter() - began

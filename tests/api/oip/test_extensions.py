@@ -34,7 +34,7 @@ def test_only_extensions_that_work_are_advertised(server):
     assert set(server.client.get("/v2").json()["extensions"]) == {
         "binary_tensor_data", "classification", "sequence", "model_configuration", "model_repository",
         "model_repository(unload_dependents)", "parameters",
-        "schedule_policy", "statistics",
+        "schedule_policy", "statistics", "trace",
     }  # fmt: skip
 
 
