@@ -41,7 +41,10 @@ def test_an_onnx_copy_embeds_with_its_base_models_pooling_and_length():
     (source,) = resolve("hf://Xenova/all-MiniLM-L6-v2")
     folder, path = Path(source.path).parents[1], f"/predictions/{source.name}"
 
-    with Server(source.origin, "--model-control-mode", "explicit") as server, ThreadPoolExecutor(len(TEXTS)) as threads:
+    with (
+        Server(source.origin, "--model-control-mode", "explicit", "--load-model", "*") as server,
+        ThreadPoolExecutor(len(TEXTS)) as threads,
+    ):
         found = server.client.post("/v1/embeddings", json={"input": TEXTS, "truncate": True}).json()["data"]
         config = '{"parameters": {"handler": {"string_value": "text_embedder"}}}'
         loaded = control(server, "load", source.name, config=config)
