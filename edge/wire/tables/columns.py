@@ -77,9 +77,11 @@ class Table:
         """
         if not self._near:
             near: dict[str, list[str]] = {}
-            for column in self.columns:
-                for spelling in _spellings(_folded(column)):
-                    near.setdefault(spelling, []).append(column)
+            # Numbered columns share spellings, and only the first few of each are tried: so the closest go first.
+            for some in (slice(1), slice(1, None)):
+                for column in self.columns:
+                    for spelling in _spellings(_folded(column))[some]:
+                        near.setdefault(spelling, []).append(column)
             self._near = near
         folded = _folded(name)
         stems = (folded[:length] for length in range(4, min(len(folded), _MAX_NEAR_LENGTH)))

@@ -23,6 +23,7 @@ _HEAD_LINES, _HEAD_CHARACTERS = 32, 4096
 _PAUSE_EVERY_CHARACTERS, _PAUSE_EVERY_CELLS = 1 << 14, 1024
 # What a line costs besides its text, as a count of characters.
 _LINE_CHARACTERS = 32
+_OPEN_QUOTE = re.compile(rf'(?:^|[{_DELIMITERS}]) ?"(?:[^"]|"")*+\Z')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -142,6 +143,10 @@ class CsvTable:
         best, most = ("", False, 0), 0
         widest = len(self._table.columns) + MAX_EXTRA_COLUMNS
         for line in lines:
+            # A name may be wrapped over lines.
+            for _ in range(_HEAD_LINES):
+                if self._row_characters <= _HEAD_CHARACTERS and line.count('"') % 2 and _OPEN_QUOTE.search(line):
+                    line += next(lines, "")
             head.append(line)
             for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
                 if line.count(delimiter) >= widest:

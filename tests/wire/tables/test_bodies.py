@@ -91,6 +91,8 @@ def test_one_record_alone_keeps_the_plain_reply():
         CLEAN.replace(",", ", ").replace("pro", '"pro"'),
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("Monthly Charges", '"Monthly\nCharges"'),
+        'The 5" range\n' + CLEAN,
         "Churn; by plan,,,\nexported today\n\n" + CLEAN,
         CLEAN.replace("7,", '"line\r\nbreak, and ""quotes""",'),
         CLEAN.replace("1234.5", "+1.2345E+03").replace("-0.25", " \u2212.25 ").replace("-3", "-003.0"),
