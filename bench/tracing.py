@@ -3,6 +3,7 @@
 import re
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 import msgspec
 
@@ -32,19 +33,22 @@ def fate_of_traces(running: Running) -> str:
 
 
 def verdicts(sides: list[Edge], runs: dict[str, list[Run]]) -> list[Verdict]:
-    """Two servers with tracing off show the noise."""
+    """Two servers with tracing off show the noise. Where that is as large as the goal, nothing is judged."""
     rates = {name: median_rate(each) for name, each in runs.items()}
     off = median_rate(runs["off"] + runs["again"])
-    noise = max(abs(run.rate / off - 1) for run in runs["off"] + runs["again"])
-    found = []
+    noise = median(abs(one.rate / other.rate - 1) for one, other in zip(runs["off"], runs["again"], strict=True))
+    is_steady = noise < MOST_LOSS
+    found = [Verdict("Noise: two servers that are alike", "", f"differ by {noise:.1%}", None)]
     for side in sides:
         if side.name == "other":
             loss = 1 - off / rates["other"]
-            goal = f"within the noise, {noise:.1%}"
-            found.append(Verdict("Off, against the other checkout", goal, f"loses {loss:.1%}", loss <= noise))
+            is_met = loss <= noise if is_steady else None
+            found.append(Verdict("Off, against the other checkout", "within the noise", f"loses {loss:.1%}", is_met))
         elif side.name not in ("off", "again"):
             loss, is_judged = 1 - rates[side.name] / off, side.name != "all"
-            goal, is_met = (f"under {MOST_LOSS:.0%}", loss < MOST_LOSS) if is_judged else ("", None)
+            goal, is_met = (
+                (f"under {MOST_LOSS:.0%}", loss < MOST_LOSS if is_steady else None) if is_judged else ("", None)
+            )
             found.append(Verdict(side.label, goal, f"loses {loss:.1%}", is_met))
     return found
 

@@ -1,8 +1,12 @@
 """What flags and variables turn on, and which requests are then chosen."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from edge.core.errors import BadRequest, StartupError
+from edge.api.trace_settings import TraceRoutes
+from edge.core.errors import BadRequest, Forbidden, StartupError
+from edge.core.settings import Settings
 from edge.telemetry.tracing.config import Sampling, TraceConfig, read_config
 from edge.telemetry.tracing.rules import Rules
 
@@ -84,3 +88,11 @@ def test_models_share_the_servers_count_unless_they_have_their_own():
     assert (rules.is_on, rules.show("a")["trace_rate"]) == (True, "3")
     rules.change("a", {"trace_level": []})
     assert not rules.is_on
+
+
+@pytest.mark.parametrize("open_port", ["http_address", "grpc_address"])
+def test_a_network_cannot_change_the_settings_without_an_admin_key(open_port):
+    addresses = {"http_address": "127.0.0.1", "grpc_address": "127.0.0.1", open_port: "0.0.0.0"}
+    routes = TraceRoutes(SimpleNamespace(settings=Settings(api_key="key", **addresses), tracer=None))
+    with pytest.raises(Forbidden, match="--admin-key"):
+        routes.apply("", {"trace_level": ["TENSORS"]})
