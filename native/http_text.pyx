@@ -3,6 +3,7 @@
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, strlen
 
@@ -13,6 +14,8 @@ import os
 cdef enum:
     # All of a head but the lines that are given.
     OWN_TEXT_BYTES = 160
+
+cdef const char *VERSION_HEADER = "edge-model-version: "
 
 
 cdef extern from "<charconv>" namespace "std":
@@ -38,8 +41,16 @@ def write_reply(bytes status_line not None, bytes lines not None, bytes request_
         end = put(put_number(put(end, "content-length: "), body_bytes), "\r\n")
     end = put(end, "x-request-id: ")
     cdef Py_ssize_t size = len(status_line) + len(reply.header_lines) + len(lines) + end - own + len(request_id) + 4
+    cdef Py_ssize_t version_bytes
+    cdef const char *version = PyUnicode_AsUTF8AndSize(reply.version, &version_bytes)
+    if version_bytes:
+        size += strlen(VERSION_HEADER) + version_bytes + 2
     text = PyBytes_FromStringAndSize(NULL, size + body_bytes * with_body)
     cdef char *at = put_bytes(put_bytes(put_bytes(PyBytes_AS_STRING(text), status_line), reply.header_lines), lines)
+    if version_bytes:
+        at = put(at, VERSION_HEADER)
+        memcpy(at, version, version_bytes)
+        at = put(at + version_bytes, "\r\n")
     memcpy(at, own, end - own)
     at = put(put_bytes(at + (end - own), request_id), "\r\n\r\n")
     for chunk in reply.chunks if with_body else ():

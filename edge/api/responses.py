@@ -18,7 +18,7 @@ def headers_of(request: HttpRequest) -> Headers:
 
 def response_from(reply: Reply, *, has_body: bool = True) -> Response[Any]:
     lines = reply.header_lines + (server_timing(reply.queue_s, reply.run_s) if reply.run_s >= 0 else b"")
-    headers: dict[str, str] = {}
+    headers = {"edge-model-version": reply.version} if reply.version else {}
     for name, value in (line.split(": ", 1) for line in lines.decode("latin-1").splitlines()):
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return Response(b"".join(reply.chunks) if has_body else b"", status_code=reply.status, headers=headers)

@@ -13,6 +13,7 @@ from edge.api.texts import text_routes
 from edge.api.torchserve.management import ManagementRoutes
 from edge.api.torchserve.management_forms import Registration, Scaling
 from edge.api.trace_settings import TraceChanges, TraceRoutes
+from edge.api.traffic import TrafficForm, TrafficRoutes
 from edge.core.inference import HTTP_INFER, HTTP_PREDICTIONS
 from edge.front.context import Context
 from edge.front.routing import Doc, Route
@@ -54,6 +55,7 @@ _PREDICT = Doc(
     },
     reply={_JSON: Any, "*/*": bytes},
 )
+_TRAFFIC = ("/models/{model}/traffic",)
 _SHARED_MEMORY = ("status", "unregister", *(f"region/{{region}}/{act}" for act in ("status", "register", "unregister")))
 _TRACE_PATHS = ("/v2/trace/setting", "/v2/models/{model}/trace/setting")
 _UNSUPPORTED_PATHS = {
@@ -73,6 +75,7 @@ def route_table(context: Context) -> list[Route]:
     health, metadata, repository = Health(context), Metadata(context), Repository(context)
     management, pages = ManagementRoutes(context), Pages(context, routes)
     shared, tracing = SharedMemory(context), TraceRoutes(context)
+    traffic = TrafficRoutes(context)
     probe = partial(Route, READ, area="health", key="none")
     page = partial(Route, READ, area="page", key="none")
     torchserve = partial(Route, encode_error=predictions.encode_error)
@@ -120,6 +123,10 @@ def route_table(context: Context) -> list[Route]:
         manage(GET, ("/models",), management.list_models,
                Doc("Management", "List the models", query={"limit": str, "next_page_token": str})),
         manage(POST, ("/models",), management.register, _change("Register a model", Registration), key="change"),
+        manage(GET, _TRAFFIC, traffic.show, Doc("Management", "Show a model's split and shadow")),
+        manage(PUT, _TRAFFIC, traffic.change,
+               Doc("Management", "Split or shadow a model's traffic", body={_JSON: TrafficForm}), key="change"),
+        manage(DELETE, _TRAFFIC, traffic.forget, Doc("Management", "Forget a saved split"), key="change"),
         manage(GET, versions, management.describe, Doc("Management", "Describe a model")),
         manage(PUT, versions, management.scale, _change("Scale or tune a model", Scaling), key="change"),
         manage(DELETE, versions, management.unregister, Doc("Management", "Unregister a version"), key="change"),

@@ -12,6 +12,7 @@ from edge.catalog.loads import Loads
 from edge.catalog.management import Management
 from edge.catalog.reconciler import Reconciler
 from edge.catalog.records import ModelRecord
+from edge.catalog.traffic import TrafficChanges
 from edge.catalog.watcher import Watcher
 from edge.core.errors import StartupError, Unavailable
 from edge.core.settings import Settings
@@ -55,6 +56,7 @@ class Catalog:
         self._reconciler = Reconciler(settings, engine, sources)
         self.management = Management(settings, self._reconciler)
         self._loads = Loads(self._reconciler)
+        self.traffic = TrafficChanges(self._reconciler)
         self._watching: asyncio.Task[None] | None = None
         self._starting: list[asyncio.Future[None]] = []
 

@@ -260,8 +260,15 @@ def _without_version(choices: Choices, version: str, rest: Mapping[str, VersionR
     in_use = {each.source.path for each in rest.values()}
     registered = tuple(each for each in choices.registered if each.path in in_use)
     could_return = is_listed or len(registered) == len(choices.registered)
+    if traffic := choices.traffic:
+        # Or a new file under the same number would get traffic as soon as it was registered.
+        weights = {key: weight for key, weight in traffic.weights.items() if weight and key != version}
+        traffic = structs.replace(
+            traffic, weights=weights, shadow=None if traffic.shadow == version else traffic.shadow
+        )
     return structs.replace(
         choices,
+        traffic=traffic,
         registered=registered,
         unregistered_versions=choices.unregistered_versions | ({version} if could_return else set()),
         overrides={key: values for key, values in choices.overrides.items() if key != version},

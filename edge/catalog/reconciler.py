@@ -12,7 +12,7 @@ from msgspec import Struct
 from edge.catalog.differences import Routed, log_update
 from edge.catalog.interruptions import Interruptions
 from edge.catalog.last_served import LastServed
-from edge.catalog.records import ModelRecord, RecordReader, plan
+from edge.catalog.records import ModelRecord, RecordReader, plan, traffic_of
 from edge.catalog.saved_state import Choices, SavedState
 from edge.catalog.state_folder import StateFolder
 from edge.core.errors import EdgeError, Unavailable
@@ -112,13 +112,20 @@ class Reconciler:
 
     def start(self, record: ModelRecord) -> None:
         """Serves a model from now on, without waiting for it to load."""
-        self.engine.start(record.name, *plan(record, self.state.choices(record.name)))
+        choices = self.state.choices(record.name)
+        self.engine.start(record.name, *plan(record, choices), traffic_of(record, choices))
         self._record(record)
         if record.problem:
             log.error("%s cannot load: %s", record.name, record.problem)
 
     async def apply(
-        self, record: ModelRecord, choices: Choices, *, retry_failed: bool = False, force: bool = False
+        self,
+        record: ModelRecord,
+        choices: Choices,
+        *,
+        retry_failed: bool = False,
+        force: bool = False,
+        ends_lease: bool = False,
     ) -> None:
         """Loads what is new, saves, switches, and waits for what is old to exit. On EdgeError nothing has changed."""
         name = record.name
@@ -132,8 +139,13 @@ class Reconciler:
                 async def commit() -> None:
                     disallow()
                     await self._save(name, choices)
+                    if ends_lease:
+                        self.engine.traffic.end_lease(name)
 
-                await self.engine.deploy(name, specs, default, retry_failed=retry_failed, force=force, commit=commit)
+                traffic = traffic_of(record, choices)
+                await self.engine.deploy(
+                    name, specs, default, traffic, retry_failed=retry_failed, force=force, commit=commit
+                )
         finally:
             self.loading.pop(name, None)
         self._record(record)

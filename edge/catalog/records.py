@@ -8,7 +8,8 @@ from msgspec import Struct, structs
 from edge.catalog.saved_state import Choices, Registered
 from edge.catalog.state_folder import StateFolder
 from edge.core.errors import BadRequest, LoadError
-from edge.core.spec import ModelSpec
+from edge.core.spec import ModelSettings, ModelSpec
+from edge.core.traffic import Traffic
 from edge.host.logs import log
 from edge.repository.config.settings import with_overrides
 from edge.repository.names import version_order
@@ -119,9 +120,25 @@ def _source_of(registered: Registered) -> ModelSource:
 
 
 def default_version(record: ModelRecord, choices: Choices) -> str:
-    if choices.default_version and choices.default_version in record.versions:
-        return choices.default_version
+    for version in (choices.default_version, *(settings.default_version for settings in _settings(record))):
+        if version and version in record.versions:
+            return version
     return max(record.versions, key=version_order, default="")
+
+
+def traffic_of(record: ModelRecord, choices: Choices) -> Traffic:
+    """What a call has saved, or else what the files say."""
+    given = _settings(record)
+    return choices.traffic or Traffic(
+        weights=next((settings.traffic for settings in given if settings.traffic), {}),
+        shadow=next((settings.shadow for settings in given if settings.shadow), None),
+    )
+
+
+def _settings(record: ModelRecord) -> list[ModelSettings]:
+    """Highest version first: where their files disagree about the whole model, that one decides."""
+    versions = sorted(record.versions, key=version_order, reverse=True)
+    return [spec.settings for version in versions if (spec := record.versions[version].spec)]
 
 
 def plan(record: ModelRecord, choices: Choices) -> tuple[list[ModelSpec], str]:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from edge.core.errors import EdgeError
+from edge.core.traffic import Traffic
 from edge.repository.names import safe_name
 
-FORMAT = 1
+#: Format 1 had no `traffic`.
+FORMAT = 2
 _FILE_NAME = "state.json"
 _COPY_NAME = "state.copy.json"
 #: Of a file that is being written, and is renamed once it is whole.
@@ -50,6 +52,8 @@ class Choices(Struct, frozen=True, kw_only=True):
     unregistered_versions: frozenset[str] = frozenset()
     default_version: str = ""
     overrides: dict[str, dict[str, Any]] = {}
+    #: None leaves it to the model's files.
+    traffic: Traffic | None = None
 
 
 class SavedState(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, rename="camel"):
@@ -61,6 +65,8 @@ class SavedState(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     default_versions: dict[str, str] = {}
     #: By model name and then version: camelCase settings, for `with_overrides`.
     overrides: dict[str, dict[str, dict[str, Any]]] = {}
+    #: By model name.
+    traffic: dict[str, Traffic] = {}
 
     def choices(self, name: str) -> Choices:
         removed = frozenset(each.version for each in self.unregistered if each.name == name)
@@ -70,6 +76,7 @@ class SavedState(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
             unregistered_versions=removed - {""},
             default_version=self.default_versions.get(name, ""),
             overrides=self.overrides.get(name, {}),
+            traffic=self.traffic.get(name),
         )
 
     def with_choices(self, name: str, choices: Choices) -> "SavedState":
@@ -84,6 +91,7 @@ class SavedState(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
                 key: value for key, value in (self.default_versions | {name: choices.default_version}).items() if value
             },
             overrides={key: value for key, value in (self.overrides | {name: choices.overrides}).items() if value},
+            traffic={key: value for key, value in {**self.traffic, name: choices.traffic}.items() if value},
         )
 
 
@@ -179,7 +187,7 @@ def _read(path: Path) -> SavedState | None:
         written = msgspec.convert(fields, _Header).format
         if written > FORMAT:
             raise _Untouchable(f"was written by a newer Edge (format {written}; this one reads {FORMAT})")
-        state = msgspec.convert(fields, SavedState)
+        state = structs.replace(msgspec.convert(fields, SavedState), format=FORMAT)
         _encode(state)  # json lets half of a surrogate pair through, which could never be saved again.
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -11,7 +11,7 @@ from edge import __version__
 from edge.core.errors import StartupError
 
 #: Each is `command` in the module of the same name, imported only when it is used.
-_COMMANDS = ("serve", "check", "doctor", "status", "bench", "replay", "score")
+_COMMANDS = ("serve", "check", "doctor", "status", "bench", "replay", "score", "rollout")
 
 
 class _Commands(click.RichGroup):

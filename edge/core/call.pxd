@@ -20,6 +20,7 @@ cdef class Call:
 cdef class Reply:
     cdef public int status
     cdef public bytes header_lines
+    cdef public str version
     cdef public object chunks, error, pieces, charge
     cdef public double queue_s, run_s
 

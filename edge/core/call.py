@@ -55,6 +55,8 @@ class Reply:
         self.error = error
         #: Of an inference: its wait in the queue, and its batch's run. Negative for any other reply.
         self.queue_s = self.run_s = -1.0
+        #: Of an inference: the version that answered or failed it. Such names are ASCII, and safe in a header.
+        self.version = ""
         #: In place of `chunks`, a long body that is made as it is sent. Any one thread at a time may take the next.
         self.pieces: Iterator[bytes] | None = None
         #: The `Charge` for its memory, if it is large. A transport keeps it for as long as it keeps that.

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from edge.core.ensemble import EnsembleSpec
 from edge.core.sequences import Sequencing
 from edge.core.tensors import Datatype, Shape
+from edge.core.traffic import Weight
 
 #: For a model whose rows are independent, and whose settings give no batch size.
 DEFAULT_BATCH_SIZE = 32
@@ -150,6 +151,14 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         pairs = [*self.state.items(), *((kept, fed) for fed, kept in self.state.items())]
         implied = {other: self.batch_axis[name] for name, other in pairs if name in self.batch_axis}
         return {name: axis for name, axis in (implied | self.batch_axis).items() if axis}
+
+    default_version: Annotated[
+        str | None, Meta(description="The version that gets the requests that name none. Default: the highest.")
+    ] = None
+    traffic: Annotated[
+        dict[str, Weight], Meta(description="Shares those requests among versions, by weight: `{1: 90, 2: 10}`.")
+    ] = {}
+    shadow: Annotated[str | None, Meta(description="A version that gets copies of them, to be compared.")] = None
 
     @property
     def worker_limit(self) -> int:

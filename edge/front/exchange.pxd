@@ -19,6 +19,7 @@ cdef class Exchange:
     cdef double _began, _decoded, _encoding_since
     cdef object _recording
     cdef Tracer _tracer
+    cdef str _chosen
     cdef Router _engine
     cdef Endpoint _endpoint
     cdef Call _call

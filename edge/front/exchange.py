@@ -54,6 +54,8 @@ class Exchange:
         self.on_partial: Callable[[Partial], None] | None = None
         self._is_parked = False
         self._postponed: InferRequest | None = None
+        #: The version by whose signature the body is decoded, which must then be the one that runs it.
+        self._chosen = ""
         #: For the inflated body and the tensors, and for the outputs.
         self._charges: tuple[Charge, Charge] | None = None
         self._outputs: Charge | None = None
@@ -127,13 +129,15 @@ class Exchange:
                 self._report(self._job, Cancelled("the caller left"), monotonic())
 
     def _resolve(self, body: bytes) -> None:
+        call = self._call
         try:
-            servable = self._engine.find(self._call.model, self._call.version)
+            servable = self._engine.choose(call.model, call.version, self._chosen)
         except EdgeError as error:
             self._fail(error)
             return
+        self._chosen = servable.spec.version
         if servable.facts is None:
-            loading = asyncio.ensure_future(self._context.engine.describe(self._call.model, self._call.version))
+            loading = asyncio.ensure_future(self._context.engine.describe(call.model, call.version, self._chosen))
             self._after(loading, partial(self._on_loaded, body))
         else:
             self._decode(body, (servable.spec, servable.facts))
@@ -190,9 +194,9 @@ class Exchange:
         return request
 
     def _submit_if_current(self, body: bytes, model: tuple[ModelSpec, ModelFacts], request: InferRequest) -> None:
-        """A reload or a new default version can come while a thread decodes, and the body is then read again."""
+        """A reload or an unload can come while a thread decodes, and the body is then read again."""
         try:
-            is_current = self._engine.find(request.model, request.version).spec is model[0]
+            is_current = self._engine.find(request.model, self._chosen).spec is model[0]
         except EdgeError:
             is_current = False
         if is_current:
@@ -222,7 +226,7 @@ class Exchange:
             self._recording = self._tracer.begin(request.model, request.headers)
         try:
             trace = None if self._recording is None else self._recording.first_call()
-            job = self._engine.submit(request, self._on_done, trace)
+            job = self._engine.submit(request, self._on_done, trace, self._chosen)
         except Exception as error:
             self._fail(error)
         else:
@@ -232,7 +236,7 @@ class Exchange:
         self._job = job
         if job.error is not None:
             reply = self._endpoint.encode_error(self._call, job.error)
-            job.error = reply.error
+            job.error, reply.version = reply.error, job.version
             self._report(job, job.error, monotonic())
             self._send_error(reply)
         elif self._on_answer is None:
@@ -292,7 +296,7 @@ class Exchange:
 
     def _encode(self, job: Job) -> Reply:
         reply = self._endpoint.encode(self._call, job)
-        reply.queue_s, reply.run_s = job.queue_s, job.run_s
+        reply.queue_s, reply.run_s, reply.version = job.queue_s, job.run_s, job.version
         if job.preprocess_s:
             reply.header_lines += _HANDLER_TIMING % (job.preprocess_s * 1000, job.postprocess_s * 1000)
         accepted = self._call.accept_encoding
@@ -348,6 +352,7 @@ class Exchange:
             log.error("an inference call failed", exc_info=error)
             error = InternalError()
         reply = self._endpoint.encode_error(self._call, error)
+        reply.version = self._chosen if self._job is None else self._job.version
         self._record(reply.error or error)
         self._send_error(reply)
 

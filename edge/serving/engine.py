@@ -13,6 +13,7 @@ from edge.core.errors import EdgeError, LoadError, Unavailable
 from edge.core.inference import InferRequest, ModelFacts
 from edge.core.spec import ModelSpec
 from edge.core.texts import TEXT_TASKS
+from edge.core.traffic import Traffic
 from edge.host.logs import log
 from edge.host.proc import OwnMemory
 from edge.serving.deployment import Deployment
@@ -24,6 +25,7 @@ from edge.serving.resources import Machine, SharedResources
 from edge.serving.router import SHUTTING_DOWN, Router
 from edge.serving.servable import Servable
 from edge.serving.texts import TextSplitter
+from edge.serving.traffic.control import TrafficControl
 from edge.serving.worker import Worker
 
 if TYPE_CHECKING:
@@ -53,6 +55,7 @@ class Engine(Router):
         #: Set before any model is deployed, if there is to be one.
         self.cache: ResponseCache | None = None
         self._residency = Residency(max_loaded, machine.memory.loads, self._make_room_soon)
+        self.traffic = TrafficControl(self, machine.memory.account)
         self._own_memory = OwnMemory()
         self._room_timer: asyncio.TimerHandle | None = None
         budget = Budget(max_queued_requests, max_queued_bytes)
@@ -65,9 +68,16 @@ class Engine(Router):
         self._draining: dict[asyncio.Future[None], str] = {}
         self._review()
 
-    async def describe(self, name: str, version: str = "") -> tuple[Servable, ModelFacts]:
-        """Waits for a model's first load, and starts it for one that loads on demand. Raises EdgeError."""
-        while (servable := self.find(name, version)).facts is None:
+    async def describe(self, name: str, version: str = "", chosen: str = "") -> tuple[Servable, ModelFacts]:
+        """Waits for a model's first load, and starts it for one that loads on demand. Raises EdgeError.
+
+        With no version, it is the one `chosen` for as long as that is served, and else the default.
+        """
+
+        def find() -> Servable:
+            return (None if version else self.versions(name).get(chosen)) or self.find(name, version)
+
+        while (servable := find()).facts is None:
             try:
                 async with asyncio.timeout(servable.spec.settings.queue_timeout_ms / 1000 or None):
                     await servable.loaded(1)
@@ -77,19 +87,20 @@ class Engine(Router):
                 if not self.accepting:
                     raise Unavailable(SHUTTING_DOWN) from None
                 # If it has been replaced meanwhile, its successor is waited for.
-                if servable is self.find(name, version):
+                if servable is find():
                     raise Unavailable(cannot_load(servable.spec, error)) from None
         return servable, servable.facts
 
-    def start(self, name: str, specs: Sequence[ModelSpec], default: str = "") -> None:
+    def start(self, name: str, specs: Sequence[ModelSpec], default: str = "", traffic: Traffic | None = None) -> None:
         """Serves these versions of a model from now on: requests wait for the load, which is retried for ever."""
-        self._switch(name, [self._prepare(name, spec) for spec in specs], default)
+        self._switch(name, [self._prepare(name, spec) for spec in specs], default, traffic)
 
     async def deploy(
         self,
         name: str,
         specs: Sequence[ModelSpec],
         default: str = "",
+        traffic: Traffic | None = None,
         *,
         retry_failed: bool = True,
         force: bool = False,
@@ -136,7 +147,7 @@ class Engine(Router):
             for deployment in () if spec.pins_sequences else version.deployments:
                 deployment.spec = deployment.pool.spec = spec
                 self._residency.configure(deployment.pool)
-        self._switch(name, chosen, default)
+        self._switch(name, chosen, default, traffic)
 
     def shed_spare_workers(self, name: str, version: str) -> None:
         if served := self._served.get(name, {}).get(version):
@@ -159,6 +170,7 @@ class Engine(Router):
     async def close(self, deadline: float) -> None:
         """Refuses new requests, answers those accepted until the deadline, and ends every worker."""
         self.stopping, self.accepting = True, False
+        self.traffic.stop_shadows()
         while monotonic() < deadline and self._has_work():
             await asyncio.sleep(0.01)
         await asyncio.gather(*(each.close(SHUTTING_DOWN, at_once=True) for each in self._alive))
@@ -211,7 +223,7 @@ class Engine(Router):
             log.warning("%s asks for the response cache, but there is none: set --cache-config", servable.spec.name)
         return servable
 
-    def _switch(self, name: str, chosen: list[_Version], default: str) -> None:
+    def _switch(self, name: str, chosen: list[_Version], default: str, traffic: Traffic | None) -> None:
         for version in self._served.pop(name, {}).values():
             if version not in chosen:
                 self._retire(name, version.servable)
@@ -220,6 +232,7 @@ class Engine(Router):
         elif self.sequences:
             self.sequences.end_all(name)
         self.route(name, {number: version.servable for number, version in versions.items()}, default)
+        self.traffic.follow_routes(name, traffic)
 
     def _retire(self, name: str, servable: Servable) -> None:
         """A version with open sequences is closed after the last of them, and `drained` does not wait for that."""

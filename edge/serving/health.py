@@ -11,7 +11,10 @@ _SHUTTING_DOWN = "the server is shutting down"
 
 def why_model_not_ready(engine: Engine, name: str, version: str = "") -> str:
     try:
-        return _SHUTTING_DOWN if engine.stopping else engine.find(name, version).status().reason
+        if engine.stopping:
+            return _SHUTTING_DOWN
+        # Under a split, one of the versions that get its requests now.
+        return engine.find(name, version or next(iter(engine.traffic.shares(name)))).status().reason
     except EdgeError as error:
         return str(error)
 
@@ -35,8 +38,12 @@ def _shortage(model: ModelSnapshot) -> str:
 
 
 def _problems(engine: Engine, find: Callable[[ModelSnapshot], str]) -> list[str]:
-    models = [each.status() for each in engine.servables()]
-    return [f"{model.spec.name}/{model.spec.version}: {problem}" for model in models if (problem := find(model))]
+    """A shadow or a weighted version does not count while others answer for it."""
+    return [
+        f"{model.spec.name}/{model.spec.version}: {problem}"
+        for model in [each.status() for each in engine.servables()]
+        if (problem := find(model)) and not engine.traffic.is_covered(model.spec.name, model.spec.version)
+    ]
 
 
 def _unreadable(engine: Engine) -> list[str]:

@@ -10,12 +10,14 @@ cdef object monotonic
 cdef class Router:
     cdef readonly Outcomes outcomes
     cdef readonly dict unreadable
+    cdef public dict splits
     cdef public bint accepting
-    cdef readonly long long generation
+    cdef public long long generation
     cdef dict _routes
 
-    cpdef Job submit(self, InferRequest request, on_done, trace=*)
+    cpdef Job submit(self, InferRequest request, on_done, trace=*, str chosen=*)
     @cython.locals(job=Job)
     cpdef Job submit_for(self, Job parent, InferRequest request, on_done)
+    cdef _route(self, Job job, InferRequest request, str chosen)
     @cython.locals(versions=dict)
     cdef _lookup(self, name, version)

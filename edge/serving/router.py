@@ -1,13 +1,13 @@
 """The way in for every request: finds the Servable of a name and version, and hands it the job. Compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic
 
 from edge._native.batcher import Job
 from edge.core.errors import Cancelled, EdgeError, ModelNotFound, Unavailable, VersionNotFound, quoted
 from edge.core.inference import InferRequest
 from edge.serving.outcomes import Outcomes
-from edge.serving.servable import Servable
+from edge.serving.servable import Servable, Splitter
 
 SHUTTING_DOWN = "Server exiting: it is shutting down"
 
@@ -21,18 +21,21 @@ class Router:
         #: and their requests get 503.
         self.unreadable: dict[str, str] = {}
         self.accepting = True
-        #: Goes up with every change of a route.
+        #: Goes up with every change of a route or a split.
         self.generation = 0
         #: By name, then by version. The empty version is the default one again.
         self._routes: dict[str, dict[str, Servable]] = {}
+        #: By name, for the models whose default version does not simply get all that names none.
+        self.splits: Mapping[str, Splitter] = {}
 
-    def submit(self, request: InferRequest, on_done: Callable[[Job], None], trace: object = None) -> Job:
-        """Calls `on_done` once with the outcome, perhaps before returning, unless the job is cancelled first."""
+    def submit(self, request: InferRequest, on_done: Callable[[Job], None], trace: object = None, chosen: str = "") -> Job:
+        """Calls `on_done` once with the outcome, perhaps before returning, unless the job is cancelled first.
+
+        `chosen` is the version that `choose` gave, for a request that was decoded by its signature.
+        """
         job = Job(request, on_done, monotonic())
         job.trace = trace
-        servable = self._lookup(request.model, request.version)
-        if request.sequence is not None:
-            servable = self.choose_for_step(request, servable)
+        servable = self._route(job, request, chosen)
         try:
             if not self.accepting:
                 raise Unavailable(SHUTTING_DOWN)
@@ -52,9 +55,7 @@ class Router:
             parent = parent.parent
         if parent.trace is not None:
             job.trace = parent.trace.callee()
-        servable = self._lookup(request.model, request.version)
-        if request.sequence is not None:
-            servable = self.choose_for_step(request, servable)
+        servable = self._route(job, request, "")
         try:
             if servable is None:
                 raise self._not_found(request.model, request.version)
@@ -84,6 +85,16 @@ class Router:
             raise self._not_found(name, version)
         return servable
 
+    def choose(self, name: str, version: str, chosen: str = "") -> Servable:
+        """As `find`, for one request: with no version, the split picks one, unless that `chosen` is still served."""
+        if not version:
+            servable = self._lookup(name, chosen) if chosen else None
+            if servable is not None:
+                return servable
+            if name in self.splits:
+                return self.splits[name].pick(monotonic())
+        return self.find(name, version)
+
     def names(self) -> list[str]:
         return sorted(self._routes)
 
@@ -100,6 +111,16 @@ class Router:
         self._routes.pop(name, None)
         if versions:
             self._routes[name] = versions | {"": versions.get(default, list(versions.values())[-1])}
+
+    def _route(self, job: Job, request: InferRequest, chosen: str) -> Servable | None:
+        servable = self._lookup(request.model, request.version)
+        if (self.splits or chosen) and not request.version:
+            pinned, split = self._lookup(request.model, chosen) if chosen else None, self.splits.get(request.model)
+            if split is not None:
+                servable = split.route(job, pinned)
+            elif pinned is not None:
+                servable = pinned
+        return servable if request.sequence is None else self.choose_for_step(request, servable)
 
     def _lookup(self, name: str, version: str) -> Servable | None:
         versions = self._routes.get(name)

@@ -117,3 +117,13 @@ class Servable(Protocol):
 
     def close(self, reason: str, at_once: bool) -> Awaitable[None]:
         """Answers the requests that it holds, or with `at_once` fails them for this reason, and ends its processes."""
+
+
+class Splitter(Protocol):
+    """Chooses among one model's versions, for the requests that name none."""
+
+    def pick(self, now: float) -> Servable:
+        """The next one's."""
+
+    def route(self, job: Job, chosen: Servable | None) -> Servable:
+        """This job's. `chosen` is the one that its request was decoded for, if any."""

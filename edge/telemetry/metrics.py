@@ -22,6 +22,7 @@ from edge.telemetry.exposition import Family, Page, labels
 from edge.telemetry.stages import stages_of
 from edge.telemetry.torchserve import TorchServeCounters
 from edge.telemetry.tracing.tracer import Tracer
+from edge.telemetry.traffic import add_traffic
 
 if TYPE_CHECKING:
     from edge.payloads.capture import Capture
@@ -137,6 +138,7 @@ class Metrics:
                 await asyncio.sleep(0)
         for name, count in engine.sequences.count_retired().items() if engine.sequences else ():
             page.add(_RETIRED_SEQUENCES, labels(model=name), count)
+        add_traffic(page, engine)
         for name in engine.unreadable:
             page.add(_MODEL_READY, labels(model=name, version=""), 0)
         failed = {update.name for update in self._catalog.updates() if update.state == "failed"}

@@ -18,6 +18,7 @@ from edge.serving.outcomes import LATENCY_BOUNDS_S, Counters
 from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
 from edge.telemetry.slow_requests import SlowRequest, SlowRequests
 from edge.telemetry.stages import Stages, stages_of
+from edge.telemetry.traffic import TrafficStatus, read_traffic
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -72,7 +73,9 @@ class ModelStatus(Struct, frozen=True):
     version: Annotated[str, Meta(description="Empty when the model's files cannot be read.")]
     state: ModelState
     reason: Annotated[str, Meta(description="Why it is not ready; empty when it is.")]
-    is_default: Annotated[bool, Meta(description="It gets the requests that name no version.")] = False
+    is_default: Annotated[
+        bool, Meta(description="It gets the requests that name no version, unless they are split.")
+    ] = False
     content_hash: Annotated[str, Meta(description="SHA-256 of the graph and its weights, once it has loaded.")] = ""
     handler: str = ""
     task: Annotated[
@@ -113,6 +116,7 @@ class ServerStatus(Struct, frozen=True):
     models: tuple[ModelStatus, ...]
     memory: MemoryStatus = MemoryStatus()
     updates: tuple[Update, ...] = ()
+    traffic: tuple[TrafficStatus, ...] = ()
     certificate_expiry: Annotated[float | None, Meta(description="In Unix time; null without TLS.")] = None
     credential_problems: Annotated[
         dict[str, str], Meta(description="Why the files of `api_key`, `admin_key` or `certificate` are not in force.")
@@ -141,6 +145,7 @@ def read_status(
         models=tuple(sorted(models, key=lambda model: model.name)),
         memory=MemoryStatus(**structs.asdict(engine.machine.memory.ledger.snapshot())),
         updates=tuple(catalog.updates()),
+        traffic=read_traffic(engine),
         certificate_expiry=credentials.certificate_expiry,
         credential_problems={name: problem for name, problem in credentials.problems.items() if problem},
         slow_request_ms=settings.slow_request_ms,

@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 
 from edge.core.errors import StartupError, quoted
 from edge.host.http_client import HttpClient, HttpReply
-from edge.host.keys import check_key, read_key_file
+from edge.host.keys import KeyKind, check_key, read_key_file
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -23,9 +23,16 @@ class Client:
     """Calls one Edge server, from any thread. A StartupError means that no other request would fare better."""
 
     def __init__(
-        self, timeout_s: float, url: str, api_key: str = "", api_key_file: str = "", ca_cert: str = "", threads: int = 1
+        self,
+        timeout_s: float,
+        url: str,
+        api_key: str = "",
+        api_key_file: str = "",
+        ca_cert: str = "",
+        threads: int = 1,
+        key_kind: KeyKind = "api",
     ) -> None:
-        url = url or DEFAULT_URL
+        url, self._key_kind = url or DEFAULT_URL, key_kind
         if api_key_file and not api_key:
             api_key = read_key_file("api", api_key_file)[0]
         if api_key:
@@ -55,5 +62,6 @@ class Client:
             raise NoAnswer(self.name, error.strerror or quoted(error)) from None
         if reply.status == 401:
             need = "refused the key, and needs another key" if self._headers else "needs a key"
-            raise StartupError(f"{self.name} {need}: give --api-key or EDGE_API_KEY")
+            kind = self._key_kind
+            raise StartupError(f"{self.name} {need}: give --{kind}-key or EDGE_{kind.upper()}_KEY")
         return reply

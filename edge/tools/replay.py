@@ -21,8 +21,8 @@ from edge.core.inference import REPLAY_HEADER
 from edge.core.tensors import Tensor
 from edge.payloads.messages import Call
 from edge.payloads.records import NewerFormat, from_line
+from edge.serving.traffic.compare import Difference, compare
 from edge.tools.client import Client
-from edge.tools.compare import Difference, compare
 from edge.tools.terminal import as_lines, plain, show, table
 from edge.wire.client import decode_response, encode_request
 from edge.wire.framing import HEADER_LENGTH

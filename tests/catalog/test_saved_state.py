@@ -57,7 +57,14 @@ def test_changes_under_traffic_outlive_kill_9(start, tmp_path):
         succeed(server, "DELETE /models/net")
         assert children(server) == []
     saved = json.loads((tmp_path / "state/state.json").read_text())
-    assert saved == {"format": 1, "registered": [], "unregistered": [], "defaultVersions": {}, "overrides": {}}
+    assert saved == {
+        "format": 2,
+        "registered": [],
+        "unregistered": [],
+        "defaultVersions": {},
+        "overrides": {},
+        "traffic": {},
+    }
 
 
 def test_unregistering_outlasts_a_restart_and_unloading_does_not(start, tmp_path):

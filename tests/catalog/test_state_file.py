@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -5,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from edge.catalog.saved_state import Choices, Registered, SavedState, StateFile, Unregistered, default_state_dir
 from edge.core.errors import EdgeError
+from edge.core.traffic import Traffic
 
 STATE = SavedState(
     registered=(Registered("net", "/srv/store/net.mar", "net.mar", ("1.0",)),),
@@ -21,6 +24,19 @@ PRELUDE = "import sys; from edge.catalog.saved_state import *; file = StateFile(
 def test_format_1_still_opens(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "fixtures/state/format-1.json", tmp_path / "state.json")
     assert StateFile(str(tmp_path)).load() == (STATE, None)
+
+
+def test_format_1_becomes_format_2_at_the_first_save_and_loses_nothing(tmp_path):
+    fixtures, file = Path(__file__).parents[1] / "fixtures/state", StateFile(str(tmp_path))
+    shutil.copy(fixtures / "format-1.json", tmp_path / "state.json")
+    state, _ = file.load()
+    assert (tmp_path / "state.json").read_bytes() == (fixtures / "format-1.json").read_bytes()
+    traffic = Traffic(weights={"1": 90, "3": 10}, shadow="4", tolerance=0.01, ignore_top_class=True)
+    state = state.with_choices("ranker", replace(state.choices("ranker"), traffic=traffic))
+    file.save(state)
+    assert json.loads((tmp_path / "state.json").read_text()) == json.loads((fixtures / "format-2.json").read_text())
+    shutil.copy(fixtures / "format-2.json", tmp_path / "state.json")
+    assert file.load() == (replace(STATE, traffic={"ranker": traffic}), None)
 
 
 def test_only_saving_creates_the_folder(tmp_path):
@@ -85,12 +101,12 @@ def test_deleting_the_file_starts_afresh(tmp_path):
 
 
 def test_a_newer_format_is_left_alone(tmp_path):
-    (tmp_path / "state.json").write_text('{"format": 2, "more": []}')
+    (tmp_path / "state.json").write_text('{"format": 3, "more": []}')
     file = StateFile(str(tmp_path))
     assert "newer Edge" in file.load()[1]
     with pytest.raises(EdgeError, match="newer Edge"):
         file.save(STATE)
-    assert (tmp_path / "state.json").read_text() == '{"format": 2, "more": []}'
+    assert (tmp_path / "state.json").read_text() == '{"format": 3, "more": []}'
 
 
 def test_a_write_that_runs_out_of_room_fails_clearly_and_keeps_the_old_state(tmp_path):

@@ -11,7 +11,7 @@ import tritonclient.grpc as grpcclient
 
 from edge.core.tensors import from_array
 from edge.repository.sources.layout import examples_path
-from edge.tools.compare import compare
+from edge.serving.traffic.compare import compare
 from tests.payloads.watching import FIXTURES, captured
 from tests.support import graphs
 from tests.support.certificates import make_certificate

@@ -15,7 +15,7 @@ from edge.core.spec import DEFAULT_BATCH_SIZE, ModelSettings, ModelSpec
 from edge.repository.config.op_libraries import library_problem
 from edge.repository.config.schema import HANDLER_VALUES_ADVICE, InvalidSetting, nearest_key, to_settings, unknown_key
 from edge.repository.folders import find_file
-from edge.repository.names import stays_inside
+from edge.repository.names import name_problem, stays_inside
 
 BUILT_IN_HANDLERS = ("image_classifier", "object_detector", "text_embedder", "reranker", "text_classifier")
 _GPU_KEYS = ("deviceIds", "gpuMemoryLimitMB", "cudaOptions", "tensorrt", "precision", "overlapCopies", "cudaGraphs")
@@ -167,6 +167,12 @@ def _contradictions(settings: ModelSettings, why_unbatched: str) -> Iterator[tup
             yield key, f"{key} cannot be combined with {other}; remove one of them"
     if settings.response_cache and settings.state:
         yield "responseCache", "Response Cache does not currently support a model with state; turn the cache off"
+    if settings.traffic and not any(settings.traffic.values()):
+        yield "traffic", "traffic: all weights are 0; give a version a share"
+    for key, names in (("traffic", settings.traffic), ("shadow", [settings.shadow])):
+        yield from (
+            (key, f"{key}: {problem}") for name in filter(None, names) if (problem := name_problem(name, "version"))
+        )
     if list(settings.pad_batch_to) != sorted(set(settings.pad_batch_to)):
         yield "padBatchTo", f"padBatchTo: expected rising sizes, got {list(settings.pad_batch_to)}"
     if padding := settings.padding:

@@ -13,6 +13,8 @@ _TAG = "tag:yaml.org,2002:"
 _PLAIN_KINDS = ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value", "merge")
 # Aliases let a few lines stand for any number of values.
 _MOST_VALUES = 200_000
+# These name a version, and 1.10 is not 1.1.
+_TEXT_KEYS = ("defaultVersion", "shadow")
 
 
 class _Refused(Exception):
@@ -99,6 +101,9 @@ def _document(text: str, label: str) -> dict[str, Any]:
     if roots and not isinstance(roots[0], yaml.MappingNode):
         came = quoted(roots[0].value) if isinstance(roots[0], yaml.ScalarNode) else "a list"
         raise LoadError(f"{label}: expected lines of the form 'key: value' (note the space), got {came}")
+    for key, child in roots[0].value if roots else ():
+        if key.value in _TEXT_KEYS and child.tag in (_TAG + "int", _TAG + "float"):
+            child.tag = _TAG + "str"
     return _Loader("").construct_mapping(roots[0]) if roots else {}
 
 

@@ -54,6 +54,13 @@ def read_folder(
             places = list(dict.fromkeys([graph.parent, versions[version], root]))
         spec = ModelSpec(name=name, version=version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
         specs.append(_configure(spec, triton, _yaml_layers(places, root)))
+    selected = [spec.version for spec in specs]
+    for spec in () if only or among else specs:
+        # Or a slip of the pen would give all traffic to the newest.
+        if spec.settings.default_version not in (None, *selected):
+            policy = "; see version_policy" if spec.settings.default_version in versions else ""
+            wanted = quoted(spec.settings.default_version)
+            raise LoadError(f"defaultVersion is {wanted}, but the model serves only {', '.join(selected)}{policy}")
     return specs
 
 

@@ -1,4 +1,4 @@
-"""How one call's new outputs differ from those that were captured."""
+"""How one call's new outputs differ from those that it had: in a capture, or from the live version."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ class Difference(Struct):
     changed_top_class: bool = False
     #: The first way in which it is outside the tolerance; empty if it is within.
     problem: str = ""
+    #: The name of the output that has it.
+    output: str = ""
 
 
 def compare(captured: Sequence[Tensor], answered: Sequence[Tensor], tolerance: float) -> Difference:
@@ -44,7 +46,7 @@ def compare(captured: Sequence[Tensor], answered: Sequence[Tensor], tolerance: f
         else:
             problem = _compare_exactly(to_array(old).ravel(), to_array(new).ravel())
         if problem and not difference.problem:
-            difference.problem = f"output {quoted(old.name)} {problem}"
+            difference.output, difference.problem = old.name, f"output {quoted(old.name)} {problem}"
     return difference
 
 
