@@ -13,7 +13,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Without cached bytecode every worker start would compile Edge again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test check docs bench gpu-report chaos fuzz sanitize check-references
+.PHONY: check-traffic serve test check docs bench gpu-report chaos fuzz sanitize check-references
 
 serve: $(VENV)/.serve
 	$(BIN)/edge serve $(ARGS)
@@ -28,6 +28,9 @@ check: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml edge._native
 	$(BIN)/lint-imports
+
+check-traffic: $(VENV)/.dev
+	FULL_TRAFFIC=1 $(BIN)/pytest tests/serving/traffic -k "take_turns or under_load" -rP --timeout 0
 
 docs: $(VENV)/.dev
 	$(BIN)/python docs/configuration_page.py > docs/configuration.md

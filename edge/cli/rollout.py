@@ -2,7 +2,8 @@
 
 import math
 import signal
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import rich_click as click
 
@@ -12,6 +13,7 @@ from edge.host.keys import read_key_file
 from edge.host.logs import printable
 from edge.tools.client import Client
 
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 _CALL_TIMEOUT_S = 30
 # A version may have to be loaded first.
 _LOAD_TIMEOUT_S = 2000
@@ -37,7 +39,9 @@ def _steps(context: Any, parameter: Any, text: str) -> tuple[float, ...]:
     return tuple(steps)
 
 
-def _number(flag: str, name: str, metavar: str, default: float, text: str, **limits: float) -> Any:
+def _number(
+    flag: str, name: str, metavar: str, default: float, text: str, **limits: float
+) -> Callable[[_Command], _Command]:
     kind = _Number(**{"min": 0} | limits)  # type: ignore[arg-type]
     return click.option(flag, name, type=kind, default=default, metavar=metavar, help=f"{text} Default: {default:g}.")
 

@@ -28,7 +28,9 @@ class Router:
         #: By name, for the models whose default version does not simply get all that names none.
         self.splits: Mapping[str, Splitter] = {}
 
-    def submit(self, request: InferRequest, on_done: Callable[[Job], None], trace: object = None, chosen: str = "") -> Job:
+    def submit(
+        self, request: InferRequest, on_done: Callable[[Job], None], trace: object = None, chosen: str = ""
+    ) -> Job:
         """Calls `on_done` once with the outcome, perhaps before returning, unless the job is cancelled first.
 
         `chosen` is the version that `choose` gave, for a request that was decoded by its signature.

@@ -18,6 +18,7 @@ from edge.core.errors import StartupError
 from edge.core.settings import MIB
 from edge.host.certificate import as_date
 from edge.telemetry.status import MemoryStatus, ModelStatus, ServerStatus, Totals
+from edge.telemetry.traffic import TrafficStatus
 from edge.tools.client import Client, NoAnswer
 from edge.tools.terminal import plain, table
 
@@ -96,11 +97,20 @@ def _render(status: ServerStatus, before: ServerStatus | None) -> RenderableType
     if not status.ready and not any(model.reason for model in status.models):
         notes.append(plain(status.reason))
     notes += map(_update_note, status.updates)
+    notes += map(_traffic_note, status.traffic)
     notes += [plain(f"{problem}; what was read before stays", "red") for problem in status.credential_problems.values()]
     if status.certificate_expiry:
         notes.append(plain(f"the certificate is valid until {as_date(status.certificate_expiry)}"))
     tables = [workers, "", traffic, ""] if status.models else ["No model is served."]
     return Group(heading, *tables, *notes)
+
+
+def _traffic_note(traffic: TrafficStatus) -> Text:
+    text = ", ".join(f"{share:.1%} to version {version}" for version, share in traffic.shares.items())
+    if shadow := traffic.shadow:
+        text += f"; as the shadow, {shadow.version} differs on {shadow.differing} of {shadow.compared}"
+        text += f" and failed {shadow.copies.failures}"
+    return plain(f"{traffic.name}: {text}")
 
 
 def _update_note(update: Update) -> Text:

@@ -21,7 +21,7 @@ USES = [
     ("POST", "/predictions/m", [1, 1, 1, 1]),
     ("POST", "/v2/repository/index", {}),
     *[("GET", path, None) for path in ("/v2", "/v2/models/m", "/v2/models/m/config", "/v2/models/stats")],
-    *[("GET", path, None) for path in ("/models", "/models/m", "/status")],
+    *[("GET", path, None) for path in ("/models", "/models/m", "/models/m/traffic", "/status")],
 ]
 # Each with its status once it is let through. None of them changes what is served.
 CHANGES = [
@@ -31,6 +31,8 @@ CHANGES = [
     ("PUT", "/models/m", 202),
     ("PUT", "/models/m/1", 202),
     ("PUT", "/models/m/1/set-default", 200),
+    ("PUT", "/models/m/traffic", 400),
+    ("DELETE", "/models/m/traffic", 200),
     ("DELETE", "/models/absent", 404),
     ("DELETE", "/models/m/9", 404),
 ]

@@ -1,7 +1,6 @@
 """Keeps the router's splits in step with each model's versions, its lasting traffic and any lease on another."""
 
 import asyncio
-from collections import OrderedDict
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -93,12 +92,11 @@ class TrafficControl:
         if shadow and (shadow.servable is not tried or shadow.rules != (traffic.tolerance, traffic.ignore_top_class)):
             shadow.stop()
             shadow = None
-        sequences = old.sequences if old else OrderedDict()
-        if versions and (traffic.weights or tried or sequences):
+        if versions and (traffic.weights or tried):
             from edge.serving.traffic.shadow import Shadow
             from edge.serving.traffic.split import Split
 
             if tried and shadow is None:
                 shadow = Shadow(tried, traffic, router, self._account)
-            self.splits[name] = Split(versions, router.find(name), traffic.weights, shadow, sequences)
+            self.splits[name] = Split(versions, router.find(name), traffic.weights, shadow)
         router.generation += 1

@@ -8,7 +8,7 @@ cdef double _STEP, _REVIEW_EVERY_S, _COPIES_PER_S
 
 @cython.final
 cdef class Split:
-    cdef readonly object shadow, sequences
+    cdef readonly object shadow
     cdef readonly dict shares
     cdef object _default
     cdef dict _versions, _weights

@@ -1,12 +1,11 @@
 """Shares one model's requests out among its versions, and marks some to be copied to its shadow. Compiled."""
 
-from collections import OrderedDict
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from edge._native.batcher import Job
-from edge.core.inference import BACKGROUND, SequenceStep
+from edge.core.inference import BACKGROUND
 from edge.serving.servable import Servable
 
 if TYPE_CHECKING:
@@ -18,28 +17,20 @@ _STEP = 0.6180339887498949
 _REVIEW_EVERY_S = 0.01
 #: Each copy costs the front a comparison. This is also how many may come at once.
 _COPIES_PER_S = 200.0
-_MOST_SEQUENCES = 65536
 
 
 class Split:
     """One model's traffic under one set of versions and weights. A change makes another."""
 
     def __init__(
-        self,
-        versions: dict[str, Servable],
-        default: Servable,
-        weights: dict[str, float],
-        shadow: "Shadow | None",
-        sequences: OrderedDict[int | str, str],
+        self, versions: dict[str, Servable], default: Servable, weights: dict[str, float], shadow: "Shadow | None"
     ) -> None:
         self.shadow = shadow
-        #: The version of each open sequence of an ensemble. A sequence model keeps track of its own.
-        self.sequences = sequences
         #: By version, its part of the requests as of the latest `review`.
         self.shares: dict[str, float] = {}
         self._versions, self._default = versions, default
         self._weights = {version: weight for version, weight in weights.items() if weight and version in versions}
-        self._takes_sequences = any([each.spec.sequencing or each.spec.ensemble for each in versions.values()])  # noqa: C419
+        self._takes_sequences = any(each.spec.sequencing or each.spec.ensemble for each in versions.values())
         self._ready: list[Servable] = []
         self._bounds: list[float] = []
         self._phase = self._review_at = self._copies_at = 0.0
@@ -68,15 +59,17 @@ class Split:
 
     def route(self, job: Job, chosen: Servable | None) -> Servable:
         request = job.request
-        if request.sequence is not None and self._takes_sequences:
-            # A copy of some steps would run on another state, and so differ for no fault of the shadow's.
-            return self._route_step(job, request.sequence, chosen)
+        step = request.sequence if self._takes_sequences else None
+        if step is not None and not step.is_start:
+            # The version that holds its sequence takes it from there.
+            return self._default
         servable = self.pick(job.arrived) if chosen is None else chosen
         if job.parent is not None and not _fit_alike(servable, self._default):
             # The model that asks was checked against the default.
             servable = self._default
         shadow = self.shadow
-        if shadow is not None and servable is not shadow.servable and request.priority != BACKGROUND:
+        # A copy of some steps would run on another state, and so differ for no fault of the shadow's.
+        if shadow is not None and step is None and servable is not shadow.servable and request.priority != BACKGROUND:
             if self._may_copy(job.arrived):
                 job.on_done = partial(shadow.follow, job.on_done)
             else:
@@ -90,18 +83,6 @@ class Split:
             return False
         self._copies -= 1
         return True
-
-    def _route_step(self, job: Job, step: SequenceStep, chosen: Servable | None) -> Servable:
-        """A sequence that is not known here began at the default, or is found by the version that holds its state."""
-        held = self._versions.get(self.sequences.pop(step.id, ""), self._default)
-        servable = (chosen or self.pick(job.arrived)) if step.is_start else held
-        if job.parent is not None and not _fit_alike(servable, self._default):
-            servable = self._default
-        if servable.spec.ensemble and step.id and not step.is_end:
-            self.sequences[step.id] = servable.spec.version
-            if len(self.sequences) > _MOST_SEQUENCES:
-                self.sequences.popitem(last=False)
-        return servable
 
 
 def _fit_alike(one: Servable, other: Servable) -> bool:

@@ -20,6 +20,14 @@ from tests.support.scrape import metric
 from tests.support.server import Server, outputs_of
 
 FLAGS = ("--enable-model-api", "--load-model", "*")
+#: `make check-traffic` raises these.
+CALLS, CHANGES = (5000, 100) if os.environ.get("FULL_TRAFFIC") else (30, 12)
+TEXT_CALLS = {
+    "/embed": {"inputs": "a"},
+    "/v1/embeddings": {"input": "a", "model": "text"},
+    "/rerank": {"query": "a", "texts": ["b"]},
+    "/v2/rerank": {"query": "a", "documents": ["b"], "model": "ranker"},
+}
 ROW = np.ones((1, 4), np.float32)
 
 
@@ -30,6 +38,7 @@ def server(tmp_path_factory):
         put_model(store / "net", version, "defaultVersion: 1", str(version))
         graphs.save(recurrent.total(version), store / "sum" / str(version) / "model.onnx")
         text_models.write_model(store / "text" / str(version), text_models.embedder(), text_models.EMBEDDER_FILES)
+        text_models.write_model(store / "ranker" / str(version), text_models.scorer(1), text_models.scorer_files("A"))
     (store / "sum" / "model-config.yaml").write_text("state: {sum: next}")
     put_model(store / "net", 1.00001, version="3")
     renamed = graphs.build([graphs.node("Mul", ["z", "k"], ["y"])], [graphs.value("z")], [graphs.value("y")], k=4.0)
@@ -46,7 +55,7 @@ def server(tmp_path_factory):
 def plain_again(request):
     yield
     if "server" in request.fixturenames:
-        for model in ("net", "sum", "text", "puppet"):
+        for model in ("net", "sum", "text", "ranker", "puppet"):
             assert request.getfixturevalue("server").client.delete(f"/models/{model}/traffic").status_code == 200
 
 
@@ -68,29 +77,36 @@ def settled(server, count, model="net"):
     return server.wait_until(read, "the copies to be compared")
 
 
+def versions_by_dialect(server, client):
+    """One call in each. Where answers name their version, they are checked."""
+    infer, predict = ask(server, "net"), server.client.post("/predictions/net", json=[[1, 1, 1, 1]])
+    called = client.infer("net", [grpcclient.InferInput("x", [1, 4], "FP32").set_data_from_numpy(ROW)])
+    replies = {path: server.client.post(path, json=body).raise_for_status() for path, body in TEXT_CALLS.items()}
+    found = {name: reply.headers["edge-model-version"] for name, reply in replies.items()}
+    for dialect, version, answer in (
+        ("infer", infer.headers["edge-model-version"], outputs_of(infer)["y"]),
+        ("predictions", predict.headers["edge-model-version"], predict.json()),
+        ("grpc", called.get_response().model_version, called.as_numpy("y")),
+    ):
+        assert np.ravel(answer)[0] == int(version)
+        found[dialect] = version
+    return found
+
+
 def test_dialects_that_take_turns_each_get_their_share_and_are_told_the_version(server):
-    put(server, weights={"1": 90, "2": 10})
-    seen = Counter()
+    for model in ("net", "text", "ranker"):
+        put(server, model, weights={"1": 90, "2": 10})
     with grpcclient.InferenceServerClient(server.grpc_address) as client:
-        for _ in range(60):
-            infer, predict = ask(server, "net"), server.client.post("/predictions/net", json=[[1, 1, 1, 1]])
-            called = client.infer("net", [grpcclient.InferInput("x", [1, 4], "FP32").set_data_from_numpy(ROW)])
-            for dialect, version, answer in (
-                ("infer", infer.headers["edge-model-version"], outputs_of(infer)["y"]),
-                ("predictions", predict.headers["edge-model-version"], predict.json()),
-                ("grpc", called.get_response().model_version, called.as_numpy("y")),
-            ):
-                assert np.ravel(answer)[0] == int(version)
-                seen[dialect] += version == "2"
-    assert all(4 <= count <= 8 for count in seen.values()), seen
+        seen = Counter(pair for _ in range(CALLS) for pair in versions_by_dialect(server, client).items())
+    seconds = {dialect: count for (dialect, version), count in seen.items() if version == "2"}
+    print(f"Of {CALLS} calls in each dialect, version 2 answered {seconds}")
+    assert len(seconds) == 3 + len(TEXT_CALLS)
+    assert all(abs(count - 0.1 * CALLS) <= max(2, 0.02 * CALLS) for count in seconds.values())
     assert {scale_of(server, "net/versions/2") for _ in range(3)} == {2}
     assert metric(server, "edge_traffic_share", model="net", version="2") == 0.1
 
 
-def test_the_text_routes_are_split_and_shadowed(server):
-    put(server, "text", weights={"1": 1, "2": 1})
-    for path, body in (("/embed", {"inputs": "a"}), ("/v1/embeddings", {"input": "a", "model": "text"})):
-        assert {server.client.post(path, json=body).headers["edge-model-version"] for _ in range(4)} == {"1", "2"}
+def test_the_text_routes_are_shadowed(server):
     put(server, "text", shadow="1")
     assert server.client.post("/embed", json={"inputs": ["a b", "c"]}).status_code == 200
     assert [settled(server, 1, "text")[key] for key in ("compared", "differing")] == [1, 0]
@@ -117,7 +133,7 @@ def test_an_ensembles_steps_are_split_among_versions_that_fit_it(server):
 
 def test_changes_under_load_fail_no_request(server):
     with Traffic(server, "net", {1, 2}) as traffic:
-        for number in range(20):
+        for number in range(CHANGES):
             put(server, weights={"1": number % 2, "2": 1 - number % 2}, shadow=[None, 2, "3"][number % 3])
             traffic.wait_for(2 - number % 2)
 
