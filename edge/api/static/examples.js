@@ -7,6 +7,7 @@ import { replyPane } from "./reply.js";
 import { inferBody, isSmall, PASSAGES, plainInputs, QUERY, SENTENCE, withData } from "./samples.js";
 import { modelId } from "./traffic.js";
 
+const MOST_ARGUMENT_CHARACTERS = 30000;
 const hasInputs = (model) => model.sample_inputs && !model.handler.endsWith(".py") && model.handler !== "reranker";
 const doing = (task) => (model) => model.task === task && model.is_default;
 const predictionBody = (model) => (model.handler ? plainInputs(model).data : plainInputs(model));
@@ -35,11 +36,11 @@ function fromSchema(schema, schemas) {
 
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-/** The body is piped, since a large tensor is more than one argument may hold. */
 function curl(method, path, body, changes) {
   const key = changes ? ' -H "Authorization: Bearer $EDGE_ADMIN_KEY"' : hasKey() ? ' -H "Authorization: Bearer $EDGE_API_KEY"' : "";
-  const url = new URL(path, document.baseURI).href;
-  return `printf %s ${shellWord(body)} |\n  curl -X ${method} ${shellWord(url)}${key} --json @-`;
+  const command = `curl -X ${method} ${shellWord(new URL(path, document.baseURI).href)}${key} --json`;
+  // A large tensor is more than one argument may hold.
+  return body.length < MOST_ARGUMENT_CHARACTERS ? `${command} ${shellWord(body)}` : `printf %s ${shellWord(body)} |\n  ${command} @-`;
 }
 
 export async function example(operation, schemas) {

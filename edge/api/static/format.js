@@ -3,6 +3,7 @@
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
 export const figure = (value) => (Number.isFinite(value) ? COMPACT.format(value) : "–");
+export const milliseconds = (ms) => (ms < 999.5 ? `${figure(ms)} ms` : `${figure(ms / 1000)} s`);
 export const words = (name) => name.replaceAll("_", " ");
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 export const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`);

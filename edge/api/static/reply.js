@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { html, setText } from "./dom.js";
 import { picture } from "./drawings.js";
-import { figure, layOut } from "./format.js";
+import { layOut, milliseconds } from "./format.js";
 
 const MOST_SHOWN_CHARACTERS = 100000;
 
@@ -62,7 +62,7 @@ export function replyPane(prefix = "") {
       const timings = [["round trip", performance.now() - began], ...parts.map(([, name, ms]) => [name, Number(ms)])];
       const [body, made] = [await textOf(content, type), response.ok && (await drawn(content, type, draw))];
       signal.throwIfAborted();
-      const timingText = timings.map(([name, ms]) => `${name} ${figure(ms)} ms`).join(" · ");
+      const timingText = timings.map(([name, ms]) => `${name} ${milliseconds(ms)}`).join(" · ");
       show(`${response.status}`, response.ok ? "good" : "bad", timingText, body, typeof made === "function" ? made() : made);
       return response.status;
     } catch (error) {
