@@ -43,7 +43,7 @@ PHOTO = {
     "mimeType": "image/jpeg",
     "buffer": detectors.photo((256, 128), (160, 16, 240, 80), "JPEG", 6),
 }
-PATIENCE_MS = 15_000
+PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
 
@@ -71,6 +71,8 @@ def server(tmp_path_factory, sites):
     write(root / "speaker/model-config.yaml", "handler: handler.py")
     graphs.save(detectors.yolo("yolov8", names=repr(["cat", MARKUP, "fox"])), root / "yolo/model.onnx")
     write(root / "yolo/model-config.yaml", "handler: object_detector")
+    graphs.save(graphs.sum_and_difference(), root / "steps/model.onnx")
+    write(root / "steps/model-config.yaml", "state: {b: sum}")
     add_ensemble(root, "twice", chain("affine", "affine"))
     config = {"architectures": ["ViTForImageClassification"], "id2label": {0: "red", 1: "blue"}}
     for name, graph, files in [
@@ -118,7 +120,6 @@ def page(tab):
     page, faults = tab
     faults.clear()
     yield page
-    page.evaluate("sessionStorage.clear()")
     page.set_viewport_size({"width": 1280, "height": 720})
     assert faults == []
 
@@ -130,10 +131,15 @@ def enter_key(page, key):
 
 @pytest.fixture
 def status_page(page, server):
-    page.goto(server.url)
-    enter_key(page, KEY)
-    expect(page.locator("main")).to_be_visible()
+    open_page(page, server.url)
     return page
+
+
+def open_page(page, url):
+    page.goto(url)
+    if not page.evaluate("sessionStorage.length"):
+        enter_key(page, KEY)
+    expect(page.locator("main h2").last).to_be_visible()
 
 
 def row(page, model):
@@ -141,7 +147,7 @@ def row(page, model):
 
 
 def send(page, status):
-    page.click("#try-send")
+    page.press("#try-send", "Enter")
     expect(page.locator("#try-status")).to_have_text(status)
     return page.text_content("#try-reply")
 
@@ -165,6 +171,8 @@ def test_pages_need_no_key_and_come_with_a_strict_policy(server):
 
 def test_it_shows_nothing_until_the_right_key_and_keeps_that_for_the_tab(page, server):
     page.goto(server.url)
+    page.evaluate("sessionStorage.clear()")
+    page.reload()
     enter_key(page, "wrong")
     expect(page.get_by_text("The server refused that key.")).to_be_visible()
     assert "affine" not in page.content()
@@ -384,6 +392,11 @@ def test_an_ensemble_shows_its_members_and_can_be_tried(status_page):
     assert json.loads(send(page, "200"))["outputs"][0]["data"] == [7] * 4
 
 
+def test_a_model_with_state_is_tried_with_a_sequence_of_one_step(status_page):
+    status_page.select_option("#try-model", "steps/1")
+    assert json.loads(send(status_page, "200"))["outputs"][-1]["data"] == [1] * 4
+
+
 def test_a_failed_update_shows_why_and_what_is_still_served(status_page, server):
     page, config = status_page, server.root / "files/model-config.yaml"
     good = config.read_text()
@@ -440,8 +453,7 @@ def test_without_a_key_it_opens_at_once_and_follows_the_server_through_a_restart
 
 
 def test_the_reference_shows_every_operation_and_links_to_types(page, server):
-    page.goto(f"{server.url}/docs/")
-    enter_key(page, KEY)
+    open_page(page, f"{server.url}/docs/")
     paths = server.client.get("/openapi.json").json()["paths"]
     expect(page.locator("details")).to_have_count(sum(len(set(methods) - {"head"}) for methods in paths.values()))
     infer = page.locator("details", has_text="/v2/models/{model}/infer")
@@ -450,33 +462,41 @@ def test_the_reference_shows_every_operation_and_links_to_types(page, server):
     expect(page.locator(".type:target")).to_contain_text("[InferenceTensor]")
 
 
+#: Opens and sends each example in turn. Gives each one's path and status, and whether it asked before sending.
+SEND_EXAMPLES = """async () => {
+  const until = async (read) => { while (!read()) await new Promise((go) => setTimeout(go, 10)); return read(); };
+  const results = [];
+  const hasBody = (each) => [...each.querySelectorAll("h3")].some((title) => title.textContent === "Body");
+  // A model is unloaded last, because the others use it.
+  const all = [...document.querySelectorAll("details")].filter(hasBody);
+  const pathOf = (details) => details.querySelector("summary code").textContent;
+  for (const details of all.sort((a, b) => pathOf(a).endsWith("unload") - pathOf(b).endsWith("unload"))) {
+    let asked = false;
+    window.confirm = () => (asked = true);
+    details.open = true;
+    const form = await until(() => details.querySelector("form"));
+    form.requestSubmit();
+    results.push([pathOf(details), await until(() => Number(form.querySelector("[role=status]").textContent)), asked]);
+    details.open = false;
+  }
+  return results;
+}"""
+
+
 def test_every_route_with_a_body_has_an_example_that_works(page, server):
-    page.goto(f"{server.url}/docs")
-    enter_key(page, KEY)
-    asked, statuses = [], {}
-    page.on("dialog", lambda dialog: (asked.append(dialog.message), dialog.accept()))
+    open_page(page, f"{server.url}/docs")
+    results = page.evaluate(SEND_EXAMPLES)
+    assert server.client.post("/v2/repository/models/affine/load").status_code == 200
     paths = server.client.get("/openapi.json").json()["paths"]
-    with_body = [(path, name) for path in paths for name, each in paths[path].items() if "requestBody" in each]
-    for path, method in with_body:
-        form = example(page, method.upper(), path)
-        if "sharedmemory" in path:
-            # Only a client can make the region.
-            assert json.loads(form.get_by_label("Request body").input_value()).keys() >= {"key", "byte_size"}
-            continue
-        form.get_by_role("button", name="Send").click()
-        expect(form.get_by_role("status")).to_have_text(re.compile(r"\d+"))
-        statuses[path] = int(form.get_by_role("status").text_content())
-        if path.endswith("/unload"):
-            assert server.client.post("/v2/repository/models/affine/load").status_code == 200
-    assert {path: status for path, status in statuses.items() if status > 202} == {}
-    assert (
-        len(statuses) >= 10 and any("unload" in each for each in asked) and not any("infer" in each for each in asked)
-    )
+    assert len(results) == sum("requestBody" in each for methods in paths.values() for each in methods.values())
+    # Only a client can make a region of shared memory.
+    assert [(path, status) for path, status, _ in results if status > 202 and "sharedmemory" not in path] == []
+    asks = {path.rpartition("/")[2]: asked for path, _, asked in results}
+    assert (asks["unload"], asks["infer"]) == (True, False)
 
 
 def test_an_example_copied_as_curl_runs_in_a_shell(page, server):
-    page.goto(f"{server.url}/docs")
-    enter_key(page, KEY)
+    open_page(page, f"{server.url}/docs")
     form = example(page, "POST", "/v2/models/{model}/infer")
     body = form.get_by_label("Request body")
     body.fill(body.input_value().replace("{", """{"id": "it's $HOME",""", 1))

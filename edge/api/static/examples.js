@@ -14,7 +14,7 @@ const predictionBody = (model) => (model.handler ? plainInputs(model).data : pla
 /** A pattern of paths, which models fit, and the body for one. Any other route gets its schema's required fields. */
 const RECIPES = [
   [/\/infer$/, hasInputs, inferBody],
-  [/^\/predictions/, (model) => hasInputs(model) && isSmall(model), predictionBody],
+  [/^\/predictions/, (model) => hasInputs(model) && isSmall(model) && model.open_sequences === null, predictionBody],
   [/^\/v1\/embeddings$/, doing("text_embedder"), ({ name }) => ({ model: name, input: SENTENCE })],
   [/^\/embed$/, doing("text_embedder"), () => ({ inputs: SENTENCE })],
   [/^\/predict$/, doing("text_classifier"), () => ({ inputs: SENTENCE })],
@@ -25,7 +25,7 @@ const RECIPES = [
   [/sharedmemory.*\/register$/, () => true, () => ({ key: "/my_region", offset: 0, byte_size: 4096 })],
 ];
 /** Stands in where no model that is served fits a route. */
-const ANY_MODEL = { name: "MODEL", version: "1", handler: "", workers: [], sample_inputs: [{ name: "x", datatype: "FP32", shape: [1, 4] }] };
+const ANY_MODEL = { name: "MODEL", version: "1", handler: "", workers: [], open_sequences: null, sample_inputs: [{ name: "x", datatype: "FP32", shape: [1, 4] }] };
 
 function fromSchema(schema, schemas) {
   if (schema.$ref) return fromSchema(schemas[schema.$ref.split("/").at(-1)], schemas);

@@ -32,6 +32,7 @@ function details(model) {
     ["On the CPU because", model.fallback_reason],
     ["Placement", model.placement],
     ["Batching", model.batching_reason],
+    ["Open sequences", model.open_sequences?.toLocaleString("en")],
     ["Queue", `at most ${model.queue_limit} requests`],
     ["Budget", budgetOf(model) > 0 && `${size(model.model_bytes)} at rest, ${size(model.run_bytes)} for runs`],
     ["SHA-256", model.content_hash && html("code", {}, model.content_hash)],

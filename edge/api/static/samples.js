@@ -26,7 +26,8 @@ function valueFor(model, { name, datatype }) {
 export function inferBody(model) {
   const filled = (input) => ({ ...input, data: Array(sizeOf(input.shape)).fill(valueFor(model, input)) });
   const inputs = model.sample_inputs.map((input) => (sizeOf(input.shape) > MOST_TYPED_VALUES ? input : filled(input)));
-  return layOut(JSON.stringify({ inputs }));
+  const parameters = model.open_sequences === null ? undefined : { sequence_id: "try", sequence_start: true, sequence_end: true };
+  return layOut(JSON.stringify({ parameters, inputs }));
 }
 
 /** Each input's nested values, by its name. */
