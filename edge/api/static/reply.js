@@ -62,7 +62,7 @@ export function replyPane(prefix = "") {
       const timings = [["round trip", performance.now() - began], ...parts.map(([, name, ms]) => [name, Number(ms)])];
       const [body, made] = [await textOf(content, type), response.ok && (await drawn(content, type, draw))];
       signal.throwIfAborted();
-      const timingText = timings.map(([name, ms]) => `${name} ${milliseconds(ms)}`).join(" · ");
+      const timingText = timings.map(([name, ms]) => `${name} ${milliseconds(ms)}`.replaceAll(" ", "\u00a0")).join(" · ");
       show(`${response.status}`, response.ok ? "good" : "bad", timingText, body, typeof made === "function" ? made() : made);
       return response.status;
     } catch (error) {
