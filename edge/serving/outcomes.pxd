@@ -17,7 +17,7 @@ cdef class Counters:
     cdef readonly long long successes, rows, runs
     cdef readonly long long latency_counts[17]
     cdef readonly double request_s, queue_s, input_s, run_s, output_s, failure_s, last_answer
-    cdef readonly double preprocess_s, postprocess_s, decode_s, encode_s
+    cdef readonly double preprocess_s, postprocess_s, decode_s, encode_s, other_s
     cdef public long long cache_hits, cache_misses
     cdef public double cache_hit_s, cache_miss_s
     cdef readonly dict failures_by_reason, runs_by_rows, restarts_by_cause

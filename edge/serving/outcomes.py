@@ -40,6 +40,8 @@ class Counters:
         self.request_s = self.queue_s = self.input_s = self.run_s = self.output_s = 0.0
         #: A handler's parts of `input_s` and `output_s`, and the front's time before and after `request_s`.
         self.preprocess_s = self.postprocess_s = self.decode_s = self.encode_s = 0.0
+        #: What the queue, the inputs, the run and the outputs leave of `request_s`.
+        self.other_s = 0.0
         self.failure_s = 0.0
         #: Of the successes: those that needed no run of their own and the rest, with their time in the cache.
         self.cache_hits = self.cache_misses = 0
@@ -80,6 +82,7 @@ class Counters:
         self.postprocess_s += job.postprocess_s
         self.decode_s += job.decode_s
         self.encode_s += job.encode_s
+        self.other_s += max(0.0, latency_s - job.queue_s - job.input_s - job.run_s - job.output_s)
         self.last_answer = max(self.last_answer, job.answered)
 
 

@@ -35,15 +35,15 @@ class SlowRequests:
         self.latest: deque[SlowRequest] = deque(maxlen=_KEPT)
         self._guard = FloodGuard(burst=10, per_second=1)
 
-    def add(self, job: Job, error: EdgeError | None, total_s: float, trace_id: str) -> None:
+    def add(self, job: Job, error: EdgeError | None, began: float, ended: float, trace_id: str) -> None:
         slow = SlowRequest(
             time=time.time(),
             model=printable(job.request.model[:_MAX_NAME_CHARS]),
             version=job.version,
             request_id=request_id(job),
             status="OK" if error is None else error.grpc_code,
-            total_s=total_s,
-            stages=stages_until(job, time.monotonic()),
+            total_s=ended - began,
+            stages=stages_until(job, ended),
             batch_rows=job.batch_rows,
             worker=job.worker if job.worker >= 0 else None,
             trace_id=trace_id,

@@ -58,7 +58,7 @@ class Tracer:
             if recording is not None:
                 self.feed.add(recording.finish(job, error, began, ended), recording.tensor_bytes)
             if ended - began > self.slow_s:
-                self.slow.add(job, error, ended - began, "" if recording is None else recording.trace_id)
+                self.slow.add(job, error, began, ended, "" if recording is None else recording.trace_id)
         except Exception:
             log.exception("a request could not be traced")
 

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -197,13 +198,30 @@ def test_a_slow_preprocess_is_its_own_stage_everywhere(server, collector):
     status = server.client.get("/status").json()
     slow, (model,) = status["slow_requests"][0], [each for each in status["models"] if each["name"] == "handled"]
     assert (slow["trace_id"], slow["status"], model["threads"]) == (trace_id, "OK", 1)
-    assert slow["stages"] == model["totals"]["stages"]
-    assert all(slow["stages"].values()) and sum(slow["stages"].values()) <= slow["total_s"] * 1.05
+    assert slow["stages"] | {"other_s": 0} == model["totals"]["stages"] | {"other_s": 0}
+    assert all(seconds for stage, seconds in slow["stages"].items() if stage != "other_s")
+    assert sum(slow["stages"].values()) >= slow["total_s"] - 1e-6
     run_s = slow["stages"]["run_s"]
     assert run_s * 1000 == pytest.approx(timing["run"], abs=0.002)
     assert metric(server, "edge_stage_seconds_total", model="handled", stage="preprocess") >= SLOW_S
     assert metric(server, "nv_inference_compute_input_duration_us", model="handled") >= SLOW_S * 1e6
     assert metric(server, "nv_inference_compute_infer_duration_us", model="handled") == round(run_s * 1e6)
+
+
+def test_the_wait_for_a_worker_that_gets_no_turn_is_not_the_models_time(server):
+    (pid,) = server.worker_pids("affine")
+    os.kill(pid, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            waiting = pool.submit(post, server, "affine", {})
+            server.wait_until(lambda: metric(server, "edge_workers", model="affine", state="busy"), "its batch")
+            assert post(server, "held", {}, parameters={"timeout": int(SLOW_S * 1e6)}).status_code == 503
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert waiting.result().status_code == 200
+    slow = server.client.get("/status").json()["slow_requests"][0]
+    assert (slow["model"], slow["stages"]["other_s"] > SLOW_S * 0.9) == ("affine", True)
+    assert metric(server, "edge_stage_seconds_total", model="affine", stage="other") > SLOW_S * 0.9
 
 
 def test_callers_that_give_up_are_slow_requests_and_the_log_is_not_flooded(server):
