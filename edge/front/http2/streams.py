@@ -59,7 +59,7 @@ class StreamInfer(Rpc):
         #: How many unanswered ones may be with the model, going by the size of recent answers. Others are postponed.
         self._most_running = _WINDOW_REQUESTS
         self._answer_bytes = self._shared_bytes = 0
-        self._has_input_ended = self._is_sending = self._has_postponed = False
+        self._has_input_ended = self._is_sending = self._has_postponed = self._awaits_room = False
         #: The status to end with, once the input has ended and been answered.
         self._ending: EdgeError | None = None
 
@@ -151,9 +151,16 @@ class StreamInfer(Rpc):
         return decoding is not None
 
     def _start_deferred(self, ahead: Exchange, _: object) -> None:
-        if self._waits_for(ahead):
-            return
+        if not self._waits_for(ahead):
+            self._start_in_turn()
+
+    def _start_in_turn(self) -> None:
+        self._awaits_room = False
         while self._deferred:
+            # Their messages were small, but each may read a large input from shared memory.
+            if self._shared_bytes >= self._window_bytes:
+                self._awaits_room = True
+                return
             if not self._start(self._deferred.popleft()):
                 return
         self._deferred = None
@@ -213,6 +220,8 @@ class StreamInfer(Rpc):
         while self._responses and stream.unsent_bytes < _AHEAD_BYTES:
             self._send_response(*self._responses.popleft())
         self._is_sending = False
+        if self._awaits_room:
+            self._start_in_turn()
         self.count_unsent()
         if self._has_input_ended and not (unanswered or self._streaming):
             self.finish(self._ending)
