@@ -51,6 +51,8 @@ class SequenceStep(Struct, frozen=True, gc=False):
     id: int | str
     is_start: bool = False
     is_end: bool = False
+    #: Its place in every batch, for a Python model with Triton's `direct` strategy; else -1.
+    row: int = -1
 
 
 class InferRequest(Struct, gc=False):

@@ -59,6 +59,8 @@ class Sequencing(Struct, frozen=True):
     states: tuple[State, ...] = ()
     #: How many sequences one process of a Python model is written to hold at once.
     slots: int = 1
+    #: Such a model may know a sequence by its place in the batch.
+    keeps_rows: bool = False
 
     @property
     def input_names(self) -> set[str]:

@@ -4,9 +4,9 @@ import asyncio
 import math
 import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from time import monotonic
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from edge._native.batcher import Job
 from edge.core.errors import LoadError, Unavailable
@@ -23,6 +23,9 @@ from edge.serving.outcomes import Counters
 from edge.serving.resources import SharedResources
 from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
 from edge.serving.worker import Worker
+
+if TYPE_CHECKING:
+    from edge.serving.python.step_calls import StepCalls
 
 # A worker that is killed while it loads says nothing about the model, unless it keeps happening.
 _DEATHS_THAT_MEAN_CANNOT_LOAD = 3
@@ -113,6 +116,12 @@ class Pool:
             self.workers.append(self._new_worker(number, timeouts_s))
         while len(self.workers) > count:
             self._retire(min(self.workers, key=lambda each: (each.row.state in (READY, BUSY), each.idle_since)))
+
+    @cached_property
+    def step_calls(self) -> "StepCalls":
+        from edge.serving.python.step_calls import StepCalls
+
+        return StepCalls()
 
     def python_admission(self) -> Callable[[Job, list[Tensor]], list[Tensor]]:
         from edge.serving.python.admission import prepare

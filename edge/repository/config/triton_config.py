@@ -67,7 +67,7 @@ class TritonConfig:
         self.inputs, self.outputs = declared_tensors(message, root)
         self.sequencing = None
         if message.HasField("sequence_batching"):
-            self.sequencing = read_sequencing(message, root, _datatype, warnings)
+            self.sequencing = read_sequencing(message, root, _datatype)
         self.layer = Layer(label, values, tuple(f"{label}: {each}" for each in warnings), _why_unbatched(message))
 
     def select_versions(self, present: Sequence[str]) -> list[str]:

@@ -23,7 +23,7 @@ _ID_DATATYPES = ("UINT64", "INT64", "UINT32", "INT32", "BYTES")
 _DEFAULT_IDLE_S = 1.0
 
 
-def read_sequencing(message: Any, root: Path, datatype: ReadDatatype, warnings: list[str]) -> Sequencing:
+def read_sequencing(message: Any, root: Path, datatype: ReadDatatype) -> Sequencing:
     """Raises LoadError."""
     batching = message.sequence_batching
     if batching.iterative_sequence:
@@ -41,16 +41,9 @@ def read_sequencing(message: Any, root: Path, datatype: ReadDatatype, warnings: 
     for name in _repeated([*(control.name for control in controls), *(state.input_name for state in states)]):
         raise LoadError(f"state input name {quoted(name)} is specified more than once")
     slots = max(message.max_batch_size, 1)
-    kinds = {control.kind for control in controls}
     if batching.HasField("oldest"):
         slots = max(batching.oldest.max_candidate_sequences, 0) or slots
-    elif message.backend == "python" and slots > 1 and "READY" in kinds and "CORRID" not in kinds and not states:
-        slots = 1
-        warnings.append(
-            "with READY and no CORRID, the model may know a sequence by its place in the batch, which Edge does not "
-            "keep; so each worker takes one sequence at a time. Use 'oldest' if it goes by correlation id"
-        )
-    return Sequencing(controls, states, slots)
+    return Sequencing(controls, states, slots, keeps_rows=not batching.HasField("oldest"))
 
 
 def sequence_settings(message: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from edge.runtime.failures import classify
 from edge.runtime.python.front import Front
 from edge.runtime.python.loading import describe, load
 from edge.runtime.python.requests import InferenceRequest
+from edge.runtime.python.rows import execute_in_rows
 
 #: After this long without work, a worker gives back what large requests took. Until then it looks for a recall.
 _IDLE_S, _RECALL_CHECK_S = 1.0, 0.02
@@ -78,7 +79,10 @@ class PythonWorker:
         try:
             tensors = tensors_in(data, [head for given in batch for head in given.tensors])
             requests.extend(model.request(given, islice(tensors, len(given.tensors)), front) for given in batch)
-            responses = zip(batch, model.execute(requests), strict=True)
+            if batch[0].sequence and batch[0].sequence.row >= 0:
+                responses = zip(batch, execute_in_rows(model, self._spec, batch, requests), strict=True)
+            else:
+                responses = zip(batch, model.execute(requests), strict=True)
             return [piece for given, each in responses if each for piece in model.frame(given, each)], None
         except Exception as error:
             # The front decides what becomes of each.

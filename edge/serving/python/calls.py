@@ -1,18 +1,19 @@
 """The requests that a Python model makes of other models, and the check that keeps them from waiting in a circle."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Protocol
 
 from edge._native.account import Account, Charge
 from edge._native.batcher import Job
 from edge.core.errors import Cancelled, EdgeError, ModelCrashed
-from edge.core.inference import GRPC_STREAM_INFER, InferRequest, Partial, RequestedOutput
+from edge.core.inference import GRPC_STREAM_INFER, InferRequest, Partial, RequestedOutput, SequenceStep
 from edge.core.tensors import Tensor
 from edge.ipc.python_messages import Call, Response, frame, heads_of
 from edge.serving.python.forms import checked_tensors, error_to_send
 from edge.serving.python.sockets import Writer
+from edge.serving.python.step_calls import Key, StepCall, StepCalls
 from edge.serving.router import Router
 from edge.wire.outputs import select_outputs
 
@@ -31,6 +32,15 @@ class Caller(Protocol):
     def runs(self, job: Job) -> bool: ...
 
 
+class InHand(Protocol):
+    """A request that a worker has, for the length of one run."""
+
+    job: Job
+    has_responded: bool
+    #: The sequences that this run has started. Another run would start them afresh.
+    started: set[Key]
+
+
 class OpenCall:
     """One call, from the worker's message until its last response has been taken. It is its own job's `on_done`."""
 
@@ -41,6 +51,8 @@ class OpenCall:
         #: Sent, and not yet read by the model. While they are kept, the callee is held back.
         self.untaken: deque[Partial] = deque()
         self.inputs = Charge(calls.account)
+        #: Set if it is a step of a sequence that another run of its caller could send again.
+        self.step: tuple[Key, StepCall] | None = None
         #: Of a response that came with the final flag. Its job ends next.
         self._last_outputs: list[Tensor] | None = None
         self._calls, self._number, self._is_streamed = calls, message.request.number, message.is_streamed
@@ -64,8 +76,15 @@ class OpenCall:
         if not self.untaken:
             self._calls.open.pop(self._number, None)
         self._send(outputs, error, is_final=True)
+        if self.step:
+            key, step = self.step
+            if not step.is_applied:
+                self._calls.steps.discard(key, step)
+            step.end(outputs, error)
 
     def _send(self, outputs: list[Tensor] | None, error: EdgeError | None, *, is_final: bool) -> None:
+        if self._calls.is_closed:
+            return
         heads, charge = None if outputs is None else heads_of(outputs), Charge(self._calls.account)
         charge.set(sum(head[3] for head in heads or ()) if is_final else 0)
         response = Response(self._number, heads, None if error is None else error_to_send(error), is_final)
@@ -75,13 +94,14 @@ class OpenCall:
 class Calls:
     """The open calls of one worker process."""
 
-    def __init__(self, caller: Caller, router: Router, account: Account, replies: Writer) -> None:
-        self.caller, self.account, self.replies = caller, account, replies
+    def __init__(self, caller: Caller, router: Router, account: Account, replies: Writer, steps: StepCalls) -> None:
+        self.caller, self.account, self.replies, self.steps = caller, account, replies, steps
+        self.is_closed = False
         self.open: dict[int, OpenCall] = {}
         self._router = router
 
-    def make(self, message: Call, data: memoryview | EdgeError, parent: Job | None) -> None:
-        """`parent` is a job that the worker has in hand. It has none while it loads."""
+    def make(self, message: Call, data: memoryview | EdgeError, parent: Job | None, held: Iterable[InHand]) -> None:
+        """`held` are the requests that the worker has in hand, and `parent` is one of them. A load has none."""
         given, call = message.request, OpenCall(self, message)
         try:
             inputs = checked_tensors(given.tensors, data, "input", given.model)
@@ -97,6 +117,8 @@ class Calls:
         request.timeout_s, request.priority = given.timeout_us / 1e6, parent.request.priority if parent else 0
         request.sequence, request.parameters = given.sequence, given.parameters
         self.open[given.number] = call
+        if request.sequence and self._is_repeat(call, request, request.sequence, held):
+            return
         job = self._router.submit_for(parent or Job(request, None, monotonic()), request, call)
         if job.on_done is not None:
             call.job, job.on_partial = job, call.take_partial if message.is_streamed else None
@@ -121,14 +143,43 @@ class Calls:
             call.waiter = None
 
     def close(self) -> None:
-        """The worker has gone, so nobody waits for its calls."""
+        """The worker has gone, so nobody waits for its calls. A step goes on, for the next run to take its answer."""
         self.free_caller()
-        calls, self.open = self.open, {}
+        calls, self.open, self.is_closed = self.open, {}, True
         for call in calls.values():
             call.untaken.clear()
             job, call.job = call.job, None
-            if job is not None:
+            if job is not None and (call.step is None or job.request.method == GRPC_STREAM_INFER):
                 self._router.cancel(job)
+
+    def _is_repeat(self, call: OpenCall, request: InferRequest, flags: SequenceStep, held: Iterable[InHand]) -> bool:
+        """If an earlier run has sent this step, the call gets that one's answer. If not, it is noted for the next."""
+        held = [each for each in held if (own := each.job.request.sequence) and own.id == flags.id] or list(held)
+        key, jobs = (request.model, flags.id), [each.job for each in held]
+        for each in held if flags.is_start else ():
+            each.started.add(key)
+        if all(each.has_responded or key in each.started for each in held):
+            return False
+        earlier = self.steps.find_repeated(key, request, jobs)
+        step = earlier or StepCall(request, self.account)
+        step.jobs = {job: answered_by(job) for job in jobs}
+        if earlier is None:
+            call.step = key, step
+            self.steps.add(key, step)
+        elif step.answer:
+            call.end(*step.answer)
+        else:
+            step.on_end = call.end
+        return earlier is not None
+
+
+def answered_by(job: Job) -> Job | StepCall:
+    """What must succeed too for its answer to reach a client: the ensembles above it, and a Python model's request."""
+    while not isinstance(job.on_done, OpenCall):
+        if job.parent is None:
+            return job
+        job = job.parent
+    return job.on_done.step[1] if job.on_done.step else job
 
 
 def note_wait(job: Job, workers: Sequence[Caller]) -> None:

@@ -10,6 +10,7 @@ from edge.core.inference import Partial
 from edge.core.tensors import Tensor
 from edge.ipc.python_messages import RESPONSE_OVERHEAD_BYTES
 from edge.serving.python.admission import refusal_to_stream
+from edge.serving.python.step_calls import Key
 
 #: A model that asks is held back while this much of what it has sent for one request is unread.
 WINDOW_BYTES = 4 << 20
@@ -25,6 +26,7 @@ class OpenRequest:
         self.has_responded = False
         #: Its one response has come, and waits for the end of its batch.
         self.is_answered = False
+        self.started: set[Key] = set()
         #: Senders that wait for room. Each is told whether the request is still wanted.
         self.waiting: list[Callable[[bool], None]] = []
         self._unread = Charge(account)

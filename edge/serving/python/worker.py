@@ -23,6 +23,7 @@ from edge.serving.python.calls import Caller, Calls
 from edge.serving.python.forms import checked_tensors, error_from, request_to_send
 from edge.serving.python.responses import OpenRequest
 from edge.serving.python.sockets import Sockets
+from edge.serving.python.step_calls import StepCalls
 from edge.serving.router import Router
 from edge.serving.worker import Owner, Worker
 
@@ -32,6 +33,9 @@ _NOTHING_TO_SETTLE = Failed("internal", "the batch had no request left")
 class PythonOwner(Owner, Protocol):
     label: str
     deferred: int
+
+    @property
+    def step_calls(self) -> StepCalls: ...
 
 
 class Served(Protocol):
@@ -87,6 +91,7 @@ class PythonWorker(Worker):
         assert self._sockets and not self._batch
         if not self.claim.is_awake:
             self._memory.runs.wake(self.claim)
+        self._pool.step_calls.begin(batch)
         requests, tensors = [], list[Tensor]()
         for number, job in enumerate(batch, self._last_number + 1):
             self.held[number], self._last_number = OpenRequest(job, self._memory.account, now), number
@@ -105,6 +110,7 @@ class PythonWorker(Worker):
             self.kill(None)
 
     def check(self, now: float) -> None:
+        self._pool.step_calls.begin(())
         for number, request in list(self.held.items()):
             request.wake_senders()
             if request.waiting:
@@ -118,7 +124,7 @@ class PythonWorker(Worker):
         if reason := self._memory.loads.begin(self.claim):
             raise OSError(errno.ENOMEM, reason)
         self._sockets = Sockets(self._on_frame, self.reject_message, self._memory.account, self._reserve)
-        self._calls = Calls(self, self._router, self._memory.account, self._sockets.replies)
+        self._calls = Calls(self, self._router, self._memory.account, self._sockets.replies, self._pool.step_calls)
         return self._sockets.fds
 
     def on_start(self, child: Child) -> None:
@@ -178,7 +184,7 @@ class PythonWorker(Worker):
             # Nothing says which request of a batch it is for.
             parent = self._batch[0] if self._batch else next((each.job for each in self.held.values()), None)
             message.holds_worker &= bool(self._batch) or self.row.state == STARTING
-            self._calls.make(message, data, parent)
+            self._calls.make(message, data, parent, self.held.values())
         elif isinstance(message, Taken):
             self._calls.taken(message.number, message.is_last)
         else:

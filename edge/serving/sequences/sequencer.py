@@ -20,6 +20,8 @@ from edge.core.sequences import Sequencing
 from edge.core.tensors import Tensor
 from edge.serving.outcomes import Outcomes
 from edge.serving.pool import cannot_load
+from edge.serving.python.calls import answered_by
+from edge.serving.python.step_calls import StepCall
 from edge.serving.sequences.budget import SequenceBudget, SequenceCharge
 from edge.serving.sequences.instances import Instances
 from edge.serving.sequences.slots import Slots
@@ -189,6 +191,8 @@ class Sequencer(Wrapper):
             return True
         if self._slots and not self._slots.take(sequence):
             return False
+        if self._slots and self._sequencing.keeps_rows:
+            request.sequence = replace(flags, row=sequence.row)
         if flags.is_start:
             sequence.forget()
             sequence.starts += 1
@@ -228,8 +232,10 @@ class Sequencer(Wrapper):
         if not step.flags.is_end:
             sequence.charge.take(sum([len(tensor.data) for tensor in state]), "its sequence's state")
         sequence.state, step.applied_in = state, sequence.starts
-        if (outermost := _outermost(job)) is not job:
+        if (outermost := answered_by(job)) is not job:
             self.table.await_outcome(sequence, outermost)
+            if isinstance(outermost, StepCall):
+                outermost.note_applied()
         return outputs
 
     def _fail(self, step: Step, error: EdgeError) -> None:
@@ -300,10 +306,3 @@ class Sequencer(Wrapper):
 def _spoil(part: Job) -> None:
     assert part.parent is not None
     part.parent.owner.is_blind = True
-
-
-def _outermost(job: Job) -> Job:
-    """The job that brought this step: its own, or that of the ensembles which have passed it on."""
-    while job.parent is not None and job.parent.request.sequence is job.request.sequence:
-        job = job.parent
-    return job

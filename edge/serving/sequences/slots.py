@@ -1,6 +1,7 @@
 """Room for sequences in a model that keeps their state in its own processes. It has no clock."""
 
 from collections import OrderedDict
+from heapq import heappop, heappush
 
 from edge.serving.sequences.steps import Sequence
 
@@ -11,11 +12,16 @@ class Slots:
     def __init__(self, instances: int, per_instance: int) -> None:
         self.backlog: OrderedDict[Sequence, None] = OrderedDict()
         self._free = [per_instance] * instances
+        #: By instance: the rows that were used and are free again, as a heap. The lowest goes first, as in Triton.
+        self._gaps: list[list[int]] = [[] for _ in range(instances)]
+        self._per_instance = per_instance
 
     def take(self, sequence: Sequence) -> bool:
         """Whether it has a slot, on the emptiest instance if it had none. If not, it is in the backlog."""
         if sequence.instance is None and (most := max(self._free)):
             sequence.instance = self._free.index(most)
+            gaps = self._gaps[sequence.instance]
+            sequence.row = heappop(gaps) if gaps else self._per_instance - most
             self._free[sequence.instance] -= 1
         elif sequence.instance is None:
             self.backlog[sequence] = None
@@ -29,7 +35,8 @@ class Slots:
             return None
         if not self.backlog:
             self._free[instance] += 1
+            heappush(self._gaps[instance], sequence.row)
             return None
         successor, _ = self.backlog.popitem(last=False)
-        successor.instance = instance
+        successor.instance, successor.row = instance, sequence.row
         return successor

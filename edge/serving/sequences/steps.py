@@ -7,6 +7,7 @@ from edge._native.batcher import Job
 from edge.core.errors import EdgeError
 from edge.core.inference import SequenceStep
 from edge.core.tensors import Tensor
+from edge.serving.python.step_calls import StepCall
 from edge.serving.sequences.budget import SequenceCharge
 
 
@@ -28,10 +29,11 @@ class Sequence:
         self.address: str | None = None
         #: The headers of the gRPC stream that sent its latest step, which identify that stream.
         self.stream: object = None
-        #: For a model that keeps state itself: the instance whose slot it has.
+        #: For a model that keeps state itself: the instance whose slot it has, and which of that one's slots.
         self.instance: int | None = None
+        self.row = 0
         #: Callers' jobs, such as an ensemble's, that a step was applied for and that can still fail.
-        self.unconfirmed: list[Job] = []
+        self.unconfirmed: list[Job | StepCall] = []
 
     def forget(self, failure: str = "") -> None:
         self.state, self.failure, self.unconfirmed = None, failure, []

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from edge._native.batcher import Job
 from edge.core.errors import Unavailable
 from edge.core.spec import ModelSpec
+from edge.serving.python.step_calls import StepCall
 from edge.serving.sequences.budget import SequenceBudget, SequenceCharge
 from edge.serving.sequences.slots import Slots
 from edge.serving.sequences.steps import Sequence, Step
@@ -52,14 +53,17 @@ class Table:
             self._remove(sequence)
         else:
             self.idle.setdefault(sequence, now)
+            if sequence.state is None:
+                self._free_slot(sequence)
 
     def end(self, sequence: Sequence, failure: str) -> None:
         """Frees its state and its slot. With a `failure`, later steps are told that until it has gone idle."""
         sequence.forget(failure[:500])
-        if self._slots and (successor := self._slots.give_back(sequence)):
-            self._wake(successor)
+        # A step that is with the model would otherwise run in its successor's row.
+        if not (sequence.steps and sequence.steps[0].part):
+            self._free_slot(sequence)
 
-    def await_outcome(self, sequence: Sequence, job: Job) -> None:
+    def await_outcome(self, sequence: Sequence, job: Job | StepCall) -> None:
         """A step has been applied for this job, which can still fail."""
         sequence.unconfirmed.append(job)
         self._unconfirmed.add(sequence)
@@ -82,6 +86,10 @@ class Table:
             if now - since < self.idle_timeout_s:
                 return
             self._remove(sequence)
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        if self._slots and (successor := self._slots.give_back(sequence)):
+            self._wake(successor)
 
     def _remove(self, sequence: Sequence) -> None:
         del self.by_id[sequence.id]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import graphs, recurrent
 from tests.support.model_folders import write
 from tests.support.recurrent import post_step
 from tests.support.scrape import metric
@@ -54,6 +55,67 @@ sequence_batching {
   state { input_name: "kept" output_name: "next" data_type: TYPE_FP32 dims: 1 }
 }
 """
+# It knows a sequence only by its place among the requests, though it is told the id.
+BY_PLACE = """
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    totals = [0] * 4
+
+    def execute(self, requests):
+        return [self.step(place, request) for place, request in enumerate(requests)]
+
+    def step(self, place, request):
+        x, ready, key = (pb_utils.get_input_tensor_by_name(request, name).as_numpy() for name in ("x", "READY", "ID"))
+        assert key == request.correlation_id() and ready == (7 if key else 6)
+        if ready == 7:
+            self.totals[place] = x.item() + (0 if request.flags() & 1 else self.totals[place])
+        return pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([[self.totals[place], place]]))])
+"""
+HEAD = """
+backend: "python"
+max_batch_size: 4
+input { name: "x" data_type: TYPE_FP32 dims: 1 }
+output { name: "y" data_type: TYPE_FP32 dims: -1 }
+"""
+DIRECT = """
+sequence_batching {
+  max_sequence_idle_microseconds: 60000000
+  control_input [
+    { name: "READY" control { kind: CONTROL_SEQUENCE_READY int32_false_true: [6, 7] } },
+    { name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }
+  ]
+}
+"""
+# It has no sequences of its own, and passes each step on. It crashes only the first time that it sees `once`.
+RELAY = """
+import json, os, pathlib, threading, time
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        responses = [self.relay(request) for request in requests]
+        if any(json.loads(request.parameters())["fault"] == "raise" for request in requests):
+            raise ValueError(f"raised in a batch of {len(requests)}")
+        return responses
+
+    def relay(self, request):
+        given, x = json.loads(request.parameters()), request.inputs()[0].as_numpy()
+        seen = pathlib.Path(os.environ["SEEN"], given["once"])
+        crashes = "crash" in given["fault"] and not seen.exists()
+        seen.touch()
+        while given["fault"] == "hold" and seen.exists():
+            time.sleep(0.005)
+        if crashes and "in the call" in given["fault"]:
+            threading.Timer(0.02, os._exit, [1]).start()
+        inputs = [pb_utils.Tensor("x", x + (crashes and "change" in given["fault"]))]
+        call = pb_utils.InferenceRequest("", request.correlation_id(), inputs, ["y"], "total", flags=request.flags())
+        response = call.exec()
+        if crashes:
+            os._exit(1)
+        return response
+"""
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +123,14 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("python-sequences")
     write(root / "adder" / "1" / "model.py", MODEL)
     write(root / "adder" / "config.pbtxt", CONFIG)
-    with Server(root, wait="loaded") as server:
+    for name, code, config in (("by_place", BY_PLACE, DIRECT), ("relay", RELAY, "dynamic_batching {}")):
+        write(root / name / "1" / "model.py", code)
+        write(root / name / "config.pbtxt", HEAD + config)
+    graphs.save(recurrent.total(), root / "total" / "1" / "model.onnx")
+    write(root / "total" / "model-config.yaml", "state: {sum: next}")
+    seen = tmp_path_factory.mktemp("seen")
+    with Server(root, wait="loaded", env={"SEEN": str(seen)}) as server:
+        server.seen = seen
         yield server
 
 
@@ -109,3 +178,49 @@ def test_the_sequences_of_a_dead_worker_get_errors_and_the_others_go_on(server):
     assert "the model's own state was lost" in post_step(server, "adder", second, 1).text
     assert add(server, "h", 1)[0] == 8
     assert metric(server, "edge_worker_restarts_total", cause="crash") == 2
+
+
+def test_with_direct_a_sequence_keeps_its_place_in_the_batch(server):
+    def step(number, x, **options):
+        return outputs_of(post_step(server, "by_place", number, x, **options))["y"][0].tolist()
+
+    assert [step(number, number, start=True) for number in (1, 2, 3)] == [[1, 0], [2, 1], [3, 2]]
+    assert [step(3, 10), step(1, 10), step(2, 10, end=True)] == [[13, 2], [11, 0], [12, 1]]
+    assert [step(4, 4, start=True), step(5, 5, start=True), step(3, 10)] == [[4, 1], [5, 3], [23, 2]]
+
+
+def relay(server, name, x, fault="", **options):
+    return post_step(server, "relay", name, x, parameters={"fault": fault, "once": f"{name}-{x}"}, **options)
+
+
+def total(response):
+    return outputs_of(response)["y"].item()
+
+
+@pytest.mark.parametrize(("fault", "x"), [("crash", 2), ("crash in the call", -200_000)])
+def test_a_step_that_a_python_model_repeats_after_a_crash_is_applied_once(server, fault, x):
+    before = metric(server, "edge_worker_restarts_total", model="relay")
+    relay(server, fault, 1, start=True)
+    assert total(relay(server, fault, x, fault)) == 1 + x
+    assert total(relay(server, fault, x)) == 1 + 2 * x
+    assert metric(server, "edge_worker_restarts_total", model="relay") == before + 1
+
+
+def test_a_batch_mates_fault_repeats_no_step_and_ends_only_its_own_sequence(server):
+    for name in ("innocent", "guilty"):
+        relay(server, name, 1, start=True)
+    with ThreadPoolExecutor(3) as pool:
+        ahead = pool.submit(relay, server, "ahead", 1, "hold", start=True)
+        server.wait_until((server.seen / "ahead-1").exists)
+        innocent, guilty = pool.submit(relay, server, "innocent", 2), pool.submit(relay, server, "guilty", 2, "raise")
+        server.wait_until(lambda: metric(server, "nv_inference_pending_request_count", model="relay") == 2)
+        (server.seen / "ahead-1").unlink()
+        assert (ahead.result().status_code, total(innocent.result()), guilty.result().status_code) == (200, 3, 500)
+    server.wait_for_log("raised in a batch of 2")
+    assert total(relay(server, "innocent", 2)) == 5
+    assert "a step was applied, but the request that it was part of failed" in relay(server, "guilty", 2).text
+
+
+def test_a_second_run_that_sends_another_step_ends_the_sequence(server):
+    relay(server, "fickle", 1, start=True)
+    assert "did not send the same step" in relay(server, "fickle", 2, "crash and change").text
