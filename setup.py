@@ -1,5 +1,7 @@
 """Builds each Cython module in native/ as edge._native.<name>, and ships the examples and libnghttp2."""
 
+import multiprocessing
+import os
 import subprocess
 from pathlib import Path
 
@@ -58,7 +60,15 @@ class BuildWithExtraFiles(build_py):
 
 
 setup(
-    ext_modules=cythonize(extensions, build_dir="build/cython", include_path=["."], compiler_directives=directives),
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build/cython",
+        include_path=["."],
+        compiler_directives=directives,
+        # A process that is not forked would run this file again.
+        nthreads=min(8, len(os.sched_getaffinity(0))) if multiprocessing.get_start_method() == "fork" else 0,
+        cache="CYTHON_CACHE_DIR" in os.environ,
+    ),
     cmdclass={"build_py": BuildWithExtraFiles},
     options={"build_ext": {"parallel": True}},
 )
