@@ -19,7 +19,7 @@ serve: $(VENV)/.serve
 	$(BIN)/edge serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .

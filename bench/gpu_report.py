@@ -5,6 +5,7 @@ It needs a card, and no network or load generator. Whatever has not begun when i
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -42,8 +43,15 @@ _TESTS_S, _BEGIN_WITHIN_S = 210, 420
 _COLUMNS = ("Model", "Settings", "Rows/s", "Of the bare loop", "p99, ms", "Batches by path", "Notes")
 
 
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"got {text}, expected a number above 0")
+    return float(text)
+
+
 def parse_options() -> argparse.Namespace:
-    parser = new_parser("bench.gpu_report", __doc__, rounds=3, seconds=2)
+    parser = new_parser("bench.gpu_report", __doc__, rounds=3)
+    parser.add_argument("--seconds", type=_seconds, default=2, help="length of a run (default: 2)")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["resnet50", "bert"])
     parser.add_argument("--no-tests", action="store_true", help="only measure")
     return parser.parse_args()
@@ -91,7 +99,7 @@ def measure(deployment: Deployment, bare_rate: float, options: argparse.Namespac
     with serving(Edge(), [deployment]) as running:
         port, path = running.ports.http, running.server.infer_path(deployment.name)
         target = Target(port, [raw_request(port, path, encode_request(deployment.model.samples[0], "binary"))], 30)
-        closed_loop(target, CONNECTIONS, 1)
+        closed_loop(target, CONNECTIONS, min(1, options.seconds))
         points = [closed_loop(target, CONNECTIONS, options.seconds).point() for _ in range(options.rounds)]
         change = wrong_answer(running, deployment)
         (worker,) = json.loads(running.request("/status").content)["models"][0]["workers"]

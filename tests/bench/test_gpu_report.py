@@ -8,7 +8,7 @@ from tests.support.cuda_rig import Rig, needs_rig
 
 
 def report(rig, folder):
-    options = ["--models", "small", "--no-tests", "--rounds", "1", "--seconds", "1", "--output", folder]
+    options = ["--models", "small", "--no-tests", "--rounds", "1", "--seconds", "0.2", "--output", folder]
     command = [sys.executable, "-m", "bench.gpu_report", *options]
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=rig.env, capture_output=True, text=True)
 

@@ -86,7 +86,7 @@ def home(tmp_path_factory):
 
 def serve(home, uris, *flags, models="models/echo", **options):
     env = {"PYTHONPATH": str(home), "IMPORTED_BY": str(home / "imported"), "MM_PAYLOAD_PROCESSORS": " ".join(uris)}
-    return Server(home / models, "--payload-interval-secs", 0.1, *flags, env=env, **options)
+    return Server(home / models, "--payload-interval-secs", 0.1, *flags, env=env, prelude="", **options)
 
 
 def row(value, width=2):

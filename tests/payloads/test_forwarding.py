@@ -63,28 +63,29 @@ def send_mixed(server, numbers, calls):
             calls[str(number)] = sent, got
 
 
-def test_a_thousand_calls_arrive_as_pairs_across_an_outage_and_a_restart(models, tmp_path):
+def test_calls_arrive_as_pairs_across_an_outage_and_a_restart(models, tmp_path):
+    """Sixty calls in a row have every mix of protocol, rows and outputs."""
     calls = {}
     with Receiver() as receiver:
         flags, label = (models, "--state-dir", tmp_path, "--payload-processor", receiver.url), label_of(receiver)
         with Server(*flags) as server:
-            send_mixed(server, range(300), calls)
-            wait_for_metric(server, "delivered_calls_total", label, 300)
+            send_mixed(server, range(60), calls)
+            wait_for_metric(server, "delivered_calls_total", label, 60)
             receiver.down()
-            send_mixed(server, range(300, 600), calls)
+            send_mixed(server, range(60, 120), calls)
             server.wait_for_log("cannot be reached .*calls wait in the spool")
             assert metric(server, "spooled_bytes", label) > 0
             assert server.stop() == 0
-        assert len(receiver.accepted) == 600
+        assert len(receiver.accepted) == 120
         with Server(*flags) as server:
-            send_mixed(server, range(600, 800), calls)
+            send_mixed(server, range(120, 180), calls)
             server.wait_for_log("calls wait in the spool")
             receiver.up()
-            send_mixed(server, range(800, 1000), calls)
-            wait_for_metric(server, "delivered_calls_total", label, 700)
+            send_mixed(server, range(180, 240), calls)
+            wait_for_metric(server, "delivered_calls_total", label, 180)
             assert server.stop() == 0
-    assert len(receiver.accepted) == 2000
-    assert len({payload["id"] for payload in receiver.accepted}) == 1000
+    assert len(receiver.accepted) == 480
+    assert len({payload["id"] for payload in receiver.accepted}) == 240
     for request, response in zip(receiver.accepted[::2], receiver.accepted[1::2], strict=True):
         about = {"id": request["id"], "modelid": "pair", "vModelId": None, "metadata": {}, "data": ""}
         assert request | {"data": ""} == about | {"kind": "request", "status": ""}

@@ -113,7 +113,8 @@ def test_a_spool_takes_a_captures_room_keeps_what_is_unsent_and_leaves_room_to_s
         for number in range(100):
             send_in_step([number])
             # Calls that wait in the spool would take the capture's room already.
-            wait_for_metric(server, "delivered_calls_total", label, number + 1)
+            server.wait_until(lambda number=number: len(receiver.accepted) == 2 * (number + 1))
+        wait_for_metric(server, "delivered_calls_total", label, 100)
         assert 0 < kept_in(disk.seen / "calls")[0] < 50
         receiver.down()
         send_in_step(range(100, 200))

@@ -8,7 +8,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures" / "payloads"
 
 
 def metric(server, name, label):
-    text = server.client.get("/metrics").text
+    text = server.client.get("/metrics", params={"name[]": f"edge_payload_{name}"}).text
     return int(float(re.search(rf'(?m)^edge_payload_{name}{{processor="{re.escape(label)}"}} (\S+)', text)[1]))
 
 

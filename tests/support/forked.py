@@ -16,46 +16,70 @@ import threading
 import time
 from pathlib import Path
 
+#: What each kind of process imports.
+FRONT = (
+    "edge.cli.commands",
+    "edge.cli.serve",
+    "edge.server.lifecycle",
+    "edge.server.listeners",
+    "edge.api.grpc.server",
+)
+WORKER = tuple(
+    f"edge.runtime.{name}" for name in ("main", "preloading", "batches", "load.loading", "load.row_analysis")
+)
+
 _PR_SET_CHILD_SUBREAPER = 36
 #: Nothing reads these variables before Edge's entry point runs.
-_READ_LATE = ("EDGE_", "XDG_STATE_HOME", "PYTEST_", "HF_", "COLUMNS")
+_READ_LATE = (
+    "EDGE_",
+    "XDG_STATE_HOME",
+    "PYTEST_",
+    "HF_",
+    "COLUMNS",
+    "RIG_",
+    "MM_",
+    "SSL_CERT_FILE",
+    "CUDA_VISIBLE_DEVICES",
+)
 _one_at_a_time = threading.Lock()
 
 
 def can_fork_with(variables):
-    """Whether a process that needs these, beside this one's own, can come from the usual template."""
-    return all(name.startswith(_READ_LATE) for name in variables or ())
+    """Whether a template can serve a process that needs these beside this one's own. The CUDA rig has its own."""
+    changed = (name for name, value in (variables or {}).items() if os.environ.get(name) != value)
+    return all(name.startswith(_READ_LATE) or name == "LD_PRELOAD" for name in changed)
 
 
-@functools.lru_cache(maxsize=1)
-def _template(early_variables):
+@functools.lru_cache(maxsize=4)
+def _template(modules, early_variables):
     """It ends when its socket is dropped."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        command = [sys.executable, "-P", Path(__file__).with_name("front_template.py"), str(theirs.fileno())]
+        command = [sys.executable, "-P", Path(__file__).with_name("template.py"), str(theirs.fileno()), *modules]
+        # As in a worker: a fork would not copy the threads of numpy's pool.
+        environment = {"OPENBLAS_NUM_THREADS": "1"} | dict(early_variables)
         quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-        process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=dict(early_variables), **quiet)
+        process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment, **quiet)
     return ours, process
 
 
 class ForkedEdge:
     """It has those parts of `subprocess.Popen` that the tests use. `prelude` is Python for it to run first."""
 
-    def __init__(self, arguments, environment, stdout, stderr, prelude=""):
+    def __init__(self, arguments, environment, stdout=1, stderr=2, *, pass_fds=(), prelude="", modules=FRONT):
         self.args, self.returncode = arguments, None
-        order = json.dumps(
-            {"arguments": arguments, "environment": environment, "folder": os.getcwd(), "prelude": prelude}
-        )
+        order = {"arguments": arguments, "environment": environment, "folder": os.getcwd(), "prelude": prelude}
+        message = json.dumps(order | {"numbers": [0, 1, 2, *pass_fds]}).encode()
+        early_variables = frozenset(item for item in environment.items() if not item[0].startswith(_READ_LATE))
         prctl = ctypes.CDLL(None).prctl
         with _one_at_a_time, open(os.devnull, "rb") as stdin:
-            orders, _ = _template(frozenset(item for item in environment.items() if not item[0].startswith(_READ_LATE)))
+            orders, _ = _template(modules, early_variables)
             prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
             try:
-                socket.send_fds(orders, [order.encode()], [stdin.fileno(), stdout.fileno(), stderr.fileno()])
-                answers = {orders.recv(64), orders.recv(64)}
+                socket.send_fds(orders, [message], [stdin.fileno(), stdout, stderr, *pass_fds])
+                self.pid = int(orders.recv(64))
             finally:
                 prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
-        (self.pid,) = map(int, answers - {b"adopted"})
         self._reaping = threading.Lock()
 
     def poll(self):

@@ -45,7 +45,7 @@ def run_edge(*arguments, env=None, timeout_s=170):
     if not can_fork_with(env):
         return subprocess.run([*EDGE, *arguments], capture_output=True, text=True, env=environment, timeout=timeout_s)
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        process = ForkedEdge(arguments, environment, stdout, stderr)
+        process = ForkedEdge(arguments, environment, stdout.fileno(), stderr.fileno())
         try:
             code = process.wait(timeout_s)
         finally:
@@ -74,11 +74,11 @@ class Server:
     """A context manager. It waits for "ready", "loaded" (each model has loaded or failed), "listening" or nothing.
 
     Leaving it fails the test if the server has logged a traceback of its own. One whose start is not watched is
-    forked, which is cheaper; give a `command`, such as `EDGE`, for one that is executed. One with a `prelude` is always
-    forked, and runs that Python first.
+    forked, which is cheaper; give a `command`, such as `EDGE`, for one that is executed. One with a `prelude`, even an
+    empty one, is always forked, and runs that Python first.
     """
 
-    def __init__(self, *arguments, wait="ready", env=None, command=None, prelude="", **client_options):
+    def __init__(self, *arguments, wait="ready", env=None, command=None, prelude=None, **client_options):
         self._folder = tempfile.TemporaryDirectory(prefix="edge-test-")
         self._log_path = Path(self._folder.name, "log")
         self._wait, self._client_options = wait, client_options
@@ -86,13 +86,13 @@ class Server:
         self.client = None
         environment = os.environ | FREE_PORTS | {"XDG_STATE_HOME": self._folder.name, "ORT_DISABLE_TELEMETRY": "1"}
         environment, arguments = environment | (env or {}), ["serve", *map(str, arguments)]
-        is_forked = prelude or (command is None and wait in ("ready", "loaded") and can_fork_with(env))
+        is_forked = prelude is not None or (command is None and wait in ("ready", "loaded") and can_fork_with(env))
         # A forked server is ready sooner after its start, when not all of a model's workers may have loaded.
         is_usual = not re.search("log.format|strict.readiness", str([arguments, env]), re.IGNORECASE)
         self._waits_for_banner = wait == "loaded" or (wait == "ready" and is_forked and is_usual)
         with self._log_path.open("wb") as log:
             if is_forked:
-                self.process = ForkedEdge(arguments, environment, log, log, prelude)
+                self.process = ForkedEdge(arguments, environment, log.fileno(), log.fileno(), prelude=prelude or "")
             else:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 command = [*(command or EDGE), *arguments]

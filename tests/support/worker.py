@@ -17,6 +17,7 @@ from edge.ipc.messages import Done, Run, Start, decode_answer, decode_load_repor
 from edge.ipc.parent import FRAME_LENGTH
 from edge.ipc.slot import Slot, create_memory
 from tests.support import graphs
+from tests.support.forked import WORKER, ForkedEdge, can_fork_with
 
 
 def start_message(path, *, facts=None, settings=None, snapshot=True, **spec_fields):
@@ -80,10 +81,13 @@ class Worker:
         self._channel_fds = [create_memory("channel", CHANNEL_BYTES), create_bell(), create_bell()]
         self.channel = Channel(*self._channel_fds, is_front=True)
         fds = [theirs.fileno(), table, *self._channel_fds, *(slot.fd for slot in self._slots)]
-        arguments = map(str, [os.getpid(), *fds[:2], 0, *fds[2:]])
-        self.process = subprocess.Popen(
-            [*emulator, sys.executable, "-m", "edge", CHILD_ARGUMENT, "worker", *arguments], pass_fds=fds, env=env
-        )
+        arguments = [CHILD_ARGUMENT, "worker", *map(str, [os.getpid(), *fds[:2], 0, *fds[2:]])]
+        if emulator or not can_fork_with(env):
+            self.process = subprocess.Popen(
+                [*emulator, sys.executable, "-m", "edge", *arguments], pass_fds=fds, env=env
+            )
+        else:
+            self.process = ForkedEdge(arguments, dict(env or os.environ), pass_fds=fds, modules=WORKER)
         theirs.close()
         os.close(table)
         self._send(start)

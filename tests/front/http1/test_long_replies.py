@@ -9,12 +9,11 @@ import ssl
 import pytest
 from onnx.helper import make_node
 
-from bench.memory_cap import limit_descriptors
 from tests.support import graphs
 from tests.support.certificates import make_certificate
 from tests.support.puppets import add_model
 from tests.support.scrape import metric
-from tests.support.server import EDGE, Server
+from tests.support.server import NO_TRUST, Server
 
 COUNT = 700_000
 
@@ -28,8 +27,8 @@ def server(request, tmp_path_factory):
     if request.param == "tls":
         certificate, key = make_certificate(tmp_path_factory.mktemp("tls"))
         flags, tls = ["--tls-cert", certificate, "--tls-key", key], ssl.create_default_context(cafile=certificate)
-    command = [*limit_descriptors(400), *EDGE]
-    with Server(folder, *flags, "--memory-limit", 1 << 30, command=command, verify=tls or True) as server:
+    prelude = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))"
+    with Server(folder, *flags, "--memory-limit", 1 << 30, prelude=prelude, verify=tls or NO_TRUST) as server:
         server.tls = tls
         yield server
 

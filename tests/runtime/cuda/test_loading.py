@@ -1,7 +1,6 @@
 """Which device a model ends on, and what it takes there, through the real CUDA provider on the test rig."""
 
 import ctypes.util
-import subprocess
 from importlib.metadata import distributions
 
 import numpy as np
@@ -13,7 +12,7 @@ from edge.ipc.messages import LoadFailed
 from tests.support import graphs
 from tests.support.cuda_rig import Rig, needs_rig
 from tests.support.graphs import build, node, value
-from tests.support.server import EDGE
+from tests.support.server import run_edge
 from tests.support.worker import Worker, start_message, write_warmup
 
 pytestmark = needs_rig
@@ -33,7 +32,7 @@ def is_installed(library, package):
 
 
 def edge(rig, *arguments):
-    return subprocess.run([*EDGE, *map(str, arguments)], env=rig.env, capture_output=True, text=True, timeout=120)
+    return run_edge(*arguments, env=rig.env)
 
 
 @pytest.fixture
