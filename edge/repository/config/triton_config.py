@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any, cast
 
@@ -65,6 +66,7 @@ class TritonConfig:
             warnings.append(f"name {quoted(message.name)} is ignored; the model is served as {name}")
         self.warmups = tuple(_warmups(message, root, warnings))
         self.inputs, self.outputs = declared_tensors(message, root)
+        self.declared_batch_size = message.max_batch_size or (0 if self.inputs and self.outputs else None)
         self.sequencing = None
         if message.HasField("sequence_batching"):
             self.sequencing = read_sequencing(message, root, _datatype)
@@ -85,6 +87,15 @@ class TritonConfig:
             )
         return [version for version in ordered if version in wanted]
 
+    def leaving_batching_open(self) -> "TritonConfig":
+        """With a scalar or a moved batch axis, `/config` says `max_batch_size: 0` even for a model that batches."""
+        if self.declared_batch_size != 0:
+            return self
+        other = copy(self)
+        values = {key: value for key, value in self.layer.values.items() if key != "batchSize"}
+        other.layer, other.declared_batch_size = structs.replace(self.layer, values=values), None
+        return other
+
     def describe(self, spec: ModelSpec) -> ModelSpec:
         """Adds all that is not a setting."""
         message = self.message.SerializeToString(deterministic=True)
@@ -100,14 +111,13 @@ class TritonConfig:
         # A handler model's `/config` shows the handler's one input, of files, which the graph does not have.
         if self.is_override and spec.settings.handler and [item.datatype for item in self.inputs] == ["BYTES"]:
             return spec
-        size = self.message.max_batch_size
         return structs.replace(
             spec,
             inputs=self.inputs,
             outputs=self.outputs,
             warmups=self.warmups,
             sequencing=self.sequencing,
-            declared_batch_size=size if size or (self.inputs and self.outputs) else None,
+            declared_batch_size=self.declared_batch_size,
         )
 
 

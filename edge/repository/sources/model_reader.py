@@ -167,6 +167,8 @@ def _configure(spec: ModelSpec, triton: TritonConfig | None, layers: list[Layer]
         raise LoadError(
             f"{triton.layer.label}: a Python model is served from its folder, and not from a graph or archive"
         )
+    if triton and triton.is_override and any(key in layer.values for layer in layers for key in ("state", "batchAxis")):
+        triton = triton.leaving_batching_open()
     if triton:
         layers = [*layers, triton.layer] if triton.is_override else [triton.layer, *layers]
     for layer in layers if triton and triton.ensemble else ():
