@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 from edge.core.inference import InferRequest
+from edge.core.task import TASK_INPUT
 from edge.core.tensors import Tensor
 
 #: What an entry's own objects cost, and those of each tensor in it, besides the data.
@@ -52,6 +53,8 @@ def digest(request: InferRequest) -> bytes:
         [(tensor.name, tensor.datatype, tensor.shape, len(tensor.data)) for tensor in inputs],
         sorted([(output.name, output.classification > 0) for output in request.outputs]),
         sorted(request.parameters.items()),
+        # In that place, it asks for the model's task.
+        [tensor.name == TASK_INPUT for tensor in request.inputs[:1]],
     )
     # The outline is a literal, so it says where it ends, and then where each tensor does.
     hashed = hashlib.sha256(ascii(outline).encode())

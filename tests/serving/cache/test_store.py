@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from edge.core.errors import StartupError
 from edge.core.inference import InferRequest, RequestedOutput
+from edge.core.task import TASK_INPUT
 from edge.core.tensors import Tensor
 from edge.serving.cache.store import Store, digest
 from edge.tools.serve_settings import settle
@@ -18,6 +19,7 @@ def test_all_that_can_change_an_answer_changes_the_digest():
         {"inputs": [replace(A, data=b"13"), B]},
         {"inputs": [replace(A, data=b"123"), replace(B, data=b"4")]},
         {"inputs": [A, B, B]},
+        *({"inputs": [replace(A, name=TASK_INPUT), B][::order]} for order in (1, -1)),
         *({"outputs": [RequestedOutput("y", classification=top)] * count} for top in (0, 1) for count in (1, 2)),
         *({"parameters": {"k": value, "j": "x"}} for value in (True, 1.0, "1", "\ud800")),
     ]
