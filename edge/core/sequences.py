@@ -67,6 +67,10 @@ class Sequencing(Struct, frozen=True):
         """Those that clients neither see nor send."""
         return {control.name for control in self.controls} | {state.input_name for state in self.states}
 
+    def id_for(self, number: int) -> int | str:
+        """A sequence id of the type that the model takes."""
+        return str(number) if any(control.datatype == "BYTES" for control in self.controls) else number
+
 
 def one_row(spec: TensorSpec) -> Shape:
     """The shape of a control input for one step."""

@@ -7,13 +7,14 @@ import shlex
 from edge.catalog.catalog import Catalog
 from edge.core.errors import LoadError
 from edge.core.settings import Settings
+from edge.core.spec import ModelSpec
 from edge.core.tensors import ITEM_BYTES, Tensor
 from edge.core.texts import CLASSIFIER, EMBEDDER, RERANKER
 from edge.host.logs import printable
 from edge.repository.folders import find_file
 from edge.serving.engine import Engine
 from edge.serving.servable import ModelSnapshot
-from edge.wire.client import encode_envelope
+from edge.wire.client import as_whole_sequence, encode_envelope
 
 _TEXT_REQUESTS = {
     EMBEDDER: ("/v1/embeddings", '{"input": "The pump vibrates."}'),
@@ -69,21 +70,24 @@ def _request_to_try(model: ModelSnapshot, curl: str, url: str) -> str:
     address = f"{url}/v2/models/{spec.name}/infer"
     if path := find_file("request.json", spec.folders):
         return f"{curl} -d {shlex.quote('@' + path)} {address}"
-    if spec.sequencing:
-        return ""
     sample = next((report.sample for report in model.reports if report.sample), ())
     datatypes = {tensor.name: tensor.datatype for tensor in facts.signature.inputs}
     if not sample:
         return ""
     if all(data is not None for _, _, data in sample):
         inputs = [Tensor(name, datatypes[name], shape, data or b"") for name, shape, data in sample]
-        return f"{curl} -d {shlex.quote(encode_envelope(inputs, binary=False).decode())} {address}"
+        return f"{curl} -d {shlex.quote(_envelope(spec, inputs, binary=False).decode())} {address}"
     # Too many values to type: zeros, as binary tensors. Four zero bytes are an empty string.
     sizes = {name: math.prod(shape) * (ITEM_BYTES[datatypes[name]] or 4) for name, shape, _ in sample}
     inputs = [Tensor(name, datatypes[name], shape, bytes(sizes[name])) for name, shape, _ in sample]
-    envelope = encode_envelope(inputs, binary=True)
+    envelope = _envelope(spec, inputs, binary=True)
     header = envelope.replace(b'"binary_data_output":true', b'"binary_data_output":false').decode()
     return (
         f"(printf %s {shlex.quote(header)}; head -c {sum(sizes.values())} /dev/zero) | "
         f"{curl} -H 'Inference-Header-Content-Length: {len(header.encode())}' --data-binary @- {address}"
     )
+
+
+def _envelope(spec: ModelSpec, inputs: list[Tensor], *, binary: bool) -> bytes:
+    envelope = encode_envelope(inputs, binary=binary)
+    return as_whole_sequence(envelope, spec.sequencing.id_for(1)) if spec.sequencing else envelope

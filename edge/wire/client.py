@@ -41,6 +41,14 @@ def encode_envelope(inputs: Sequence[Tensor], *, binary: bool, id: str = "", out
     return msgspec.json.encode(envelope)
 
 
+def as_whole_sequence(envelope: bytes, sequence_id: int | str) -> bytes:
+    """A request's JSON, made the first and last step of this sequence. Raises msgspec.DecodeError."""
+    fields = msgspec.json.decode(envelope, type=dict[str, msgspec.Raw])
+    given = msgspec.json.decode(fields.get("parameters", b"null"), type=dict[str, Any] | None) or {}
+    step = {"sequence_id": sequence_id, "sequence_start": True, "sequence_end": True}
+    return msgspec.json.encode({**fields, "parameters": given | step})
+
+
 def _entry(tensor: Tensor, binary: bool) -> InferenceTensor:
     if binary:
         size = TensorParameters(binary_data_size=len(tensor.data))

@@ -8,7 +8,7 @@ from pathlib import Path
 from random import Random
 from urllib.parse import quote
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct
 
 from edge.core.errors import StartupError
 from edge.core.spec import ModelSpec
@@ -18,7 +18,7 @@ from edge.repository.folders import entries, find_file
 from edge.telemetry.status import InputStatus
 from edge.tools.tune.load import HOST
 from edge.tools.tune.server import Running
-from edge.wire.client import encode_request
+from edge.wire.client import as_whole_sequence, encode_request
 from edge.wire.framing import HEADER_LENGTH
 from edge.wire.tables.known_answers import records_text
 from edge.wire.warmup import has_records, load_warmup
@@ -62,17 +62,36 @@ def read_inputs(spec: ModelSpec, given: Sequence[str]) -> list[Call]:
 def accepted(running: Running, spec: ModelSpec, given: list[Call]) -> list[Call]:
     """Requests that the model has answered once each. Raises StartupError."""
     for call in given:
-        if refusal := _refusal(running, call):
+        if refusal := _refusal(running, _as_step(spec, call, 1)):
             raise StartupError(f"--input {call.label}: {refusal}")
     if given:
         return given
     refusal = ""
     for call in _guesses(spec, running.status().sample_inputs or ()):
-        if not (refusal := _refusal(running, call)):
+        if not (refusal := _refusal(running, _as_step(spec, call, 1))):
             return [call]
     if spec.settings.handler:
         raise StartupError(f"no input can be made up for the handler of {spec.name}; give a file with --input")
     raise StartupError(f"{spec.name} accepts no made-up input ({refusal}); give an infer request with --input")
+
+
+def encoded(spec: ModelSpec, calls: list[Call], most_in_flight: int) -> list[bytes]:
+    """To be sent in turn. Steps of one sequence would wait for each other, so each in flight has one of its own."""
+    count = max(len(calls), most_in_flight if spec.sequencing else 0)
+    return [_as_step(spec, calls[index % len(calls)], index + 1).encoded() for index in range(count)]
+
+
+def _as_step(spec: ModelSpec, call: Call, number: int) -> Call:
+    """For a sequence model, as a whole sequence. A body that cannot be read is left for the server to refuse."""
+    if spec.sequencing is None:
+        return call
+    end = int(call.headers.get(HEADER_LENGTH, len(call.body)))
+    try:
+        envelope = as_whole_sequence(call.body[:end], spec.sequencing.id_for(number))
+    except DecodeError:
+        return call
+    length = {HEADER_LENGTH: str(len(envelope))} if HEADER_LENGTH in call.headers else {}
+    return Call(call.label, call.path, call.headers | length, envelope + call.body[end:])
 
 
 def _refusal(running: Running, call: Call) -> str:

@@ -15,6 +15,7 @@ NoteKind = Literal[
     "few_replies",
     "unsteady",
     "batching_off",
+    "first_steps",
     "not_loaded",
     "out_of_time",
 ]

@@ -16,7 +16,7 @@ from edge.host.logs import printable
 from edge.repository.sources.layout import ModelSource, read_model, resolve
 from edge.telemetry.status import ModelStatus
 from edge.tools.tune.advice import caveats, recommend
-from edge.tools.tune.inputs import Call, accepted, read_inputs
+from edge.tools.tune.inputs import Call, accepted, encoded, read_inputs
 from edge.tools.tune.load import Point, Target, closed_loop, fixed_rate
 from edge.tools.tune.result import Note, Result, describe_changes, describe_point
 from edge.tools.tune.search import NOISE, Situation, Trial, best_of, candidates, search, without_batching
@@ -79,9 +79,9 @@ class Session:
         with self._serving(own) as running:
             load_s = monotonic() - began
             calls = accepted(running, spec, given)
-            self._requests = [call.encoded() for call in calls]
-            fitting = max(1, _MOST_BYTES_IN_FLIGHT // max(map(len, self._requests)))
+            fitting = max(1, _MOST_BYTES_IN_FLIGHT // max(len(call.encoded()) for call in calls))
             self._most_connections = min(_MOST_CONNECTIONS, fitting)
+            self._requests = encoded(spec, calls, self._most_connections)
             sweep_began = monotonic()
             curve = self._sweep(running, until=self._started + self._budget_s / 2)
             self._trial_s = load_s + (_STEPS_IN_TRIAL + _WARM_UP_STEPS) * self._step_s
@@ -91,6 +91,9 @@ class Session:
             status = running.status()
         if not status.batch_size and not own:
             self._notes.append(Note("batching_off", f"Batching is off, and was not tried: {status.batching_reason}."))
+        if spec.sequencing:
+            text = "Each request was a sequence of one step. If the model's state grows, later steps cost more."
+            self._notes.append(Note("first_steps", text))
         self._trials.append(Trial(own, best_of(curve, target_ms)))
         steps = candidates(spec, _situation(status), target_ms)
         outcome = search(self, self._trials[0], steps, target_ms)

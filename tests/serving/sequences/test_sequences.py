@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -11,8 +12,12 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from edge.core.tensors import from_array
+from edge.tools.tune.inputs import Call, encoded
+from edge.wire.client import encode_request
+from edge.wire.framing import HEADER_LENGTH
 from tests.support import graphs, grpc_calls, recurrent
-from tests.support.model_folders import write
+from tests.support.model_folders import read, write
 from tests.support.recurrent import post_step, step_message
 from tests.support.scrape import metric
 from tests.support.server import Server, outputs_of, tensor
@@ -167,10 +172,12 @@ def test_the_config_shows_sequence_batching_and_can_be_sent_back(server, name):
     assert config["sequence_batching"]["max_sequence_idle_microseconds"] == 60_000_000
     assert "dynamic_batching" not in config
     metadata = server.client.get(f"/v2/models/{name}").json()
+    batch_size = status(server, name)["batch_size"]
     loaded = server.client.post(
         f"/v2/repository/models/{name}/load", json={"parameters": {"config": json.dumps(config)}}
     )
     assert loaded.status_code == 200, loaded.text
+    assert status(server, name)["batch_size"] == batch_size > 1
     again = server.client.get(f"/v2/models/{name}").json()
     assert (again["inputs"], again["outputs"]) == (metadata["inputs"], metadata["outputs"])
     assert server.client.post(f"/v2/repository/models/{name}/load").status_code == 200
@@ -193,6 +200,19 @@ def test_a_bad_step_gets_tritons_error_and_opens_nothing(server, model, sequence
     got_code, message = refusal(post_step(server, model, sequence_id, **{"x": 1, "start": True} | options))
     assert (got_code, fragment in message) == (code, True), message
     assert status(server, model)["open_sequences"] == before
+
+
+def test_the_banner_and_edge_bench_send_whole_sequences(server, store):
+    command = server.wait_for_log(r"Try:\n  (.+)")[1]
+    assert "sequence_id" in command and b'"outputs"' in subprocess.check_output(command, shell=True, timeout=60)
+    (spec,) = read(store / "total")
+    body, length = encode_request([from_array("x", "FP32", np.float32([[3]]))], binary=True)
+    requests = encoded(spec, [Call("", "/v2/models/total/infer", {HEADER_LENGTH: str(length)}, body)], 3)
+    assert len(set(requests)) == 3
+    for request in requests:
+        with server.connect() as connection:
+            connection.sendall(request.replace(b"Host:", b"Connection: close\r\nHost:"))
+            assert connection.makefile("rb").read().endswith(np.float32(3).tobytes())
 
 
 def test_a_model_without_sequences_ignores_the_parameters(server):
