@@ -24,6 +24,7 @@ cdef Py_ssize_t CALL_BYTES = 1024
 cdef Py_ssize_t PART_BYTES = 200
 cdef Py_ssize_t MAX_NAME_CHARS = 256
 cdef Py_ssize_t MAX_ERROR_CHARS = 4096
+cdef dict NO_PARAMETERS = {}
 
 
 @cython.final
@@ -154,6 +155,8 @@ cdef class CallBuffer:
             request.inputs if self.keeps_tensors else [],
             job.outputs if self.keeps_tensors else [],
             signature,
+            dict(request.parameters) if self.keeps_tensors and request.parameters else NO_PARAMETERS,
+            None if request.sequence is None else request.sequence.packable(),
         )
 
 
@@ -186,6 +189,10 @@ cdef Py_ssize_t held_bytes(call) except -1:
         size += PART_BYTES + len(value)
     for wanted in call.requested_outputs:
         size += PART_BYTES + len(wanted.name)
+    for name, value in (<dict?>call.parameters).items():
+        size += PART_BYTES + len(name) + len(str(value))
+    if call.sequence is not None:
+        size += len(str(call.sequence.id))
     if call.signature is not None:
         # Shared in the front, but written out with each call, so it must count towards the size of a delivery.
         for spec in call.signature.outputs:

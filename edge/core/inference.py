@@ -54,6 +54,11 @@ class SequenceStep(Struct, frozen=True, gc=False):
     #: Its place in every batch, for a Python model with Triton's `direct` strategy; else -1.
     row: int = -1
 
+    def packable(self) -> "SequenceStep":
+        """MessagePack has no integer of over 64 bits, so such an id becomes text."""
+        is_long = isinstance(self.id, int) and self.id >= 2**64
+        return SequenceStep(str(self.id), self.is_start, self.is_end) if is_long else self
+
 
 class InferRequest(Struct, gc=False):
     model: str

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from edge.core.inference import RequestedOutput
+from edge.core.inference import RequestedOutput, SequenceStep
 from edge.core.tensors import Datatype, Shape, Signature
 from edge.payloads.uri import ProcessorSpec
 
@@ -43,6 +43,9 @@ class Call(Struct, frozen=True, gc=False, array_like=True):
     outputs: list[SentTensor]
     #: Only where the caller asked for a classification, which needs the labels.
     signature: Signature | None = None
+    #: The caller's own, and its place in a sequence. Both can decide the answer.
+    parameters: dict[str, str | int | float | bool] = {}
+    sequence: SequenceStep | None = None
 
 
 class Start(Struct, frozen=True):

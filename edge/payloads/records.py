@@ -8,7 +8,7 @@ from msgspec import Meta, Raw, Struct
 
 from edge._native import tensor_json
 from edge.core.errors import EdgeError, quoted
-from edge.core.inference import RequestedOutput
+from edge.core.inference import RequestedOutput, SequenceStep
 from edge.core.tensors import Datatype, Shape, Tensor
 from edge.payloads.messages import Call
 from edge.wire.framing import binary_tensor
@@ -43,6 +43,12 @@ class _Wanted(Struct, frozen=True, omit_defaults=True):
     classification: int = 0
 
 
+class _Step(Struct, frozen=True, omit_defaults=True):
+    id: int | str
+    start: bool = False
+    end: bool = False
+
+
 class _Request(Struct, frozen=True, omit_defaults=True):
     time: float
     inputs: list[_Tensor]
@@ -50,6 +56,9 @@ class _Request(Struct, frozen=True, omit_defaults=True):
     version: str = ""
     outputs: list[_Wanted] = []
     headers: dict[str, str] = {}
+    #: NaN and infinity are written as null.
+    parameters: dict[str, str | int | float | bool | None] = {}
+    sequence: _Step | None = None
 
 
 class _Response(Struct, frozen=True, omit_defaults=True):
@@ -108,6 +117,8 @@ def from_line(line: bytes) -> Call:
         requested_outputs=[RequestedOutput(each.name, classification=each.classification) for each in request.outputs],
         inputs=inputs,
         outputs=outputs,
+        parameters={name: value for name, value in request.parameters.items() if value is not None},
+        sequence=SequenceStep(step.id, step.start, step.end) if (step := request.sequence) else None,
     )
 
 
@@ -116,7 +127,11 @@ def _record(call: Call) -> _Record:
     wanted = (
         [_Wanted(each.name, each.classification) for each in call.requested_outputs] if call.requested_outputs else []
     )
-    request = _Request(call.request_time, inputs, call.request_id, call.requested_version, wanted, call.headers)
+    step = _Step(given.id, given.is_start, given.is_end) if (given := call.sequence) else None
+    request = _Request(
+        call.request_time, inputs, call.request_id, call.requested_version, wanted, call.headers, {**call.parameters},
+        step,
+    )  # fmt: skip
     response = _Response(call.response_time, outputs, call.error)
     return _Record(
         FORMAT, call.id, call.model, call.version, call.content_hash, call.method, call.status, request, response

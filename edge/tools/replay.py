@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -87,8 +87,7 @@ def replay(path: Path, client: Client, plan: Plan) -> bool:
                 summaries[title].add(call, answer, plan)
     except OSError as error:
         raise StartupError(f"{error.filename or path}: {error.strerror}") from None
-    counts = {"calls that had failed": captures.failed_calls, "damaged lines": captures.damaged_lines}
-    left_out = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
+    left_out = " and ".join(f"{count} {what}" for what, count in sorted(captures.left_out.items()) if count)
     if not summaries:
         to_model = f" to model {plan.from_model!r}" if plan.from_model else ""
         raise StartupError(f"{path} holds no answered call{to_model}{f', only {left_out}' if left_out else ''}")
@@ -125,9 +124,9 @@ class _Captures:
         # The sizes are fixed now, or replaying to a server that captures here would never end.
         self._sizes = {file: file.stat().st_size for file in files if file.is_file()}
         self.total_bytes = sum(self._sizes.values())
-        self.read_bytes = self.damaged_lines = 0
-        #: They had failed when they were captured, and so have no answer to compare.
-        self.failed_calls = 0
+        self.read_bytes = 0
+        #: What cannot be replayed, by its description.
+        self.left_out: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[Call]:
         """Raises OSError, and StartupError for a file of a newer format."""
@@ -135,10 +134,10 @@ class _Captures:
             try:
                 for call in self._read(file, size):
                     if self._model in ("", call.model):
-                        if call.status == "OK":
-                            yield call
+                        if kind := _why_left_out(call):
+                            self.left_out[kind] += 1
                         else:
-                            self.failed_calls += 1
+                            yield call
             except FileNotFoundError:
                 continue  # Its server has since needed the room.
             except NewerFormat as error:
@@ -153,9 +152,18 @@ class _Captures:
                     call = from_line(line)
                 except ValueError:
                     # A last line with no end was torn by a crash, or is still being written.
-                    self.damaged_lines += line.endswith(b"\n") and not line.isspace()
+                    self.left_out["damaged lines"] += line.endswith(b"\n") and not line.isspace()
                 else:
                     yield call
+
+
+def _why_left_out(call: Call) -> str:
+    if call.status != "OK":
+        return "calls that had failed"
+    # Its answer came of earlier steps that a capture may lack, and its id may be that of a sequence that is open now.
+    if call.sequence:
+        return "steps of sequences"
+    return "" if call.outputs else "calls with no recorded outputs"
 
 
 def _answers(captures: _Captures, client: Client, plan: Plan) -> Generator[tuple[Call, Future[Difference]], None, None]:
@@ -201,7 +209,9 @@ def _infer(client: Client, model: str, version: str, call: Call, outputs: Sequen
     """With no `outputs`, it asks for all."""
     path = f"/v2/models/{quote(model, safe='')}"
     path += f"/versions/{quote(version, safe='')}/infer" if version else "/infer"
-    body, header_length = encode_request(call.inputs, binary=True, outputs=outputs)
+    body, header_length = encode_request(
+        call.inputs, binary=True, id=call.request_id, outputs=outputs, parameters=call.parameters
+    )
     headers = {REPLAY_HEADER.decode(): quote(call.id, safe="")}
     if header_length is not None:
         headers[HEADER_LENGTH] = str(header_length)

@@ -1,6 +1,6 @@
 """The caller's side of HTTP inference, for Edge's own commands and benchmarks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,7 +14,6 @@ from edge.wire.schemas import (
     InferenceResponse,
     InferenceTensor,
     RequestOutput,
-    RequestParameters,
     TensorParameters,
 )
 
@@ -22,21 +21,34 @@ _RESPONSE = msgspec.json.Decoder(InferenceResponse)
 
 
 def encode_request(
-    inputs: Sequence[Tensor], *, binary: bool, id: str = "", outputs: Sequence[str] = ()
+    inputs: Sequence[Tensor],
+    *,
+    binary: bool,
+    id: str = "",
+    outputs: Sequence[str] = (),
+    parameters: Mapping[str, object] = {},
 ) -> tuple[bytes, int | None]:
     """A body, and its Inference-Header-Content-Length if it needs one. A binary request asks for a binary reply."""
-    text = encode_envelope(inputs, binary=binary, id=id, outputs=outputs)
+    text = encode_envelope(inputs, binary=binary, id=id, outputs=outputs, parameters=parameters)
     data = [tensor.data for tensor in inputs if binary]
     return b"".join([text, *data]), len(text) if any(data) else None
 
 
-def encode_envelope(inputs: Sequence[Tensor], *, binary: bool, id: str = "", outputs: Sequence[str] = ()) -> bytes:
+def encode_envelope(
+    inputs: Sequence[Tensor],
+    *,
+    binary: bool,
+    id: str = "",
+    outputs: Sequence[str] = (),
+    parameters: Mapping[str, object] = {},
+) -> bytes:
     """The JSON alone, which reads nothing of a binary tensor but its size."""
+    given: Any = {**parameters, "binary_data_output": True} if binary else dict(parameters)
     envelope = InferenceRequest(
         inputs=[_entry(tensor, binary) for tensor in inputs],
         id=id or None,
         outputs=[RequestOutput(name) for name in outputs] or None,
-        parameters=RequestParameters(binary_data_output=True) if binary else None,
+        parameters=given or None,
     )
     return msgspec.json.encode(envelope)
 

@@ -1,7 +1,7 @@
 """Turns requests, tensors and errors into what a Python model's worker is sent, and back."""
 
 from edge.core.errors import BadRequest, EdgeError, ModelCrashed, NotFound, Rejected, Unavailable, Unsupported
-from edge.core.inference import InferRequest, SequenceStep
+from edge.core.inference import InferRequest
 from edge.core.tensors import Tensor
 from edge.ipc.python_messages import ErrorCode, Head, Request, heads_of, tensors_in
 from edge.wire.framing import binary_tensor
@@ -47,9 +47,6 @@ def error_to_send(error: EdgeError) -> tuple[ErrorCode, str]:
 
 
 def request_to_send(number: int, request: InferRequest) -> Request:
-    step = request.sequence
-    if step and isinstance(step.id, int) and step.id >= 2**64:
-        step = SequenceStep(str(step.id), step.is_start, step.is_end)
     return Request(
         number,
         request.model,
@@ -57,7 +54,7 @@ def request_to_send(number: int, request: InferRequest) -> Request:
         heads_of(request.inputs),
         request.id,
         [output.name for output in request.outputs],
-        step,
+        request.sequence and request.sequence.packable(),
         min(round(request.timeout_s * 1e6), 2**63 - 1),
         {name: value for name, value in request.parameters.items() if name != EMPTY_FINAL_RESPONSE},
     )
