@@ -64,6 +64,10 @@ def candidates(spec: ModelSpec, situation: Situation, target_ms: float) -> list[
         batches = [{"batchSize": size} for size in (128, 8, 32) if size != situation.batch_size]
         batches.insert(2 if delay_ms else 0, {"maxBatchDelay": delay_ms})
     ordered = [*layouts[:1], *batches[:1], *layouts[1:2], *batches[1:], *layouts[2:]]
+    if spec.backend == "python":
+        # Its threads are its own affair, and its config caps its batches.
+        usable = [changes for changes in ordered if "intraOpThreads" not in changes]
+        ordered = [changes for changes in usable if changes.get("batchSize", 0) <= situation.batch_size]
     return [changes for changes in ordered if _is_valid(spec, changes)]
 
 

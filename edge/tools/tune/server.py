@@ -1,4 +1,4 @@
-"""Runs an `edge serve` of one model version under trial settings, for no longer than this process lives."""
+"""Runs an `edge serve` for one model version under trial settings, for no longer than this process lives."""
 
 import contextlib
 import os
@@ -42,6 +42,7 @@ class Subject(Struct, frozen=True):
 
 
 class Running(Struct, frozen=True):
+    model: str
     port: int
     timeout_s: float
 
@@ -52,7 +53,10 @@ class Running(Struct, frozen=True):
             raise LoadError(f"the server stopped answering: {error.reason}") from None
 
     def status(self) -> ModelStatus:
-        return msgspec.json.decode(self.call("GET", "/status").body, type=ServerStatus).models[0]
+        return next(model for model in self.statuses() if model.name == self.model)
+
+    def statuses(self) -> tuple[ModelStatus, ...]:
+        return msgspec.json.decode(self.call("GET", "/status").body, type=ServerStatus).models
 
 
 @contextlib.contextmanager
@@ -60,24 +64,23 @@ def serving(subject: Subject, changes: Changes) -> Iterator[Running]:
     """Yields once every worker has loaded. Raises LoadError if the model cannot."""
     spec = subject.spec
     # A model that loads on demand is measured warm.
-    workers = max(1, changes.get("minWorkers", spec.settings.min_workers))
+    workers = 0 if spec.ensemble else max(1, changes.get("minWorkers", spec.settings.min_workers))
     defaults = msgspec.to_builtins(ModelSettings())
     values = {key: defaults[key] if value is None else value for key, value in changes.items()}
     # The settings travel as saved state, so the model's own folder is only read.
     StateFile(subject.scratch).save(
         SavedState(
             unregistered=tuple(Unregistered(spec.name, version) for version in subject.other_versions),
-            overrides={spec.name: {spec.version: {**values, "minWorkers": workers}}},
+            overrides={spec.name: {spec.version: {**values, "minWorkers": workers}}} if workers else {},
         )
     )
     log_path = Path(subject.scratch, "log")
     process = _start(subject, log_path)
     try:
-        running = Running(_await_port(process, log_path), spec.settings.response_timeout_s + _START_TIMEOUT_S)
+        port = _await_port(process, log_path)
+        running = Running(spec.name, port, spec.settings.response_timeout_s + _START_TIMEOUT_S)
         deadline = time.monotonic() + spec.settings.load_timeout_s * workers + _START_TIMEOUT_S
-        while _loaded_workers(status := running.status()) < workers:
-            if status.state == "failed" or any(worker.state == "failed" for worker in status.workers):
-                raise LoadError(status.reason or "one of its workers cannot load")
+        while not _has_loaded(running, workers):
             if time.monotonic() > deadline:
                 raise LoadError("its workers did not load in time")
             time.sleep(_POLL_S)
@@ -93,15 +96,20 @@ def serving(subject: Subject, changes: Changes) -> Iterator[Running]:
             process.wait()
 
 
-def _loaded_workers(status: ModelStatus) -> int:
-    return sum(worker.state in ("ready", "busy") for worker in status.workers)
+def _has_loaded(running: Running, workers: int) -> bool:
+    """Whether it has these workers, and no model beside it is still loading. Raises LoadError."""
+    if (status := running.status()).state == "failed" or any(worker.state == "failed" for worker in status.workers):
+        raise LoadError(status.reason or "one of its workers cannot load")
+    loaded = sum(worker.state in ("ready", "busy") for worker in status.workers)
+    return loaded >= workers and all(model.state != "loading" for model in running.statuses())
 
 
 def _start(subject: Subject, log_path: Path) -> "subprocess.Popen[bytes]":
     flags = [
         f"--model-repository={subject.path}",
         "--model-control-mode=explicit",
-        f"--load-model={subject.spec.name}",
+        # Python code may call any model, from a pipeline too.
+        f"--load-model={subject.spec.name if subject.spec.backend == 'onnxruntime' else '*'}",
         f"--state-dir={subject.scratch}",
         f"--host={HOST}",
         "--http-port=0",

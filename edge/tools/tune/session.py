@@ -152,7 +152,7 @@ class Session:
         """The changes that take back a configured batch size which the probe speaks against."""
         settings = self._subject.spec.settings
         # A handler's batch size counts files, whose tensors share a run only if the probe allows it.
-        if not settings.batch_size or settings.handler:
+        if not settings.batch_size or settings.handler or self._subject.spec.backend == "python":
             return {}
         self._say("asking the probe about the configured batch size")
         unconfigured = without_batching(self._subject.spec) | {"batchSize": None}
