@@ -2,7 +2,7 @@
 
 import math
 
-from edge.core.errors import BadRequest, quoted
+from edge.core.errors import BadRequest, ModelCrashed, quoted
 from edge.core.inference import InferRequest
 from edge.core.tensors import Signature, Tensor, TensorSpec, pack_strings, to_array
 from edge.wire.regions import SharedOutput
@@ -36,6 +36,9 @@ def classify(tensor: Tensor, spec: TensorSpec, count: int, is_one_list: bool = F
     """
     import numpy as np
 
+    # A Python model need not give the datatype that it declares.
+    if tensor.datatype in ("BYTES", "BOOL"):
+        raise ModelCrashed(f"the model gave {tensor.datatype} for output {quoted(tensor.name)}, which has no classes")
     by_row = not is_one_list and len(tensor.shape) > 1 and (not spec.shape or spec.shape[0] == -1)
     rows = tensor.shape[0] if by_row else 1
     columns = math.prod(tensor.shape[1:] if by_row else tensor.shape)

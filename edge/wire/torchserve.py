@@ -83,7 +83,7 @@ def _completed(given: Shape, spec: TensorSpec, has_rows: bool) -> tuple[Shape, t
 
 
 def encode_json(outputs: list[Tensor], signature: Signature, form: Form, *, is_batched: bool = False) -> bytes:
-    """`outputs` are all of the model's, in signature order. Every output of a batched model has the request's rows."""
+    """`outputs` are in signature order. Every output of a batched model has the request's rows."""
     before, fields, records, after = _lay_out(outputs, signature, form, is_batched)
     try:
         return before + bare_json.write(fields, records) + after
@@ -116,9 +116,9 @@ def _lay_out(
     rowless = set(() if is_batched else signature.rowless_outputs)
     rows = [() if tensor.name in rowless else tensor.shape[:1] for tensor in outputs]
     by_instance = form.instances is not None and all(count == (form.instances,) for count in rows)
-    keyed = form.named or len(outputs) != 1
+    keyed = form.named or len(signature.outputs) != 1
     fields: list[Field] = []
-    for tensor, spec, count in zip(outputs, signature.outputs, rows, strict=True):
+    for tensor, spec, count in zip(outputs, specs_of(outputs, signature), rows, strict=True):
         drops_rows = by_instance or (form.one_row and count == (1,))
         shape = tensor.shape[1:] if drops_rows else tensor.shape
         fields.append(_field(tensor, spec, shape, keyed))
@@ -127,6 +127,14 @@ def _lay_out(
     return (
         (b'{"predictions":[', fields, form.instances, b"]}") if by_instance else (b'{"predictions":', fields, 1, b"}")
     )
+
+
+def specs_of(outputs: Sequence[Tensor], signature: Signature) -> Sequence[TensorSpec]:
+    """A Python model may leave out any of its outputs."""
+    if len(outputs) == len(signature.outputs):
+        return signature.outputs
+    given = {tensor.name for tensor in outputs}
+    return [spec for spec in signature.outputs if spec.name in given]
 
 
 def row_fields(tensors: Sequence[Tensor], specs: Sequence[TensorSpec]) -> list[Field]:

@@ -17,7 +17,7 @@ from edge.wire.tables.columns import Table, table_of
 from edge.wire.tables.csv_cells import decimal_mark
 from edge.wire.tables.csv_table import CsvTable, NoHeader
 from edge.wire.tables.records import JsonTable
-from edge.wire.torchserve import CSV_TYPES, JSON, LINES_TYPES, Form, count_values, row_fields
+from edge.wire.torchserve import CSV_TYPES, JSON, LINES_TYPES, Form, count_values, row_fields, specs_of
 
 # A column of a block is under a millisecond's work.
 _BLOCK_ROWS, _BLOCK_CHARACTERS = 512, 1 << 15
@@ -100,12 +100,13 @@ def _decode_csv(body: bytes, table: Table, mark: str) -> tuple[list[Tensor], For
 def encode_table(outputs: list[Tensor], facts: ModelFacts, form: Form) -> Reply:
     rows = form.instances or 0
     check_rows(outputs, facts.signature, rows, is_batched=facts.batching.size > 0)
-    fields = row_fields(outputs, facts.signature.outputs)
+    specs = specs_of(outputs, facts.signature)
+    fields = row_fields(outputs, specs)
     pieces: Iterator[bytes]
     if form.table == "csv":
         content_type = b"text/csv; charset=utf-8"
         is_whole = sum(prod(tensor.shape) for tensor in outputs) <= _WHOLE_CSV_CELLS and not is_long(outputs)
-        cells = chain([[column_names(fields, facts.signature.outputs)]], answer_rows(fields, rows, form.decimal_mark))
+        cells = chain([[column_names(fields, specs)]], answer_rows(fields, rows, form.decimal_mark))
         pieces = (csv_text(some, form.delimiter).encode() for some in cells)
     else:
         content_type, is_whole = JSON if form.table == "list" else b"application/x-ndjson", not is_long(outputs)
