@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Protocol, overload
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from edge.core.errors import EdgeError
 from edge.core.task import Task
@@ -57,7 +57,7 @@ class SequenceStep(Struct, frozen=True, gc=False):
     def packable(self) -> "SequenceStep":
         """MessagePack has no integer of over 64 bits, so such an id becomes text."""
         is_long = isinstance(self.id, int) and self.id >= 2**64
-        return SequenceStep(str(self.id), self.is_start, self.is_end) if is_long else self
+        return structs.replace(self, id=str(self.id)) if is_long else self
 
 
 class InferRequest(Struct, gc=False):

@@ -106,6 +106,9 @@ class Pool:
         is_running = any(worker.working_since for worker in self.workers + self.leaving())
         return is_running or self.dispatcher.batcher.waiting + self.deferred > 0
 
+    def has_called_since(self, when: float) -> bool:
+        return any(worker.has_called_since(when) for worker in self.workers + self.leaving())
+
     def resize(self, count: int) -> None:
         """Raises Unavailable if the server has no room for another process."""
         self.footprint.is_on_demand = self.spec.settings.min_workers == 0

@@ -50,6 +50,8 @@ class Resident(Protocol):
 
     def has_work(self) -> bool: ...
 
+    def has_called_since(self, when: float) -> bool: ...
+
     def resize(self, count: int) -> None: ...
 
     def workers_changed(self) -> None: ...
@@ -116,7 +118,7 @@ class Residency:
         for pool in list(self._waiting):
             if pool.workers or pool.closed or (_is_idle(pool) and not pool.load_error):
                 del self._waiting[pool]
-            elif len(self._resident) < self._max_loaded and pool not in self._resident:
+            elif pool not in self._resident and self._has_room(now):
                 del self._waiting[pool]
                 self._resident.add(pool)
                 try:
@@ -141,6 +143,11 @@ class Residency:
         )
         if self._waiting:
             self._wake(_ROOM_CHECK_S)
+
+    def _has_room(self, now: float) -> bool:
+        """Models that wait for their calls cannot give way, so if all do, one more is let in: it may be the callee."""
+        is_full = len(self._resident) >= self._max_loaded
+        return not is_full or all(pool.has_called_since(now - TURN_S) for pool in self._resident)
 
     def _scale(self, pool: Resident, backlog_since: float, now: float) -> None:
         """Adds or removes at most one worker."""

@@ -112,6 +112,10 @@ class Worker(SupervisedProcess):
         """The server is exiting, and waits for no more answers."""
         self.kill(None)
 
+    def has_called_since(self, when: float) -> bool:
+        """Whether it still waits for another model that it called before then, as only a Python model can."""
+        return False
+
     def may_start(self) -> bool:
         return self._owner.may_start(self)
 

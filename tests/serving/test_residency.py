@@ -12,7 +12,7 @@ NOW = 4
 
 
 class FakePool:
-    label, load_error, closed, awaited_by = "fake", "", False, 0
+    label, load_error, closed, awaited_by, called_at = "fake", "", False, 0, float("inf")
 
     def __init__(self, workers=0, queued=0, last_used=0, **settings):
         self.spec = ModelSpec(name="m", version="1", path="", settings=ModelSettings(**settings))
@@ -29,6 +29,9 @@ class FakePool:
 
     def has_work(self):
         return self.dispatcher.batcher.waiting > 0
+
+    def has_called_since(self, when):
+        return self.called_at <= when
 
     def loaded_workers(self):
         return 0 if self.is_loading else len(self.workers)
@@ -77,6 +80,14 @@ def test_the_least_recently_used_idle_model_makes_room_once_its_process_is_gone(
     old.exiting = []
     residency.make_room(NOW)
     assert (len(new.workers), len(wakes)) == (1, 3)
+
+
+def test_one_more_model_is_let_in_while_all_that_are_loaded_wait_for_their_calls():
+    residency, caller = Residency(1, ROOMY, lambda _: None), FakePool(1, queued=1, min_workers=0)
+    caller.called_at, caller.exiting = 0, ["a process that waits"]
+    callee, other = FakePool(queued=1, min_workers=0), FakePool(queued=1, min_workers=0)
+    assert counts_at([0, TURN_S - 1e-6, TURN_S, TURN_S + 1], callee, residency, [caller, other]) == [0, 0, 1, 1]
+    assert not other.workers
 
 
 def broken(residency):

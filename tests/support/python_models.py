@@ -106,6 +106,8 @@ def one(self, x, count):
     if x[0] == -4:
         names = "UNKNOWN INTERNAL NOT_FOUND INVALID_ARG UNAVAILABLE UNSUPPORTED ALREADY_EXISTS CANCELLED".split()
         return failure("refused", getattr(pb_utils.TritonError, names[x[1]]))
+    if x[0] == -6:
+        raise SystemExit(6)
     return "nonsense" if x[0] == -5 else answer([np.concatenate([[count], x])])
 """
 _BATCHED_CONFIG = """
@@ -146,7 +148,7 @@ async def execute(self, requests):
     return [answer(np.concatenate(arrays))]
 """
 # x is the count of responses, their length, and how to end.
-_COUNT = """
+COUNT = """
 def execute(self, requests):
     for request in sorted(requests, key=lambda each: -given(each).flat[2]):
         if given(request).flat[2] == 6:
@@ -179,9 +181,9 @@ def write_test_repository(folder):
     write_python_model(folder, "batched", _BATCHED, Y + _BATCHED_CONFIG, {"model-config.yaml": "responseTimeout: 1"})
     write_python_model(folder, "ping", _RELAY)
     write_python_model(folder, "pong", _RELAY)
-    write_python_model(folder, "count", _COUNT, X + Y + DECOUPLED)
+    write_python_model(folder, "count", COUNT, X + Y + DECOUPLED)
     pairs = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 30000000 }"
-    write_python_model(folder, "count_pairs", _COUNT, X + Y + DECOUPLED + pairs)
+    write_python_model(folder, "count_pairs", COUNT, X + Y + DECOUPLED + pairs)
 
 
 def infer(server, model, x, /, outputs=None, **parameters):

@@ -25,7 +25,8 @@ from edge.runtime.python.tensors import (
     serialize_byte_tensor,
 )
 
-NAME = "triton_python_backend_utils"
+#: The second is Triton's native half, from which some models import the classes.
+NAMES = ("triton_python_backend_utils", "c_python_backend_utils")
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_START, SEQUENCE_END
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = FINAL
 TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 1, 2

@@ -84,7 +84,8 @@ class PythonWorker:
             else:
                 responses = zip(batch, model.execute(requests), strict=True)
             return [piece for given, each in responses if each for piece in model.frame(given, each)], None
-        except Exception as error:
+        # `sys.exit` and a cancelled coroutine are failures like any other.
+        except BaseException as error:
             # The front decides what becomes of each.
             for request in requests:
                 request.get_response_sender().is_closed = True
@@ -92,7 +93,7 @@ class PythonWorker:
         finally:
             front.busy_thread = None
 
-    def _failed(self, error: Exception) -> Failed:
+    def _failed(self, error: BaseException) -> Failed:
         failure = classify(error)
         # A message can quote a caller's text, which must not pass for the fault of a device that is not in use.
         if failure.kind == "out_of_memory" or (failure.kind == "fatal" and self.report.device != "cpu"):

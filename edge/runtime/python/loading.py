@@ -122,7 +122,10 @@ def _import(spec: ModelSpec) -> Any:
     # A __pycache__ would look like a change to the model.
     sys.dont_write_bytecode = True
     sys.path += dict.fromkeys([str(path.parent), *spec.folders])
-    sys.modules[backend_utils.NAME], backend_utils.model_dir = backend_utils, str(path.parent)
+    # Code that began as a script may parse its arguments, and must not find the worker's.
+    sys.argv[1:] = []
+    sys.modules.update(dict.fromkeys(backend_utils.NAMES, backend_utils))
+    backend_utils.model_dir = str(path.parent)
     name = spec.version.replace(".", "_")
     package = sys.modules[name] = ModuleType(name)
     package.__path__ = [str(path.parent)]

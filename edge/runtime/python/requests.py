@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from queue import SimpleQueue
 from typing import Any, ClassVar
 
+import numpy as np
+
 from edge.core.inference import SequenceStep
 from edge.ipc.python_messages import Call, Request, Response, Taken, Told, frame, heads_of, tensors_in
 from edge.runtime.python.front import Front, OnReply
@@ -177,8 +179,10 @@ def _response(message: Response | Told, data: memoryview | None) -> InferenceRes
 
 
 def _checked_parameters(given: Mapping[str, Any] | str) -> dict[str, str | int | float | bool]:
-    parameters = dict(json.loads(given) if isinstance(given, str) else given)
-    for key, value in parameters.items():
-        if not (isinstance(key, str) and isinstance(value, str | int | float)):
+    parameters = {}
+    for key, value in dict(json.loads(given) if isinstance(given, str) else given).items():
+        plain = value.item() if isinstance(value, np.generic) else value
+        if not (isinstance(key, str) and isinstance(plain, str | int | float)):
             raise TritonModelException(f"the parameter {key!r} must be a string, a number or a boolean")
+        parameters[str(key)] = plain
     return parameters

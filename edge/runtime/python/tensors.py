@@ -41,7 +41,7 @@ class Tensor:
     def __init__(self, name: str, numpy_array: NDArray[Any]) -> None:
         if not name:
             raise TritonModelException("Tensor name cannot be an empty string.")
-        self._name, self._array = name, np.asarray(numpy_array)
+        self._name, self._array = str(name), np.asarray(numpy_array)
         self._datatype = datatype_of(self._array.dtype)
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -63,12 +64,12 @@ class OpenCall:
             outputs = select_outputs(job.request, job.outputs, job.facts.signature)
         self.end(outputs, job.error)
 
-    def take_partial(self, partial: Partial) -> None:
-        if partial.is_final:
-            self._last_outputs = partial.outputs
+    def take_partial(self, response: Partial) -> None:
+        if response.is_final:
+            self._last_outputs = response.outputs
         else:
-            self.untaken.append(partial)
-            self._send(partial.outputs, partial.error, is_final=False)
+            self.untaken.append(response)
+            self._send(response.outputs, response.error, is_final=False)
 
     def end(self, outputs: list[Tensor] | None, error: EdgeError | None) -> None:
         self.job = self._last_outputs = None
@@ -175,16 +176,16 @@ class Calls:
 
 def answered_by(job: Job) -> Job | StepCall:
     """What must succeed too for its answer to reach a client: the ensembles above it, and a Python model's request."""
-    while not isinstance(job.on_done, OpenCall):
+    while (call := _call_of(job)) is None:
         if job.parent is None:
             return job
         job = job.parent
-    return job.on_done.step[1] if job.on_done.step else job
+    return call.step[1] if call.step else job
 
 
 def note_wait(job: Job, workers: Sequence[Caller]) -> None:
     """A job is about to queue for these workers. Raises EdgeError if none of them can be free before it has ended."""
-    call = next((each.on_done for each in _lineage(job) if isinstance(each.on_done, OpenCall)), None)
+    call = next(filter(None, map(_call_of, _lineage(job))), None)
     if call is None or (waiter := call.waiter) is None:
         return
     waiter.awaited = [entry for entry in waiter.awaited if not entry[0].done] + [(job, workers)]
@@ -210,6 +211,12 @@ def is_deadlocked(start: Caller) -> bool:
     while free := {each for each in stuck if not any(able and stuck.issuperset(able) for able in needs[each])}:
         stuck -= free
     return start in stuck
+
+
+def _call_of(job: Job) -> OpenCall | None:
+    """The call that made this job, if one did. A shadow puts itself in front of that, with it as its argument."""
+    on_done = job.on_done.args[0] if isinstance(job.on_done, partial) and job.on_done.args else job.on_done
+    return on_done if isinstance(on_done, OpenCall) else None
 
 
 def _lineage(job: Job | None) -> Iterator[Job]:

@@ -163,6 +163,10 @@ class PythonWorker(Worker):
             calls.close()
         self._owner.stopped(self, [each for each in ((begun, True), (unbegun, False)) if each[0]], death)
 
+    def has_called_since(self, when: float) -> bool:
+        calls = self._calls.open.values() if self._calls else ()
+        return any(call.job is not None and call.job.arrived <= when for call in calls)
+
     def _dismiss(self) -> None:
         if self._sockets and not self.held:
             self._sockets.finish()

@@ -117,6 +117,7 @@ def test_error_codes_become_statuses(server):
     [
         (-1, 500, "message: ValueError: minus one (at 1/model.py, line"),
         (-5, 500, "Expected an 'InferenceResponse' object"),
+        (-6, 500, "message: SystemExit: 6"),
         (-2, 500, "this request crashes the model"),
         (-3, 504, "did not answer within responseTimeout"),
     ],
