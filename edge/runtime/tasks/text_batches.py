@@ -1,6 +1,7 @@
 """Answers a batch of texts from any callers: tokenises each, runs those of like length together, keeps faults apart."""
 
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from time import perf_counter
 
 import numpy as np
@@ -16,8 +17,8 @@ from edge.runtime.tasks.token_template import Tokens
 
 #: The default of `maxBatchTokens`. A CPU gains nothing from longer runs, and a query would wait for them.
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 16384
-#: A run may have this share of the budget as padding, which is about what starting another would cost.
-_PADDING_SHARE = 1 / 32
+#: What starting a run costs, in tokens. The first is measured for MiniLM, and the second is an estimate.
+_CPU_START_TOKENS, _GPU_START_TOKENS = 16, 512
 
 
 class _Row(Struct):
@@ -64,6 +65,7 @@ class TextBatches:
         self._text_model = text_model
         self._run_rows = text_model.model.batching.size or 1
         self._run_tokens = text_model.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
+        self._start_tokens = _GPU_START_TOKENS if on_gpu else _CPU_START_TOKENS
         self.task = structs.replace(text_model.task(), max_batch_tokens=self._run_tokens)
         self.on_run: Callable[[], None] = lambda: None
         self.preprocess_s = self.postprocess_s = 0.0
@@ -87,22 +89,13 @@ class TextBatches:
         return answers.tensors(), tuple(answers.failures)
 
     def _runs(self, rows: list[_Row]) -> Iterator[list[_Row]]:
-        """Longest first. A run ends at the budget, or where the next row would bring too much padding."""
-        fixed_length = self._text_model.fixed_length
-        most_padding = self._run_tokens * _PADDING_SHARE if self._text_model.pads else 0
-        run: list[_Row] = []
-        length = padding = 0
-        for row in sorted(rows, key=lambda row: -len(row.tokens.ids)):
-            count = fixed_length or len(row.tokens.ids)
-            padding += length - count
-            if run and (padding > most_padding or len(run) >= min(self._run_rows, self._run_tokens // length)):
-                yield run
-                run = []
-            if not run:
-                length, padding = count, 0
-            run.append(row)
-        if run:
-            yield run
+        fixed_length, at = self._text_model.fixed_length, 0
+        rows = sorted(rows, key=lambda row: -len(row.tokens.ids))
+        lengths = [fixed_length or len(row.tokens.ids) for row in rows]
+        start_tokens = self._start_tokens if self._text_model.pads else 0
+        for count in plan_runs(lengths, self._run_rows, self._run_tokens, start_tokens):
+            yield rows[at : at + count]
+            at += count
 
     def _run(self, run: list[_Row], answers: _Answers) -> None:
         text_model = self._text_model
@@ -128,3 +121,29 @@ class TextBatches:
             except BadInput as error:
                 answers.refuse(row.place, str(error))
         self.postprocess_s += perf_counter() - began
+
+
+def plan_runs(lengths: list[int], most_rows: int, most_tokens: int, start_tokens: int) -> list[int]:
+    """The rows in each run, for lengths that fall, such that padding and starts together cost least.
+
+    With no cost for a start, nothing is padded.
+    """
+    starts, longest = [0], []
+    for length, same in groupby(lengths):
+        starts.append(starts[-1] + len(list(same)))
+        longest.append(length)
+    # For the rows from each of `starts` on: the least cost, and where the rows that are padded alike then end.
+    costs, ends = [0] * len(starts), [0] * len(starts)
+    limits = [max(1, min(most_rows, most_tokens // length)) for length in longest]
+    for first in reversed(range(len(longest))):
+        counts = [(end, starts[end] - starts[first]) for end in range(first + 1, len(starts))]
+        costs[first], ends[first] = min(
+            (count * longest[first] + -(-count // limits[first]) * start_tokens + costs[end], end)
+            for end, count in counts
+        )
+    runs, first = [], 0
+    while first < len(longest):
+        whole, rest = divmod(starts[ends[first]] - starts[first], limits[first])
+        runs += [limits[first]] * whole + [rest] * bool(rest)
+        first = ends[first]
+    return runs

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import accumulate, combinations, pairwise
 
 import msgspec
 import numpy as np
@@ -11,6 +12,7 @@ import tokenizers
 from edge.core.errors import BadRequest, LoadError
 from edge.core.tensors import Tensor, pack_strings, to_array
 from edge.core.texts import TextOptions
+from edge.runtime.tasks.text_batches import plan_runs
 from edge.runtime.tasks.token_template import cut_to_fit
 from tests.support import text_models as models
 from tests.support.handled import Handled
@@ -27,7 +29,7 @@ def answer(handled, texts, options):
 
 @pytest.mark.parametrize(
     ("run_rows", "shapes"),
-    [(32, [(2, 100), (1, 99), (3, 12), (1, 3)]), (0, [(1, length) for length in (100, 100, 99, 12, 11, 10, 3)])],
+    [(32, [(2, 100), (1, 99), (4, 12)]), (0, [(1, length) for length in (100, 100, 99, 12, 11, 10, 3)])],
 )
 def test_texts_of_like_length_share_a_run_within_the_budget(tmp_path, run_rows, shapes):
     options = {"maxBatchTokens": 256, "maxTokens": 200}
@@ -39,6 +41,20 @@ def test_texts_of_like_length_share_a_run_within_the_budget(tmp_path, run_rows, 
     assert values == pytest.approx(np.array([embedding(text) for text in texts]), abs=1e-5)
     assert tokens.tolist() == [10, 100, 3, 99, 12, 100, 11]
     assert handled.run_shapes() == shapes
+
+
+def test_no_other_cut_into_runs_costs_less():
+    def cost(counts):
+        firsts = accumulate(counts, initial=0)
+        return sum(16 + count * lengths[first] for count, first in zip(counts, firsts, strict=False))
+
+    chance = random.Random(0)
+    for _ in range(50):
+        lengths = sorted(chance.choices(range(1, 60), k=8), reverse=True)
+        cuts = (each for count in range(8) for each in combinations(range(1, 8), count))
+        planned = plan_runs(lengths, 32, 1024, 16)
+        assert sum(planned) == 8
+        assert cost(planned) == min(cost([b - a for a, b in pairwise((0, *each, 8))]) for each in cuts)
 
 
 def test_a_text_that_the_graph_rejects_or_that_is_one_huge_word_fails_alone(tmp_path):
