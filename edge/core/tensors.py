@@ -86,6 +86,12 @@ def named_tensor(subject: str, role: str, name: str, specs: tuple[TensorSpec, ..
     raise LoadError(f"{subject} is not in the model, whose {role}s are {names}")
 
 
+def to_keep(data: bytes | memoryview) -> bytes | memoryview:
+    """For data that outlives its request. A view is copied unless it is nearly all of the bytes that it keeps alive."""
+    is_whole = isinstance(data, memoryview) and type(data.obj) is bytes and len(data.obj) - len(data) <= len(data) >> 6
+    return data if is_whole else bytes(data)
+
+
 def pack_strings(elements: Iterable[bytes]) -> bytes:
     # `join` would hold over a hundred bytes for each element.
     packed = io.BytesIO()

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from edge.core.inference import InferRequest
 from edge.core.task import TASK_INPUT
-from edge.core.tensors import Tensor
+from edge.core.tensors import Tensor, to_keep
 
 #: What an entry's own objects cost, and those of each tensor in it, besides the data.
 _ENTRY_BYTES, _TENSOR_BYTES = 448, 256
@@ -36,8 +36,9 @@ class Store:
         self.size_bytes += size_bytes
         while self.size_bytes > self.limit_bytes:
             self.size_bytes -= _size_bytes(self._entries.popitem(last=False)[1])
-        # A view would keep the whole of a request's body.
-        self._entries[key] = tuple([Tensor(each.name, each.datatype, each.shape, bytes(each.data)) for each in outputs])
+        self._entries[key] = tuple(
+            [Tensor(each.name, each.datatype, each.shape, to_keep(each.data)) for each in outputs]
+        )
 
 
 def input_bytes(request: InferRequest) -> int:

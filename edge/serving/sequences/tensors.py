@@ -6,7 +6,7 @@ from edge.core.errors import BadRequest, ModelCrashed, Unsupported, quoted
 from edge.core.inference import InferRequest, ModelFacts, SequenceStep
 from edge.core.sequences import Sequencing, one_row
 from edge.core.spec import ModelSpec
-from edge.core.tensors import Tensor
+from edge.core.tensors import Tensor, to_keep
 from edge.wire.validate import check_request
 
 _LONGEST_ID = 128
@@ -81,5 +81,5 @@ class StepTensors:
         for each in self._states:
             if (tensor := given.get(each.output_name)) is None:
                 raise ModelCrashed(f"the model did not give its state output {quoted(each.output_name)}")
-            state.append(Tensor(each.input_name, tensor.datatype, tensor.shape, tensor.data))
+            state.append(Tensor(each.input_name, tensor.datatype, tensor.shape, to_keep(tensor.data)))
         return [tensor for tensor in outputs if tensor.name not in self._hidden], state

@@ -43,6 +43,13 @@ def test_the_least_recently_used_make_room_and_what_could_never_fit_evicts_nothi
     assert 20_000 < store.size_bytes <= 25_000
 
 
+def test_a_small_view_does_not_keep_a_large_body_and_a_whole_one_is_not_copied():
+    store, body = Store(1 << 20), memoryview(bytes(10_000))
+    store.put("a", [replace(A, data=body[:2]), replace(B, data=body[64:])])
+    small, whole = store.get("a")
+    assert type(small.data) is bytes and whole.data.obj is body.obj
+
+
 @pytest.mark.parametrize(
     ("text", "fragment"),
     [
