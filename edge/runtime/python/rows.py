@@ -21,7 +21,7 @@ def execute_in_rows(
 
 
 def _filler(model: PythonModel, spec: ModelSpec, like: Request) -> InferenceRequest:
-    """It has no correlation id, its flags are false, and its other inputs are zeros."""
+    """It has no correlation id and asks for no output, its flags are false, and its other inputs are zeros."""
     assert spec.sequencing
     false = {control.name: control.false for control in spec.sequencing.controls}
     tensors = [
@@ -29,4 +29,6 @@ def _filler(model: PythonModel, spec: ModelSpec, like: Request) -> InferenceRequ
         Tensor(name, datatype, shape, (false.get(name) or bytes(ITEM_BYTES[datatype] or 4)) * prod(shape))
         for name, datatype, shape, _ in like.tensors
     ]
-    return model.request(Request(0, like.model, like.version, like.tensors, "", [], None, 0, {}), tensors, None)
+    request = model.request(Request(0, like.model, like.version, like.tensors, "", [], None, 0, {}), tensors, None)
+    request.requested_output_names().clear()
+    return request

@@ -69,6 +69,7 @@ class TritonPythonModel:
     def step(self, place, request):
         x, ready, key = (pb_utils.get_input_tensor_by_name(request, name).as_numpy() for name in ("x", "READY", "ID"))
         assert key == request.correlation_id() and ready == (7 if key else 6)
+        assert request.requested_output_names() == (["y"] if key else [])
         if ready == 7:
             self.totals[place] = x.item() + (0 if request.flags() & 1 else self.totals[place])
         return pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([[self.totals[place], place]]))])
