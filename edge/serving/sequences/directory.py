@@ -6,6 +6,7 @@ from contextlib import suppress
 from edge._native.account import Account
 from edge.core.errors import EdgeError
 from edge.core.inference import GRPC_STREAM_INFER, InferRequest
+from edge.core.spec import ModelSettings
 from edge.host.logs import log
 from edge.serving.router import Router
 from edge.serving.sequences.budget import SequenceBudget
@@ -31,11 +32,13 @@ class Directory:
         """The version for a step: the one that holds its sequence. A start goes where it was routed, and ends that."""
         flags = request.sequence
         assert flags is not None
-        if routed is not None and routed.spec.ensemble and (idle_s := self._longest_idle_s(routed, set())):
+        if routed is not None and routed.spec.ensemble and (members := self._with_sequences(routed, set())):
             if (gate := self._gates.get(routed)) is None:
                 gate = self._gates[routed] = Sequencer(routed, self._router.outcomes, self.budget)
                 self.add(request.model, gate)
-            routed, gate.table.idle_timeout_s = gate, idle_s
+            # It must not refuse a step that a member would take.
+            gate.table.idle_timeout_s = max([each.sequence_idle_timeout_s for each in members])
+            routed, gate.table.most = gate, max([each.max_sequences for each in members])
         for sequencer in list(self._sequencers.get(request.model, ())):
             sequence = sequencer.table.by_id.get(flags.id)
             if sequence is None or sequence.address is None:
@@ -88,13 +91,13 @@ class Directory:
             for name, sequencers in self._sequencers.items()
         }
 
-    def _longest_idle_s(self, servable: Servable, seen: set[Servable]) -> float:
-        """For how long it, or any of its members, keeps an idle sequence; 0 if none has sequences."""
+    def _with_sequences(self, servable: Servable, seen: set[Servable]) -> list[ModelSettings]:
+        """The settings of those that have sequences, among it and all of its members."""
         spec = servable.spec
-        limits_s = [spec.settings.sequence_idle_timeout_s if spec.sequencing else 0.0]
+        found = [spec.settings] if spec.sequencing else []
         seen.add(servable)
         for step in spec.ensemble.steps if spec.ensemble else ():
             with suppress(EdgeError):
                 if (member := self._router.find(step.model, step.version)) not in seen:
-                    limits_s.append(self._longest_idle_s(member, seen))
-        return max(limits_s)
+                    found += self._with_sequences(member, seen)
+        return found

@@ -19,18 +19,23 @@ class Table:
         self, spec: ModelSpec, budget: SequenceBudget, slots: Slots | None, wake: Callable[[Sequence], None]
     ) -> None:
         self.by_id: dict[int | str, Sequence] = {}
-        self.idle_timeout_s = spec.settings.sequence_idle_timeout_s
+        self.idle_timeout_s, self.most = spec.settings.sequence_idle_timeout_s, spec.settings.max_sequences
         #: Those with no step, each with when its last one ended, oldest first.
         self.idle: OrderedDict[Sequence, float] = OrderedDict()
         #: Called once no sequence is left.
         self.on_empty: Callable[[], None] | None = None
         self._spec, self._budget, self._slots, self._wake = spec, budget, slots, wake
         self._unconfirmed: set[Sequence] = set()
+        #: Those that have failed, oldest first. They are kept only to say why, so they give way to new ones.
+        self._failed: OrderedDict[Sequence, None] = OrderedDict()
 
     def open(self, sequence_id: int | str) -> Sequence:
         """Raises EdgeError."""
-        if len(self.by_id) >= (most := self._spec.settings.max_sequences):
-            raise Unavailable(f"model '{self._spec.name}' has {most} open sequences, which is its maxSequences")
+        while len(self.by_id) >= self.most and self._failed:
+            if (failed := self._failed.popitem(last=False)[0]) in self.idle and failed.state is None:
+                self._remove(failed)
+        if len(self.by_id) >= self.most:
+            raise Unavailable(f"model '{self._spec.name}' has {self.most} open sequences, which is its maxSequences")
         sequence = Sequence(sequence_id, SequenceCharge(self._budget))
         sequence.charge.take(0, "a new sequence")
         self.by_id[sequence_id] = sequence
@@ -54,11 +59,14 @@ class Table:
         else:
             self.idle.setdefault(sequence, now)
             if sequence.state is None:
+                self._failed[sequence] = None
                 self._free_slot(sequence)
 
     def end(self, sequence: Sequence, failure: str) -> None:
         """Frees its state and its slot. With a `failure`, later steps are told that until it has gone idle."""
         sequence.forget(failure[:500])
+        if failure:
+            self._failed[sequence] = None
         # A step that is with the model would otherwise run in its successor's row.
         if not (sequence.steps and sequence.steps[0].part):
             self._free_slot(sequence)
@@ -94,6 +102,7 @@ class Table:
     def _remove(self, sequence: Sequence) -> None:
         del self.by_id[sequence.id]
         self.idle.pop(sequence, None)
+        self._failed.pop(sequence, None)
         self.end(sequence, "")
         if self.on_empty and not self.by_id:
             self.on_empty()
