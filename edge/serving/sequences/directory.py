@@ -44,7 +44,7 @@ class Directory:
             if sequence is None or sequence.address is None:
                 continue
             if request.version in (sequence.address, sequencer.spec.version):
-                if not flags.is_start:
+                if not flags.is_start or sequence.is_closed_to(request):
                     return sequencer
                 if sequencer is not routed and routed is not None:
                     sequencer.release(sequence)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from edge._native.batcher import Job
 from edge.core.errors import Cancelled, EdgeError, LoadError, ModelCrashed, Unavailable
-from edge.core.inference import GRPC_STREAM_INFER, ModelFacts, SequenceStep
+from edge.core.inference import BACKGROUND, GRPC_STREAM_INFER, ModelFacts, SequenceStep
 from edge.core.sequences import Sequencing
 from edge.core.tensors import Tensor
 from edge.serving.outcomes import Outcomes
@@ -73,8 +73,10 @@ class Sequencer(Wrapper):
                 raise not_started(flags.id, request.model, "")
             sequence = self.table.open(flags.id)
             self._timer = self._timer or asyncio.get_running_loop().call_later(_REVIEW_EVERY_S, self._review)
+        elif sequence.is_closed_to(request):
+            raise Unavailable("background work, such as a shadow's, cannot send a step of a caller's sequence")
         if flags.is_start:
-            sequence.address = request.version
+            sequence.address, sequence.is_background = request.version, request.priority == BACKGROUND
         step = Step(sequence, flags, job, self._cancel_step)
         if sequence.steps or job.facts is None or self._slots:
             if (waiting := len(sequence.steps)) > settings.job_queue_size:
@@ -91,7 +93,8 @@ class Sequencer(Wrapper):
             return
         # It was refused, and so leaves a gap in its sequence.
         flags = job.request.sequence
-        if flags and not job.done and (sequence := self.table.by_id.get(flags.id)):
+        sequence = self.table.by_id.get(flags.id) if flags else None
+        if flags and sequence and not job.done and not sequence.is_closed_to(job.request):
             self._enqueue_failure(sequence, flags, f"an earlier step failed ({error})", job)
         self.outcomes.fail(job, error, self.counters)
 

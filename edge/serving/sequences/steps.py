@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from edge._native.batcher import Job
 from edge.core.errors import EdgeError
-from edge.core.inference import SequenceStep
+from edge.core.inference import BACKGROUND, InferRequest, SequenceStep
 from edge.core.tensors import Tensor
 from edge.serving.python.step_calls import StepCall
 from edge.serving.sequences.budget import SequenceCharge
@@ -27,6 +27,8 @@ class Sequence:
         self.starts = 0
         #: The version that its latest start asked for. None once the id has been started on another version.
         self.address: str | None = None
+        #: Its latest start was background work, such as a shadow's.
+        self.is_background = False
         #: The headers of the gRPC stream that sent its latest step, which identify that stream.
         self.stream: object = None
         #: For a model that keeps state itself: the instance whose slot it has, and which of that one's slots.
@@ -34,6 +36,10 @@ class Sequence:
         self.row = 0
         #: Callers' jobs, such as an ensemble's, that a step was applied for and that can still fail.
         self.unconfirmed: list[Job | StepCall] = []
+
+    def is_closed_to(self, request: InferRequest) -> bool:
+        """A Python model's shadow sends every step a second time, and must not move a caller's sequence."""
+        return request.priority == BACKGROUND and not self.is_background
 
     def forget(self, failure: str = "") -> None:
         self.state, self.failure, self.unconfirmed = None, failure, []

@@ -127,6 +127,10 @@ def server(tmp_path_factory):
     for name, code, config in (("by_place", BY_PLACE, DIRECT), ("relay", RELAY, "dynamic_batching {}")):
         write(root / name / "1" / "model.py", code)
         write(root / name / "config.pbtxt", HEAD + config)
+    for version in "12":
+        write(root / "shadowed" / version / "model.py", RELAY)
+    write(root / "shadowed" / "config.pbtxt", HEAD + "version_policy { all {} }")
+    write(root / "shadowed" / "model-config.yaml", "defaultVersion: 1\nshadow: 2")
     graphs.save(recurrent.total(), root / "total" / "1" / "model.onnx")
     write(root / "total" / "model-config.yaml", "state: {sum: next}")
     seen = tmp_path_factory.mktemp("seen")
@@ -225,3 +229,13 @@ def test_a_batch_mates_fault_repeats_no_step_and_ends_only_its_own_sequence(serv
 def test_a_second_run_that_sends_another_step_ends_the_sequence(server):
     relay(server, "fickle", 1, start=True)
     assert "did not send the same step" in relay(server, "fickle", 2, "crash and change").text
+
+
+def test_a_shadow_that_sends_the_same_steps_does_not_move_the_sequence(server):
+    def copies():
+        return metric(server, "nv_inference_request_failure", model="shadowed", version="2")
+
+    for count in (1, 2, 3):
+        parameters = {"fault": "", "once": "shadowed"}
+        assert total(post_step(server, "shadowed", "live", 1, start=count == 1, parameters=parameters)) == count
+        server.wait_until(lambda count=count: copies() == count)
