@@ -137,3 +137,9 @@ def from_array(name: str, datatype: Datatype, array: NDArray[Any]) -> Tensor:
     else:
         data = array.tobytes()
     return Tensor(name, datatype, array.shape, data)
+
+
+def reshaped_to(shape: Shape, source: Shape, target: Shape) -> Shape:
+    """What a shape that fits one declared shape becomes under another. Their axes of any size correspond in order."""
+    sizes = (size for size, declared in zip(shape, source, strict=True) if declared == -1)
+    return tuple([next(sizes) if declared == -1 else declared for declared in target])

@@ -27,6 +27,7 @@ Head = tuple[str, Datatype, Shape, int]
 ErrorCode = Literal[
     "UNKNOWN", "INTERNAL", "NOT_FOUND", "INVALID_ARG", "UNAVAILABLE", "UNSUPPORTED", "ALREADY_EXISTS", "CANCELLED"
 ]
+Question = Literal["wanted", "room", "ready", "loading"]
 Buffer = bytes | memoryview
 _PADDING = bytes(ALIGNMENT_BYTES)
 
@@ -87,11 +88,11 @@ class Ask(Struct, tag=True, array_like=True, gc=False):
     """A question, which is answered with `Told`.
 
     `wanted`: whether anybody still waits for that request. `room`: the same, but only once its reader has caught up.
-    `ready`: whether that model can infer.
+    `ready`: whether that model can infer. `loading`: whether it is on its first load.
     """
 
     number: int
-    question: Literal["wanted", "room", "ready"]
+    question: Question
     request_number: int = 0
     model: str = ""
     version: str = ""

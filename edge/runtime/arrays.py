@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge.core.spec import DeclaredTensor
-from edge.core.tensors import Shape, Tensor, TensorSpec, from_array, to_array, unpack_strings
+from edge.core.tensors import Shape, Tensor, TensorSpec, from_array, reshaped_to, to_array, unpack_strings
 from edge.runtime.model import Arrays
 
 
@@ -34,8 +34,5 @@ def reshapes(declared: Iterable[DeclaredTensor], served: Iterable[TensorSpec]) -
 
 
 def reshape(array: NDArray[Any], source: Shape, target: Shape) -> NDArray[Any]:
-    """From one declared shape to another. Their axes of any size correspond in order."""
-    if source.count(-1) != target.count(-1):
-        return array.reshape(target)
-    sizes = (size for size, declared in zip(array.shape, source, strict=True) if declared == -1)
-    return array.reshape([next(sizes) if declared == -1 else declared for declared in target])
+    """From one declared shape to another."""
+    return array.reshape(reshaped_to(array.shape, source, target) if source.count(-1) == target.count(-1) else target)

@@ -81,12 +81,12 @@ async def _check(settings: Settings, sources: Sequence[ModelSource]) -> list[boo
             verdicts.append(False)
             failures[source.name] = str(error)
 
-    #: Python models that call others as they load, and so need them under their own names.
+    #: Python models that failed alone. They may use others as they load, and so need them under their own names.
     callers: list[ModelSpec] = []
 
     def report(spec: ModelSpec, outcome: Rows | LoadError) -> None:
-        is_unmet = isinstance(outcome, LoadError) and "Request for unknown model" in str(outcome)
-        if is_unmet and spec.backend == "python" and spec not in callers:
+        if isinstance(outcome, LoadError) and spec.backend == "python" and len(sources) > 1 and spec not in callers:
+            printed.lines.pop(_label(spec), None)
             return callers.append(spec)
         verdicts.append(not isinstance(outcome, LoadError))
         if isinstance(outcome, LoadError):

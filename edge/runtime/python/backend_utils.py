@@ -1,6 +1,7 @@
 """What a model gets when it imports `triton_python_backend_utils`."""
 
 import sys
+import time
 from enum import IntEnum
 from typing import Any
 
@@ -34,6 +35,7 @@ TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     f"TYPE_{datatype.replace('BYTES', 'STRING')}": numpy_dtype(datatype).type for datatype in DATATYPES
 } | {"TYPE_BOOL": bool}
+_LOAD_CHECK_S = 0.05
 #: The worker sets it, before it imports the model.
 model_dir = ""
 
@@ -136,7 +138,9 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
 
 
 def load_model(model_name: str, config: str = "", files: object = None) -> None:
-    """Does nothing for a model that is ready, since models often call it just to be sure."""
+    """Only waits for a model that is served, since models often call it just to be sure."""
+    while InferenceRequest.front.ask("loading", 0, str(model_name)):
+        time.sleep(_LOAD_CHECK_S)
     if config or files or not is_model_ready(model_name):
         raise TritonModelException(f"a model cannot load {model_name!r}; serve it, or load it through the API")
 

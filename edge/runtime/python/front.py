@@ -7,11 +7,11 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
 import numpy as np
 
-from edge.ipc.python_messages import PREFIX, Ask, Buffer, Response, Told, decode_reply, frame
+from edge.ipc.python_messages import PREFIX, Ask, Buffer, Question, Response, Told, decode_reply, frame
 
 _JOINED_BYTES = 128 * 1024
 
@@ -70,9 +70,7 @@ class Front:
         self._awaited[number := next(self._numbers)] = on_reply
         return number
 
-    def ask(
-        self, question: Literal["wanted", "room", "ready"], request_number: int = 0, model: str = "", version: str = ""
-    ) -> bool:
+    def ask(self, question: Question, request_number: int = 0, model: str = "", version: str = "") -> bool:
         replies: SimpleQueue[Response | Told] = SimpleQueue()
         number = self.expect(lambda reply, _: replies.put(reply))
         self.send(frame(Ask(number, question, request_number, model, version)))

@@ -1,15 +1,15 @@
 """One request's way through an ensemble's steps. Compiled."""
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
 from edge._native.account import Account, Charge
 from edge._native.batcher import Job
-from edge.core.errors import EdgeError, ModelCrashed, NotFound, Unavailable, quoted
+from edge.core.errors import EdgeError, ModelCrashed, ModelNotFound, Unavailable, VersionNotFound, quoted
 from edge.core.inference import InferRequest
 from edge.core.tensors import Tensor
-from edge.serving.ensemble.wiring import Edge, Plan, fitted
+from edge.serving.ensemble.wiring import Edge, Plan, fitted, reshaped
 from edge.serving.outcomes import Counters
 from edge.serving.router import Router
 
@@ -22,13 +22,16 @@ class Gate:
 
     def __init__(self, room: int) -> None:
         self._room = room
-        self._waiting: deque[Callable[[], bool]] = deque()
+        self._waiting: OrderedDict[object, Callable[[], bool]] = OrderedDict()
         self._is_opening = False
 
-    def enter(self, begin: Callable[[], bool]) -> None:
+    def enter(self, waiter: object, begin: Callable[[], bool]) -> None:
         """`begin` is called in its turn. If it returns true, `leave` must follow."""
-        self._waiting.append(begin)
+        self._waiting[waiter] = begin
         self._open()
+
+    def forget(self, waiter: object) -> None:
+        self._waiting.pop(waiter, None)
 
     def leave(self) -> None:
         self._room += 1
@@ -40,7 +43,7 @@ class Gate:
             self._is_opening = True
             try:
                 while self._room and self._waiting:
-                    if self._waiting.popleft()():
+                    if self._waiting.popitem(last=False)[1]():
                         self._room -= 1
             finally:
                 self._is_opening = False
@@ -83,7 +86,7 @@ class Flow:
         self._job = job
         self._plan = plan
         self._tensors = {}
-        for tensor in inputs:
+        for tensor in reshaped(inputs, plan.input_shapes) if plan.input_shapes else inputs:
             self._tensors[tensor.name] = tensor
         self._rows = inputs[0].shape[0] if self._flows.has_rows and inputs else 1
         self._waits = plan.waits.copy()
@@ -115,6 +118,9 @@ class Flow:
         flows, parts = self._flows, self._parts
         self._is_over, self._parts, self._tensors, self._charge = True, {}, {}, None
         del flows.open[self._job]
+        # Behind a step that is stuck, a gate would otherwise keep the body of every request that gave up.
+        for gate in flows.gates:
+            gate.forget(self)
         for place, part in parts.items():
             flows.router.cancel(part)
             if flows.gates:
@@ -123,10 +129,10 @@ class Flow:
             flows.on_step_of_sequence(self._job)
 
     def _offer(self, place: int) -> None:
-        if self._flows.gates:
-            self._flows.gates[self._plan.calls[place].step].enter(partial(self._call, place))
-        else:
+        if not self._flows.gates:
             self._call(place)
+        elif not self._is_over:
+            self._flows.gates[self._plan.calls[place].step].enter(self, partial(self._call, place))
 
     def _call(self, place: int) -> bool:
         """Returns whether `_on_done` or `stop` will see to the call, or has."""
@@ -153,7 +159,7 @@ class Flow:
         self._parts.pop(place, None)
         if part.error is not None:
             # A member that has been unloaded is no fault of the caller's.
-            kind = Unavailable if isinstance(part.error, NotFound) else type(part.error)
+            kind = Unavailable if isinstance(part.error, ModelNotFound | VersionNotFound) else type(part.error)
             self._fail(kind, str(part.error))
         else:
             job.queue_s += part.queue_s
@@ -202,6 +208,8 @@ class Flow:
         flows, job = self._flows, self._job
         outputs = self._read(self._plan.outputs)
         if outputs is not None:
+            if self._plan.output_shapes:
+                outputs = reshaped(outputs, self._plan.output_shapes)
             self.stop()
             flows.counters.add_run(self._rows, job.input_s, job.run_s, job.output_s)
             flows.router.outcomes.succeed(job, outputs, flows.counters)

@@ -8,10 +8,12 @@ from msgspec import Struct
 from edge.core.ensemble import Step
 from edge.core.errors import LoadError, quoted
 from edge.core.inference import Batching, ModelFacts, RequestedOutput
-from edge.core.spec import ModelSpec
-from edge.core.tensors import Shape, Signature, TensorSpec
+from edge.core.spec import DeclaredTensor, ModelSpec
+from edge.core.tensors import Shape, Signature, Tensor, TensorSpec, reshaped_to
 
 Member = tuple[ModelSpec, ModelFacts]
+#: By name, for each tensor that the ensemble's own config gives a `reshape`: the shape that it has, and then gets.
+Reshapes = dict[str, tuple[Shape, Shape]]
 _KEPT_PLANS = 64
 
 
@@ -51,6 +53,8 @@ class Plan(Struct, frozen=True, gc=False):
     #: The calls that wait for none.
     first: list[int]
     outputs: list[Edge]
+    input_shapes: Reshapes
+    output_shapes: Reshapes
 
 
 class _End(Struct, frozen=True):
@@ -80,13 +84,17 @@ class Wiring:
         self._name, self._steps, self._members = spec.name, spec.ensemble.steps, members
         batches = bool(spec.declared_batch_size)
         inputs = [TensorSpec(each.name, each.datatype, each.shape, each.optional) for each in spec.inputs]
-        self._sources = {each.name: _End(spec.name, each, batches, True) for each in inputs}
+        self._sources = {each.name: _own_end(spec, each) for each in spec.inputs}
         self._inputs = [self._join(step, *member) for step, member in zip(self._steps, members, strict=True)]
         outputs = [
             TensorSpec(it.name, it.datatype, it.shape, classes=it.labels or self._sources[it.name].spec.classes)
             for it in spec.outputs
         ]
-        self._outputs = [self._edge(each.name, _End(spec.name, each, batches, True)) for each in outputs]
+        self._outputs = [self._edge(each.name, _own_end(spec, each)) for each in spec.outputs]
+        self._reshapes = (
+            {each.name: (each.shape, each.reshape) for each in spec.inputs if each.reshape is not None},
+            {each.name: (each.reshape, each.shape) for each in spec.outputs if each.reshape is not None},
+        )
         # Whether a string must be text is for the member that reads it to say.
         signature = Signature(
             tuple(inputs), tuple(outputs), shares_rows=batches, text_only=False, denies_batch_axis=not batches
@@ -172,10 +180,27 @@ class Wiring:
             waits.append(len(before))
             writers |= dict.fromkeys(outputs.values(), calls[-1])
         first = [place for place, count in enumerate(waits) if not count]
-        return Plan(calls, waits, first, [edge for edge in self._outputs if edge.name in wanted])
+        return Plan(calls, waits, first, [edge for edge in self._outputs if edge.name in wanted], *self._reshapes)
 
     def _error(self, problem: str) -> LoadError:
         return LoadError(f"in ensemble {self._name}, {problem}")
+
+
+def _own_end(spec: ModelSpec, tensor: DeclaredTensor) -> _End:
+    """One of the ensemble's inputs or outputs, as its steps see it."""
+    shape = tensor.shape if tensor.reshape is None else tensor.reshape
+    seen = TensorSpec(tensor.name, tensor.datatype, shape, tensor.optional)
+    return _End(spec.name, seen, bool(spec.declared_batch_size), tensor.reshape is None)
+
+
+def reshaped(tensors: list[Tensor], shapes: Reshapes) -> list[Tensor]:
+    """One that a Python model gave in another shape than it declares is left as it is."""
+    result = []
+    for tensor in tensors:
+        if (pair := shapes.get(tensor.name)) and _match(tensor.shape, pair[0]):
+            tensor = Tensor(tensor.name, tensor.datatype, reshaped_to(tensor.shape, *pair), tensor.data)
+        result.append(tensor)
+    return result
 
 
 def fitted(shape: Shape, edge: Edge) -> Shape:

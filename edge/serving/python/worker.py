@@ -28,6 +28,7 @@ from edge.serving.router import Router
 from edge.serving.worker import Owner, Worker
 
 _NOTHING_TO_SETTLE = Failed("internal", "the batch had no request left")
+_STATES_ASKED_FOR = {"ready": ("ready", "on_demand"), "loading": ("loading",)}
 
 
 class PythonOwner(Owner, Protocol):
@@ -243,9 +244,9 @@ class PythonWorker(Worker):
 
     def _on_question(self, ask: Ask) -> None:
         tell = partial(self._tell, ask.number)
-        if ask.question == "ready":
+        if states := _STATES_ASKED_FOR.get(ask.question):
             try:
-                tell(self._router.find(ask.model, ask.version).status().state in ("ready", "on_demand"))
+                tell(self._router.find(ask.model, ask.version).status().state in states)
             except EdgeError:
                 tell(False)
         elif (request := self.held.get(ask.request_number)) is None or ask.question == "wanted":

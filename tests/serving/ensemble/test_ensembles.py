@@ -55,6 +55,8 @@ def served(tmp_path_factory, calls):
     add_ensemble(root, "diamond", diamond, outputs={"sum": FOUR, "difference": FOUR, "twice": FOUR})
     add_ensemble(root, "line", chain("double", "double"))
     add_ensemble(root, "nest", chain("line", "double", "line"))
+    square = "data_type: TYPE_FP32 dims: [2, 2] reshape { shape: 4 }"
+    add_ensemble(root, "square", chain("double"), {"x": square}, {"y": square})
     add_ensemble(root, "lookup", chain("gather"), {"x": INDEX})
     add_ensemble(root, "unbatched", chain("double", "flat", "double"), rows=0)
     optional = {"x": "data_type: TYPE_FP32 dims: [-1, 4]", "by": FOUR + " optional: true"}
@@ -98,6 +100,11 @@ def test_branches_join_and_a_tensor_can_be_both_an_output_and_a_steps_input(serv
         "difference": (X - 1).tolist(),
         "twice": (2 * X).tolist(),
     }
+
+
+def test_the_ensembles_own_reshape_gives_the_shape_that_its_steps_see(server):
+    x = X.reshape(2, 2, 2)
+    assert outputs_of(server.infer("square", x=x))["y"].tolist() == (2 * x).tolist()
 
 
 def test_steps_that_feed_no_requested_output_are_skipped(server):

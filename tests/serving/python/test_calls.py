@@ -98,12 +98,13 @@ def test_a_model_may_call_itself_while_another_of_its_workers_can_come_free():
     assert not is_deadlocked(second)
 
 
-def test_check_runs_a_warm_up_that_calls_another_model(tmp_path):
+def test_check_runs_a_load_that_needs_another_model(tmp_path):
     warm_up = (
         'model_warmup { batch_size: 1 inputs { key: "x" value { data_type: TYPE_INT32 dims: 2 zero_data: true } } }'
     )
     write_python_model(tmp_path, "a", "def execute(self, requests): return [call('b', [1]).exec()]", X + Y + warm_up)
     write_python_model(tmp_path, "b", "def execute(self, requests): return [answer([2])]")
+    write_python_model(tmp_path, "c", "def initialize(self, args): pb_utils.load_model('b')\ndef execute(): pass")
     report = subprocess.run([*EDGE, "check", tmp_path], capture_output=True, text=True, check=False).stdout
-    assert "2 passed, 0 failed" in report
-    assert len(re.findall(r"backend +python\n", report)) == 2
+    assert "3 passed, 0 failed" in report
+    assert len(re.findall(r"backend +python\n", report)) == 3

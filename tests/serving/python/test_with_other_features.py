@@ -24,12 +24,18 @@ def initialize(self, args):
     import argparse
     from c_python_backend_utils import InferenceResponse
     argparse.ArgumentParser().parse_args()
+    time.sleep(0.2)
 
 def execute(self, requests):
     (request,) = requests
+    if given(request)[0] == 404:
+        return [failure("no such voice", pb_utils.TritonError.NOT_FOUND)]
     return [answer(given(request) * json.loads(request.parameters()).get("by", 1) + len(request.request_id()))]
 """
 CALLER = """
+def initialize(self, args):
+    pb_utils.load_model("scale")
+
 def execute(self, requests):
     x = pb_utils.Tensor(np.str_("x"), given(requests[0]))
     return [pb_utils.InferenceRequest(model_name="scale", inputs=[x], parameters={"by": np.float64(3)}).exec()]
@@ -97,6 +103,15 @@ def test_a_replay_repeats_ids_and_parameters_and_leaves_sequences_and_streams_al
     assert "a_pipeline/1 -> a_pipeline" in replay.stdout
     assert "Left out: 1 calls with no recorded outputs and" in replay.stdout and "steps of sequences" in replay.stdout
     assert y_of(infer(server, "total", [0], sequence_id="live", sequence_end=True)) == [7]
+
+
+def test_load_model_waits_for_a_model_that_is_loading(server):
+    assert server.is_ready("caller") and "cannot load" not in server.log
+
+
+def test_a_members_own_not_found_keeps_its_status(server):
+    response = infer(server, "a_pipeline", [404])
+    assert (response.status_code, response.json()) == (404, {"error": "in ensemble 'a_pipeline', no such voice"})
 
 
 def test_a_call_takes_numpy_values_for_names_and_parameters(server):
