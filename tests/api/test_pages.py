@@ -410,6 +410,26 @@ def test_a_failed_update_shows_why_and_what_is_still_served(status_page, server)
     expect(update).to_be_hidden()
 
 
+def test_a_split_and_its_shadow_show_with_names_as_text(status_page, server):
+    for version in (1, 2):
+        scale = graphs.node("Mul", ["x", "k"], [MARKUP])
+        graph = graphs.build([scale], [graphs.value("x")], [graphs.value(MARKUP)], k=float(version))
+        graphs.save(graph, server.root / f"two/{version}/model.onnx")
+    expect(status_page.locator("#splits")).to_be_hidden()
+    server.client.post("/v2/repository/models/two/load").raise_for_status()
+    server.client.put("/models/two/traffic", json={"weights": {"1": 1, "2": 0}, "shadow": "2"}).raise_for_status()
+    for value in (0, 0, 0, 1):
+        server.infer("two", x=np.full((1, 4), value, np.float32))
+    shown = status_page.locator('[data-split="two"]')
+    expect(shown).to_contain_text(re.compile(r"version 1100%version 20%Shadow: version 2 75% agree 4 compared"))
+    expect(shown).to_contain_text(f"Latest: output '{MARKUP}' differs")
+    expect(shown.locator("tbody tr")).to_have_text([re.compile(rf"{side}0[\d.]+") for side in ("Live", "Shadow")])
+    assert shown.locator("img").count() == 0
+    server.client.delete("/models/two/traffic").raise_for_status()
+    expect(status_page.locator("#splits")).to_be_hidden()
+    server.client.post("/v2/repository/models/two/unload").raise_for_status()
+
+
 def test_charts_follow_traffic_and_a_restart_shows_its_cause(status_page, server):
     page = status_page
     page.select_option("#charted", "affine/1")
