@@ -1,8 +1,6 @@
 """Sends copies of answered requests to another version, and keeps the score of how its answers compare."""
 
 import asyncio
-import contextlib
-import os
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -142,12 +140,8 @@ class Shadow:
 
 @cache
 def _thread() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "shadow", _give_way)
-
-
-def _give_way() -> None:
-    with contextlib.suppress(OSError):
-        os.nice(5)
+    # It keeps the loop's priority: on a busy core, a nicer thread would be put aside while it holds the GIL.
+    return ThreadPoolExecutor(1, "shadow")
 
 
 def _compare(live: list[Tensor], answered: list[Tensor], tolerance: float) -> "Difference":

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _STEP = 0.6180339887498949
 _REVIEW_EVERY_S = 0.01
 #: Each copy costs the front a comparison. This is also how many may come at once.
-_COPIES_PER_S = 200.0
+_COPIES_PER_S = 100.0
 
 
 class Split:
