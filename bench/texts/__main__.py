@@ -28,6 +28,7 @@ SINGLES, BULK = LOADS = (64, 1), (4, 256)
 BARE_BATCH_SIZES = (32, 8)
 TEXTS = BULK[0] * BULK[1]
 QUERY = "How do I catch an exception?"
+_BARE = "Bare loop, batches of %d"
 LEAST_SHARE, MOST_BATCH_TIMES = 0.9, 3
 
 
@@ -70,9 +71,10 @@ def main() -> int:
     with serving(EdgeFromHub(), []) as running:
         embed_all(running.ports.http, trial.texts[:64], 2, 32)
         bulk_batches = 0
-        for _ in range(options.rounds):
-            for size in BARE_BATCH_SIZES:
-                trial.time(f"Bare loop, batches of {size}", partial(bare.embed, batch_size=size))
+        for number in range(options.rounds):
+            # After the first round, only the faster of them.
+            for size in [max(BARE_BATCH_SIZES, key=lambda n: trial.rate(_BARE % n))] if number else BARE_BATCH_SIZES:
+                trial.time(_BARE % size, partial(bare.embed, batch_size=size))
             trial.time_load(running, SINGLES)
             bulk_batches -= _batches(running)
             trial.time_load(running, BULK)

@@ -42,16 +42,19 @@ class Infinity(Server):
 
     def configure(self, folder: Path, ports: Ports, deployments: list[Deployment]) -> Launch:
         if self._engine == "optimum":
-            # It writes an optimised graph beside the model.
-            model = str(shutil.copytree(onnx_copy(), folder / "model"))
+            # It finds a local graph only at the top of its working folder.
+            shutil.copytree(onnx_copy(), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*quantized*"))
+            (folder / "onnx/model.onnx").rename(folder / "model.onnx")
+            model = "."
         else:
             files = ["*.json", "vocab.txt", "model.safetensors"]
             model = snapshot_download(f"sentence-transformers/{MODEL_NAME}", allow_patterns=files)
         command = [str(environment_folder("infinity") / "bin" / "infinity_emb"), "v2", "--model-id", model]
         command += ["--served-model-name", MODEL_NAME, "--engine", self._engine, "--device", "cpu"]
         command += ["--dtype", "float32", "--onnx-do-not-prefer-quantized", "--no-bettertransformer"]
-        command += ["--no-model-warmup", "--log-level", "warning", "--url-prefix", "/v1"]
+        command += ["--no-model-warmup", "--log-level", "warning", "--url-prefix", "/v1", "--pooling-method", "mean"]
         # Otherwise it reports its use to its makers.
         quiet = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
-        cores = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "INFINITY_HOME": str(folder / "cache")}
-        return Launch([*command, "--host", "127.0.0.1", "--port", str(ports.http)], quiet | cores)
+        cores = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+        caches = dict.fromkeys(("INFINITY_HOME", "HF_HOME", "HF_HUB_CACHE"), str(folder / "cache"))
+        return Launch([*command, "--host", "127.0.0.1", "--port", str(ports.http)], quiet | cores | caches)
