@@ -94,7 +94,9 @@ def server(tmp_path_factory, sites):
 
 @pytest.fixture(scope="module")
 def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    # The first is the same engine without the browser's own windows, which cost more than the pages do.
+    programs = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, programs)), None)
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH")
     with sync_playwright() as playwright:

@@ -38,12 +38,14 @@ def calls_in(buffer):
 @pytest.mark.parametrize("batch_size", [1, 32])
 def test_each_place_in_a_batch_is_sampled_at_the_rate(rate, batch_size):
     buffer, batch = buffer_for(f"logger://*?sample={rate}"), [job(request_id=str(n)) for n in range(batch_size)]
-    batches, picked = 320_000 // batch_size, []
+    # At 0 and 1 the count must be exact, so more calls would not narrow it.
+    calls = 320_000 if 0 < rate < 1 else 3200
+    batches, picked = calls // batch_size, []
     for _ in range(batches):
         buffer.observe(batch)
         picked += [int(call.request_id) for call in calls_in(buffer)]
         buffer.release(len(buffer))
-    for count, tries in ((len(picked), 320_000), (picked.count(0), batches), (picked.count(batch_size - 1), batches)):
+    for count, tries in ((len(picked), calls), (picked.count(0), batches), (picked.count(batch_size - 1), batches)):
         # Seven standard deviations.
         assert abs(count - rate * tries) <= 7 * (tries * rate * (1 - rate)) ** 0.5
 
