@@ -71,6 +71,8 @@ class Pool:
         self.closed = False
         #: Work outside both the queue and a run: batches that wait for memory, and decoupled requests still open.
         self.deferred = 0
+        #: Told a job that a Python model has taken, and will answer after its batch has ended.
+        self.on_left_open: Callable[[Job], None] = lambda _: None
         #: For a pool that is one of a model's several: where its workers' numbers start, and who hears of their ends.
         self.first_number = 0
         self.on_stop: Callable[[Death | None], None] | None = None

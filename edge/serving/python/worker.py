@@ -1,7 +1,7 @@
 """The front's side of a Python model's worker: its batch, its responses, its calls and its questions."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Protocol
@@ -34,6 +34,7 @@ _STATES_ASKED_FOR = {"ready": ("ready", "on_demand"), "loading": ("loading",)}
 class PythonOwner(Owner, Protocol):
     label: str
     deferred: int
+    on_left_open: Callable[[Job], None]
 
     @property
     def step_calls(self) -> StepCalls: ...
@@ -226,10 +227,10 @@ class PythonWorker(Worker):
             return self.kill(Death("device_error", f"lost its device: {failure.message}"))
         self.claim.used_at = self.idle_since = now
         self._calls.free_caller()
-        had_others = len(self._batch) > 1
+        given = self._batch
         batch = self._take_back(ModelCrashed(failure.message) if failure else None)
         self.end_work()
-        if failure and had_others and len(batch) == 1 and not self._served.spec.pins_sequences:
+        if failure and len(given) > 1 and len(batch) == 1 and not self._served.spec.pins_sequences:
             # The fault may be that of one which has ended, so this one is not judged before it has run alone.
             self._served.lost([(batch, False)], None)
             batch = []
@@ -241,6 +242,9 @@ class PythonWorker(Worker):
             # Its requests end by themselves, so the worker only needs more work.
             self._served.counters.add_run(self.rows, self.gather_s, report.run_s, 0.0)
             self._owner.failed(self, [], _NOTHING_TO_SETTLE)
+        for job in given if self._is_decoupled and not failure else ():
+            if not job.done:
+                self._pool.on_left_open(job)
 
     def _on_question(self, ask: Ask) -> None:
         tell = partial(self._tell, ask.number)

@@ -49,6 +49,10 @@ class Sequencer(Wrapper):
         if isinstance(inner, Instances):
             self._instances, self._slots = inner.deployments, Slots(len(inner.deployments), sequencing.slots)
             inner.on_lost, inner.on_spoiled = self._lose_instance, _spoil
+            for deployment in inner.deployments:
+                deployment.pool.on_left_open = self._pass_turn
+        #: Steps that a decoupled model has taken and is still answering, each with its part and its instance.
+        self._answering: dict[Step, tuple[Job, int | None]] = {}
         self._tensors: StepTensors | None = None
         self.table = Table(spec, budget, self._slots, self._advance)
         #: Those whose first step may be able to go on. Ending one step can start another, so this replaces recursion.
@@ -215,8 +219,6 @@ class Sequencer(Wrapper):
         try:
             if part.error is not None:
                 raise part.error
-            if sequence.failure:
-                raise not_started(sequence.id, job.request.model, sequence.failure)
             outputs = self._commit(step, job, part.outputs)
         except EdgeError as error:
             # The model's own state has moved on if only keeping the answer failed.
@@ -227,10 +229,32 @@ class Sequencer(Wrapper):
             self.outcomes.succeed(job, outputs, self.counters)
         self._advance(sequence)
 
+    def _pass_turn(self, part: Job) -> None:
+        """A decoupled model may need later steps before it can finish this one's answer, so they do not wait."""
+        assert part.parent is not None
+        job, step = part.parent, part.parent.owner
+        try:
+            self._commit(step, job, [])
+        except EdgeError as error:
+            step.is_blind = True
+            step.cancel(job, error)
+            return
+        self._answering[step], part.on_done = (part, step.sequence.instance), partial(self._on_answered, step, job)
+        step.job = step.part = None
+        self._advance(step.sequence)
+
+    def _on_answered(self, step: Step, job: Job, part: Job) -> None:
+        del self._answering[step]
+        self.end_like(job, part)
+        if part.error is not None:
+            step.cancel(job, part.error)
+
     def _commit(self, step: Step, job: Job, outputs: list[Tensor]) -> list[Tensor]:
         """Keeps the new state, and gives the client's outputs. After EdgeError nothing has changed."""
         sequence = step.sequence
         assert self._tensors
+        if sequence.failure:
+            raise not_started(sequence.id, job.request.model, sequence.failure)
         outputs, state = self._tensors.split(outputs)
         if not step.flags.is_end:
             sequence.charge.take(sum([len(tensor.data) for tensor in state]), "its sequence's state")
@@ -257,6 +281,8 @@ class Sequencer(Wrapper):
                 self.inner.cancel(part, error)
             self._fail(step, error)
             self._advance(sequence)
+        elif step in self._answering:
+            self.inner.cancel(self._answering[step][0], error)
         elif job.error is not None and step.applied_in == sequence.starts and sequence.state is not None:
             # Its caller would send it again, and it would be applied twice.
             self.table.end(sequence, f"a step was applied, but its answer was lost ({error})")
@@ -270,6 +296,8 @@ class Sequencer(Wrapper):
                 self.table.end(sequence, cause)
                 if sequence.steps and (step := sequence.steps[0]).job:
                     step.cancel(step.job, ModelCrashed(f"{cause}; start the sequence again"))
+        for part in [part for part, held_by in self._answering.values() if held_by == instance]:
+            self.inner.cancel(part, ModelCrashed(cause))
 
     def _review(self) -> None:
         """Runs while there are sequences. Steps that are with the model have their time limits there."""

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import graphs, recurrent
+from tests.support import graphs, grpc_calls, recurrent
 from tests.support.model_folders import write
-from tests.support.recurrent import post_step
+from tests.support.recurrent import post_step, step_message
 from tests.support.scrape import metric
 from tests.support.server import Server, outputs_of
 
@@ -89,6 +89,26 @@ sequence_batching {
   ]
 }
 """
+# It answers a whole sequence through its first step, and only at its end.
+LISTENER = """
+import os
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        (request,) = requests
+        x, sender = request.inputs()[0].as_numpy(), request.get_response_sender()
+        if x < 0:
+            os._exit(1)
+        if request.flags() & 1:
+            self.first, self.total = sender, x
+            return
+        self.total = self.total + x
+        if request.flags() & 2:
+            self.first.send(pb_utils.InferenceResponse([pb_utils.Tensor("y", self.total)]), 1)
+        sender.send(flags=1)
+"""
+DECOUPLED = "model_transaction_policy {decoupled: true} sequence_batching {max_sequence_idle_microseconds: 60000000}"
 # It has no sequences of its own, and passes each step on. It crashes only the first time that it sees `once`.
 RELAY = """
 import json, os, pathlib, threading, time
@@ -124,7 +144,11 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("python-sequences")
     write(root / "adder" / "1" / "model.py", MODEL)
     write(root / "adder" / "config.pbtxt", CONFIG)
-    for name, code, config in (("by_place", BY_PLACE, DIRECT), ("relay", RELAY, "dynamic_batching {}")):
+    for name, code, config in (
+        ("by_place", BY_PLACE, DIRECT),
+        ("relay", RELAY, "dynamic_batching {}"),
+        ("listener", LISTENER, DECOUPLED),
+    ):
         write(root / name / "1" / "model.py", code)
         write(root / name / "config.pbtxt", HEAD + config)
     for version in "12":
@@ -192,6 +216,19 @@ def test_with_direct_a_sequence_keeps_its_place_in_the_batch(server):
     assert [step(number, number, start=True) for number in (1, 2, 3)] == [[1, 0], [2, 1], [3, 2]]
     assert [step(3, 10), step(1, 10), step(2, 10, end=True)] == [[13, 2], [11, 0], [12, 1]]
     assert [step(4, 4, start=True), step(5, 5, start=True), step(3, 10)] == [[4, 1], [5, 3], [23, 2]]
+
+
+def test_a_decoupled_model_gets_later_steps_while_an_earlier_one_is_unanswered(server):
+    def replies(*values):
+        steps = [step_message("listener", 1, x, start=x == values[0], end=x == values[-1]) for x in values]
+        with grpc_calls.connect(server) as stub:
+            given = stub.ModelStreamInfer(iter(steps), timeout=20)
+            return [each.error_message or grpc_calls.answer(each.infer_response).item() for each in given]
+
+    assert replies(1, 2, 3) == [6]
+    assert ["the model's own state was lost" in each for each in replies(1, -1)] == [True, True]
+    assert replies(4, 5) == [9]
+    assert metric(server, "edge_open_sequences", model="listener") == 0
 
 
 def relay(server, name, x, fault="", **options):
