@@ -82,6 +82,7 @@ class Wiring:
     def __init__(self, spec: ModelSpec, members: Sequence[Member]) -> None:
         assert spec.ensemble is not None
         self._name, self._steps, self._members = spec.name, spec.ensemble.steps, members
+        self._most_rows = spec.declared_batch_size or 0
         batches = bool(spec.declared_batch_size)
         inputs = [TensorSpec(each.name, each.datatype, each.shape, each.optional) for each in spec.inputs]
         self._sources = {each.name: _own_end(spec, each) for each in spec.inputs}
@@ -119,6 +120,12 @@ class Wiring:
         if facts.traits.is_decoupled:
             raise self._error(f"model {step.model} is decoupled, which a step cannot be; call it from a Python model")
         signature, python = facts.signature, facts.traits.python
+        # Only a Python model refuses more rows than it declares.
+        if python and 0 < python.max_batch_size < self._most_rows:
+            raise LoadError(
+                f"ensemble {self._name} allows maximum batch size {self._most_rows}, but it contains model "
+                f"{step.model} which only allows maximum batch size to be {python.max_batch_size}"
+            )
         declared = python.max_batch_size if python else spec.declared_batch_size
         batches = facts.batching.size > 0 if declared is None or spec.settings.handler else declared > 0
         inputs, outputs = (

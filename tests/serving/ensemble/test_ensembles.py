@@ -13,6 +13,7 @@ from tests.support import graphs
 from tests.support.control import index
 from tests.support.ensembles import FOUR, TEXTS, add_ensemble, chain, step
 from tests.support.puppets import Call, Puppet, add_model, worker_of
+from tests.support.python_models import write_python_model
 from tests.support.server import Server, outputs_of, tensor
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -26,6 +27,7 @@ BROKEN = {
     "unmapped": ([step("pair", {"a": "x"}, {"sum": "y"})], {}, "'b' in model pair is not mapped to any ensemble"),
     "datatype": (chain("double", "gather"), {}, "inconsistent data type: FP32 is inferred from model double"),
     "shape": (chain("double"), {"outputs": {"y": "data_type: TYPE_FP32 dims: 5"}}, "inconsistent shape"),
+    "rows": (chain("two_rows"), {}, "allows maximum batch size 8, but it contains model two_rows which only allows"),
     "bad_member": (chain("spoilt"), {}, "contains models that are not available: 'spoilt'"),
     "hen": (chain("egg"), {}, "circular dependency between ensembles: hen -> egg -> hen"),
     "egg": (chain("hen"), {}, "circular dependency between ensembles"),
@@ -48,6 +50,8 @@ def served(tmp_path_factory, calls):
     add_model(root, "shift", graphs.optional_shift())
     add_model(root, "flat", graphs.affine(3, 0, shape=(4,)))
     add_model(root, "spoilt").write_bytes(b"no model")
+    tensors = f'input {{ name: "x" {FOUR} }} output {{ name: "y" {FOUR} }}'
+    write_python_model(root, "two_rows", "def execute(): pass", f"{tensors} max_batch_size: 2")
     first, second = Puppet(root, "first", jobQueueSize=4), Puppet(root, "second", minWorkers=2, batchSize=0)
     both = {"sum": "sum", "difference": "difference"}
     diamond = [step("pair", {"a": "twice", "b": "more"}, both), step("double", {"x": "x"}, {"y": "twice"})]
