@@ -153,8 +153,8 @@ def recognise(sample: Arrays, clues: Clues) -> Reader:
         if clues.layout is None:
             raise _ambiguous(described)
         raise LoadError(
-            f"layout {clues.layout} does not fit {described}: expected decoded boxes, whole class numbers and scores "
-            "from 0 to 1 where that layout has them"
+            f"layout {clues.layout} does not fit {described}: expected decoded boxes, in pixels after suppression, "
+            "and whole class numbers and scores from 0 to 1 where that layout has them"
         )
     return reader
 
@@ -182,7 +182,11 @@ def _table_reader(names: tuple[str, ...], array: NDArray[Any], clues: Clues, des
     if layout is None:
         raise _ambiguous(described)
     if layout in ("yolo_nms", "yolov7_nms"):
-        return Reader(layout, names) if columns == (6 if layout == "yolo_nms" else 7) else None
+        if columns != (6 if layout == "yolo_nms" else 7):
+            return None
+        # Some exports have this shape too, but give shares of the input, which may be corners or centres and sizes.
+        boxes = _read_table(array.reshape(rows, columns), layout).boxes
+        return None if 0 < np.abs(boxes).max(initial=0) < 2 else Reader(layout, names)
     others = 4 if layout == "yolov8" else 5
     by_column = (
         rows < columns if clues.label_count + others not in (rows, columns) else rows == clues.label_count + others

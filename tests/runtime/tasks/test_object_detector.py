@@ -116,6 +116,7 @@ def test_suppression_agrees_with_onnx_runtime():
         (detr(SOFTMAX), SMALL, {}, "softmax or sigmoid; set `layout`"),
         (graphs.cnn(("n", 3, 32, 32)), {}, {}, "set `layout`"),
         (yolo("yolov5", spread=3), {}, {"layout": "yolov5"}, "does not fit .* expected decoded boxes"),
+        (yolo("yolo_nms", relative=True), {}, {"layout": "yolo_nms"}, "does not fit .* in pixels"),
         (yolo("yolov7_nms"), {}, {"layout": "yolo_nms"}, "layout yolo_nms does not fit"),
         (yolo("yolov8"), {}, {"layout": "detr"}, "needs the outputs logits, pred_boxes"),
         (yolo("yolov8"), {"index_to_name.json": ["a", "b"]}, {}, "has 2 labels; .* from 0 to 2"),
@@ -124,7 +125,7 @@ def test_suppression_agrees_with_onnx_runtime():
         (detr(SOFTMAX), {"preprocessor_config.json": {"do_center_crop": True}}, {}, "'do_center_crop'"),
         (graphs.affine(), {}, {}, "needs one float or UINT8 input"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_what_could_be_misread_fails_the_load(tmp_path, graph, files, options, message):
     with pytest.raises(LoadError, match=message):
