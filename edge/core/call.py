@@ -103,7 +103,7 @@ class Endpoint:
         return 8 * len(body)
 
     def is_slow_to_decode(self, body: bytes, spec: ModelSpec) -> bool:
-        """For a small body, where the model is needed: whether it takes milliseconds, and so gets a thread too."""
+        """Where the model is needed: whether kilobytes of this take milliseconds. A large body gives only its start."""
         return False
 
     def is_quick_to_decode(self, call: Call, body: bytes) -> bool:

@@ -24,15 +24,19 @@ class CodecThreads:
 
     def __init__(self, count: int, max_output_bytes: int) -> None:
         self._threads = ThreadPoolExecutor(count, "codec", _give_way_to_the_loop)
+        self._long_threads = ThreadPoolExecutor(count, "codec-long", _give_way_to_the_loop)
         self._max_output_bytes = max_output_bytes
         self._output_bytes = 0
         self._guard = FloodGuard()
 
-    def run(self, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
-        """Runs work on a thread. Its memory must be counted already, as a body's is by its transport."""
+    def run(self, work: Callable[[], _Result], *, is_long: bool = False) -> "asyncio.Future[_Result]":
+        """Runs work on a thread. Its memory must be counted already, as a body's is by its transport.
+
+        Work that `is_long`, and so may take seconds, has threads of its own and holds up only its like.
+        """
         # A cancelled item stays in the pool's queue until a thread reaches it, and must not keep its data that long.
         held = [work]
-        result = asyncio.wrap_future(self._threads.submit(lambda: held[0]()))
+        result = asyncio.wrap_future((self._long_threads if is_long else self._threads).submit(lambda: held[0]()))
         result.add_done_callback(lambda _: held.clear())
         return result
 

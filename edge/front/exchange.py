@@ -27,6 +27,8 @@ from edge.wire.regions import SharedInput, SharedOutput
 _COMPRESS_FROM_BYTES = 1024
 # No dialect takes long to decode this much.
 _TINY_BYTES = 4096
+# A body that is slow to decode, such as CSV, takes about a second for each megabyte. Its start shows that.
+_LONG_BYTES, _START_BYTES = 1 << 17, 64
 _WHOLE_COMPRESSED_BYTES = 4 << 20
 _HANDLER_TIMING = b"server-timing: preprocess;dur=%.3f, postprocess;dur=%.3f\r\n"
 _REQUEST, _REPLY = "this request", "its reply"
@@ -172,8 +174,15 @@ class Exchange:
             return request
         # A compressed body that says how large it will be is refused before it waits for a thread.
         limit_bytes = context.settings.http_max_input_size
-        context.bodies.charge(inflated, announced_size(body, call.content_encoding, limit_bytes), len(body))
-        decoding = context.codec_threads.run(partial(self._inflate_and_decode, body, model, inflated, decoded))
+        announced_bytes = announced_size(body, call.content_encoding, limit_bytes)
+        context.bodies.charge(inflated, announced_bytes, len(body))
+        is_long = (
+            model is not None
+            and max(len(body), announced_bytes) > _LONG_BYTES
+            and self._endpoint.is_slow_to_decode(body[:_START_BYTES], model[0])
+        )
+        work = partial(self._inflate_and_decode, body, model, inflated, decoded)
+        decoding = context.codec_threads.run(work, is_long=is_long)
         self._after(decoding, self._submit if model is None else partial(self._submit_if_current, body, model))
         return None
 

@@ -29,3 +29,19 @@ def test_outputs_that_wait_to_be_encoded_are_bounded_and_give_their_room_back():
         asyncio.run(scenario())
     finally:
         gate.set()
+
+
+def test_long_work_holds_up_only_its_like():
+    gate = threading.Event()
+
+    async def scenario():
+        threads = CodecThreads(1, max_output_bytes=0)
+        long, next_long = threads.run(gate.wait, is_long=True), threads.run(gate.is_set, is_long=True)
+        assert await threads.run(gate.is_set) is False
+        gate.set()
+        assert [await long, await next_long] == [True, True]
+
+    try:
+        asyncio.run(asyncio.wait_for(scenario(), 60))
+    finally:
+        gate.set()
