@@ -9,12 +9,13 @@ from litestar import Litestar, Response, route
 from litestar.exceptions import HTTPException
 
 from edge.api.responses import HttpRequest, headers_of, response_from
-from edge.core.call import Endpoint, Reply
+from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import BadRequest, EdgeError, InternalError, MethodNotAllowed, NotFound, quoted
 from edge.front.context import Context
 from edge.front.exchange import Exchange
 from edge.front.routing import Route
 from edge.host.logs import log
+from edge.wire.predictions import check_get
 
 _REFUSALS = {404: NotFound, 405: MethodNotAllowed}
 
@@ -56,6 +57,12 @@ def _exchange_handler(context: Context, endpoint: Endpoint) -> Any:
     async def handle(request: HttpRequest) -> Response[Any]:
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         call = request.scope["state"]["call"]
+        if call.method == b"GET":
+            # Before the exchange, so that a stray GET loads no model and counts as no model's failure.
+            try:
+                _check_get(context, call)
+            except MethodNotAllowed as error:
+                return response_from(endpoint.encode_error(call, error))
         exchange = Exchange(context, endpoint, call, lambda _, made: None if reply.done() else reply.set_result(made))
         exchange.start()
         try:
@@ -67,6 +74,15 @@ def _exchange_handler(context: Context, endpoint: Endpoint) -> Any:
         return response_from(made, has_body=False)
 
     return handle
+
+
+def _check_get(context: Context, call: Call) -> None:
+    try:
+        servable = context.engine.find(call.model, call.version)
+    except EdgeError:
+        check_get(None, None)
+    else:
+        check_get(servable.spec, servable.facts)
 
 
 def _error_response(request: HttpRequest, error: Exception) -> Response[Any]:

@@ -124,7 +124,12 @@ async def model_metadata(engine: Engine, name: str, version: str) -> ModelMetada
             _tensor(spec, () if spec.optional else servable.spec.settings.columns) for spec in facts.signature.inputs
         ],
         outputs=[_tensor(spec) for spec in facts.signature.outputs],
-        properties={"content_hash": facts.content_hash, "device": devices, "batching": facts.batching.reason},
+        properties={
+            "version": servable.spec.version,
+            "content_hash": facts.content_hash,
+            "device": devices,
+            "batching": facts.batching.reason,
+        },
     )
 
 

@@ -49,6 +49,7 @@ def _text_encoding(context: Any, parameter: Any, name: str) -> str:
 @click.option(
     "--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark, if the numbers leave it open."
 )
+@click.option("--sparse", is_flag=True, help="Records leave out their nulls, so a column may be in none of them.")
 def command(**given: Any) -> None:
     """Score a CSV or NDJSON file on a running server, at low priority.
 

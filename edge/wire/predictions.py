@@ -18,7 +18,6 @@ from edge.wire.json_pieces import is_long
 from edge.wire.oip import error_reply
 from edge.wire.torchserve import (
     JSON,
-    LINES_TYPES,
     Form,
     check_json,
     count_values,
@@ -35,6 +34,7 @@ _UNQUOTE_BYTES = 16 * 1024
 _FIELD_NAME = re.compile(rb"[\w.%+\[\]-]{1,200}=")
 #: The least urgency of RFC 9218, in the `Priority` header.
 _LEAST_URGENT = re.compile(rb"(?:^|,)[ \t]*u=7[ \t]*(?:[,;]|$)")
+_SPARSE = re.compile(rb"(?:^|&)sparse=(?:[Tt]rue|1)(?:&|$)")
 _NO_HANDLER = (
     "this model has no handler, so it takes its inputs as JSON; to post a file or a text, "
     "set `handler` in its model-config.yaml"
@@ -56,8 +56,8 @@ class PredictionsEndpoint(Endpoint):
         content_type = call.headers.get(b"content-type", b"").decode("latin-1")
         # Only HTTP/1.1 serves this route, and its calls have a method and a target.
         http: Any = call
-        if http.method == b"GET" and not (facts.task and facts.task.allows_get):
-            raise MethodNotAllowed(f"model {quoted(call.model)} takes POST and PUT; GET is for handlers with allow_get")
+        if http.method == b"GET":
+            check_get(spec, facts)
         settings, query = spec.settings, http.target.query
         inputs, call.memo = decode_body(
             body, content_type, facts.signature, settings.handler, query, columns=settings.columns, task=spec.task
@@ -103,10 +103,17 @@ class PredictionsEndpoint(Endpoint):
         return 3 * (len(body) + 8 * count_values(body))
 
     def is_slow_to_decode(self, body: bytes, spec: ModelSpec) -> bool:
-        return spec.settings.handler is None and is_long_table(body)
+        return spec.settings.handler is None and spec.task not in PHOTO_TASKS and is_long_table(body)
 
     def needs_model(self, call: Call) -> bool:
         return True
+
+
+def check_get(spec: ModelSpec | None, facts: ModelFacts | None) -> None:
+    """Raises MethodNotAllowed, unless the model has a handler that allows GET, or one that has yet to load and say."""
+    is_custom = spec is not None and (spec.settings.handler or "").endswith(".py")
+    if not is_custom or (facts and not (facts.task and facts.task.allows_get)):
+        raise MethodNotAllowed("send POST or PUT; GET is only for a served model whose handler sets allow_get")
 
 
 def encode_error(error: EdgeError) -> Reply:
@@ -146,7 +153,7 @@ def decode_body(
         tensors, form = _one_file(data, TASK_INPUT)
         return [with_options(tensors[0], query, fields)] if task in TAKE_OPTIONS else tensors, form
     if handler is None:
-        return _decode_tensors(data, media_type, options, signature, columns)
+        return _decode_tensors(data, media_type, options, signature, columns, query)
     is_json = media_type == "application/json" or media_type.endswith("+json")
     if handler in TAKE_OPTIONS:
         tensors, form = decode_json(data, signature) if is_json and not is_envelope(data) else _one_file(data)
@@ -181,18 +188,18 @@ def _one_file(data: bytes, name: str = "data") -> tuple[list[Tensor], Form]:
 
 
 def _decode_tensors(
-    data: bytes, media_type: str, options: dict[str, str], signature: Signature, columns: tuple[str, ...]
+    data: bytes, media_type: str, options: dict[str, str], signature: Signature, columns: tuple[str, ...], query: bytes
 ) -> tuple[list[Tensor], Form]:
+    is_sparse = bool(query and _SPARSE.search(query))
     try:
         tensors, form = decode_json(data, signature)
-        # NDJSON of one line is a table too, and so may leave out a value.
-        if media_type in LINES_TYPES and len(tensors) < sum(not each.optional for each in signature.inputs):
-            raise BadRequest("the line lacks an input")
+        if is_sparse and {each.name for each in signature.inputs if not each.optional} - {t.name for t in tensors}:
+            raise BadRequest("the record lacks an input")
         return tensors, form
     except BadRequest as error:
         from edge.wire.tables.bodies import decode_table
 
-        if table := decode_table(data, media_type, options, signature, columns):
+        if table := decode_table(data, media_type, options, signature, columns, is_sparse=is_sparse):
             return table
         if _is_meant_as_json(data):
             raise

@@ -49,6 +49,11 @@ def store(tmp_path_factory, iris):
         if expected:
             warmup = {"records": RECORDS[:1], "expected": [{"output_label": expected}]}
             write(root / name / "warmup.json", json.dumps(warmup))
+    for version, scale in ((1, 2.0), (2, 3.0)):
+        nodes = [graphs.node("Mul", ["x", "scale"], ["y"])]
+        model = graphs.build(nodes, [graphs.value("x", ("n",))], [graphs.value("y", ("n",))], scale=scale)
+        graphs.save(model, root / "split" / str(version) / "model.onnx")
+    write(root / "split/model-config.yaml", "defaultVersion: 1\ntraffic: {1: 50, 2: 50}")
     return root
 
 
@@ -94,6 +99,7 @@ def table(rows=FLOWERS, delimiter=","):
 
 def run(server, folder, content, model="iris", target="out", **options):
     options = {"version": "", "batch_rows": 256, "retry_for_s": 60, "encoding": "", "decimal": ""} | options
+    options.setdefault("sparse", False)
     score(Client(60, server.url), Plan(model, write(folder / "in", content), folder / target, **options))
     return (folder / target).read_bytes().decode()
 
@@ -143,6 +149,21 @@ def test_ndjson_keeps_each_line_and_gains_a_key(server, iris, tmp_path):
     written = [json.loads(line) for line in lines]
     assert [line.pop("prediction_2")["output_label"] for line in written] == list(iris[1].predict(FLOWERS))
     assert written == records
+
+
+def test_one_version_answers_every_row_under_a_traffic_split(server, tmp_path):
+    assert {server.client.post("/predictions/split", json=[1]).text for _ in range(40)} == {"[2.0]", "[3.0]"}
+    for version, answer in (("", "2.0"), ("2", "3.0")):
+        rows = cells(run(server, tmp_path, "x\n" + "1\n" * 40, "split", batch_rows=1, version=version))
+        assert rows[1:] == [["1", answer]] * 40
+
+
+def test_a_column_must_be_in_some_line_of_the_file_unless_it_is_sparse(server, tmp_path):
+    lines = (json.dumps(dict.fromkeys(NAMES[1:], 1)) + "\n") * 3
+    with pytest.raises(StartupError, match=r"no record has 'sepal length'.*--sparse"):
+        run(server, tmp_path, lines, "fixed")
+    sparse = run(server, tmp_path, lines, "fixed", sparse=True)
+    assert "[NaN," in sparse and run(server, tmp_path, lines + json.dumps(RECORDS[0]), "fixed").startswith(sparse)
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,8 @@ class Reader:
     def _route(self, method: bytes, url: bytes, target: Target) -> None:
         self._method, self._url, self._target = method, url, target
         self._model, self._version = target.model, target.version
-        self._endpoint = target.endpoint if method in target.route.methods else None
+        # A GET is for few models, and the app decides whether it is an inference call at all.
+        self._endpoint = target.endpoint if method in target.route.methods and method != b"GET" else None
 
     def _new_call(self, headers: HeaderLines) -> HttpCall:
         call = HttpCall(headers, self._model, self._version)

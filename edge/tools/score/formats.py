@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from edge.core.errors import BadRequest, quoted
 from edge.tools.score.remote import Answer
 from edge.wire.tables.answers import csv_text
-from edge.wire.tables.columns import Table
+from edge.wire.tables.columns import Table, check_named
 from edge.wire.tables.csv_table import Block, CsvTable
 from edge.wire.tables.records import JsonTable
 
@@ -29,7 +29,7 @@ class Format(Protocol):
         """The next part of the output."""
 
 
-def open_format(file: io.BufferedReader, table: Table, encoding: str, decimal_mark: str) -> Format:
+def open_format(file: io.BufferedReader, table: Table, encoding: str, decimal_mark: str, *, is_sparse: bool) -> Format:
     """By the file's first characters, since a pipe has no name to go by."""
     head = file.peek(1024)
     start = head.removeprefix(codecs.BOM_UTF8).lstrip()
@@ -38,7 +38,7 @@ def open_format(file: io.BufferedReader, table: Table, encoding: str, decimal_ma
     if start[:1] == b"{":
         if encoding:
             raise BadRequest("NDJSON is always UTF-8; leave out --encoding")
-        return _Lines(file, table)
+        return _Lines(file, table, is_sparse)
     # Without the mark, a spreadsheet would read the output in the encoding that it wrote.
     is_marked = bool(encoding) or head.startswith(codecs.BOM_UTF8)
     if not encoding or codecs.lookup(encoding).name == "utf-8":
@@ -80,8 +80,9 @@ class _Csv:
 class _Lines:
     """Each line is kept as it came, with one more key."""
 
-    def __init__(self, file: io.BufferedReader, table: Table) -> None:
-        self._file, self._table = file, table
+    def __init__(self, file: io.BufferedReader, table: Table, is_sparse: bool) -> None:
+        self._file, self._table, self._is_sparse = file, table, is_sparse
+        self._named: set[str] = set()
         self._key = ""
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
@@ -103,6 +104,8 @@ class _Lines:
                 numbers, lines, size_bytes = [], [], 0
         if lines:
             yield self._block(numbers, lines)
+        if not self._is_sparse:
+            check_named(self._table, self._named, "--sparse")
 
     def _block(self, numbers: list[int], lines: list[bytes]) -> Block:
         gaps = (after - before for before, after in zip(numbers, [*numbers[1:], numbers[-1]], strict=True))
@@ -114,7 +117,9 @@ class _Lines:
         self._key = self._key or _apart_from(["prediction"], list(first_rows))[0]
         if self._key in first_rows:
             raise BadRequest(f"row {first_rows[self._key]} has the key {quoted(self._key)}, which holds the answers")
-        return Block(numbers, [[line.decode()] for line in lines], records.tensors())
+        tensors = records.tensors()
+        self._named.update(records.named)
+        return Block(numbers, [[line.decode()] for line in lines], tensors)
 
     def scored(self, block: Block, answers: list[Answer]) -> bytes:
         written = (json.dumps(answer, ensure_ascii=False, separators=(",", ":")) for answer in answers)

@@ -37,13 +37,15 @@ class RemoteModel:
         self._client, self._patience_s, self._on_wait = client, patience_s, on_wait
         self._has_answered = False
         self._stopped = threading.Event()
-        name, version = quote(name, safe=""), quote(version, safe="")
-        self._metadata_path = f"/v2/models/{name}" + (version and f"/versions/{version}")
-        self._predictions_path = f"/predictions/{name}" + (version and f"/{version}")
+        self._name, self._version = quote(name, safe=""), quote(version, safe="")
 
     def describe(self) -> tuple[Table, str]:
-        """Its columns, and the hash of its files. Raises BadRequest if it takes no table."""
+        """Its columns, and the hash of its files. Raises BadRequest if it takes no table.
+
+        From then on only that version is asked, so that neither a traffic split nor a new default mixes the answers.
+        """
         metadata = self._get("", ModelMetadata)
+        self._version = quote(metadata.properties.get("version", ""), safe="") or self._version
         inputs = self._get("/config", dict[str, Any]).get("input", ())
         optional = {each["name"] for each in inputs if each.get("optional")}
         specs: list[TensorSpec] = []
@@ -59,9 +61,8 @@ class RemoteModel:
     def answers(self, numbers: Sequence[int], tensors: list[Tensor]) -> list[Answer]:
         """One for each row. Rows that are refused together are sent again in halves, to find the one at fault."""
         fields = row_fields(tensors, [TensorSpec(each.name, each.datatype, None) for each in tensors])
-        reply = self._call(
-            "POST", self._predictions_path, b'{"instances":[%b]}' % bare_json.write(fields, len(numbers))
-        )
+        path = f"/predictions/{self._name}" + (self._version and f"/{self._version}")
+        reply = self._call("POST", path, b'{"instances":[%b]}' % bare_json.write(fields, len(numbers)))
         if reply.status in (400, 413) and len(numbers) > 1:
             halves = slice(len(numbers) // 2), slice(len(numbers) // 2, None)
             return [answer for half in halves for answer in self.answers(numbers[half], _rows_of(tensors, half))]
@@ -81,7 +82,8 @@ class RemoteModel:
         self._stopped.set()
 
     def _get(self, ending: str, kind: Any) -> Any:
-        reply = self._call("GET", self._metadata_path + ending, b"")
+        path = f"/v2/models/{self._name}" + (self._version and f"/versions/{self._version}")
+        reply = self._call("GET", path + ending, b"")
         if reply.status != 200:
             raise StartupError(_refusal(reply))
         try:

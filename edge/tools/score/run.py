@@ -34,6 +34,7 @@ class Plan(Struct, frozen=True):
     retry_for_s: float
     encoding: str
     decimal: str
+    sparse: bool
 
 
 def score(client: Client, plan: Plan) -> None:
@@ -47,7 +48,7 @@ def score(client: Client, plan: Plan) -> None:
                     table, content_hash = model.describe()
                 except EdgeError as error:
                     raise StartupError(f"{plan.model}: {error}") from None
-                file = open_format(source, table, plan.encoding, decimal_mark(plan.decimal))
+                file = open_format(source, table, plan.encoding, decimal_mark(plan.decimal), is_sparse=plan.sparse)
                 # An export with no batch axis takes one row at a time.
                 is_fixed = any(each.spec.shape and each.spec.shape[0] == 1 for each in table.inputs)
                 for block, answers in _answered(model, file.blocks(1 if is_fixed else plan.batch_rows)):

@@ -13,7 +13,7 @@ from edge.core.inference import ModelFacts
 from edge.core.tensors import Signature, Tensor
 from edge.wire.json_pieces import is_long, write_records
 from edge.wire.tables.answers import answer_rows, check_rows, column_names, csv_text
-from edge.wire.tables.columns import Table, table_of
+from edge.wire.tables.columns import Table, check_named, table_of
 from edge.wire.tables.csv_cells import decimal_mark
 from edge.wire.tables.csv_table import CsvTable, NoHeader
 from edge.wire.tables.records import JsonTable
@@ -30,9 +30,18 @@ _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*(\[\s*\{|[\[{]|$)")
 
 
 def decode_table(
-    body: bytes, media_type: str, options: Mapping[str, str], signature: Signature, columns: tuple[str, ...]
+    body: bytes,
+    media_type: str,
+    options: Mapping[str, str],
+    signature: Signature,
+    columns: tuple[str, ...],
+    *,
+    is_sparse: bool,
 ) -> tuple[list[Tensor], Form] | None:
-    """None if the body was not meant as a table, which leaves it to the plain forms and their errors."""
+    """None if the body was not meant as a table, which leaves it to the plain forms and their errors.
+
+    `is_sparse` says that records leave out their nulls, so that a column may be in none of them.
+    """
     start = _JSON_START.match(body[:_HEAD_BYTES])
     is_list = start is not None and len(start[1]) > 1
     is_declared = media_type in LINES_TYPES if start else media_type in CSV_TYPES or _is_ruled(body[:_HEAD_BYTES])
@@ -45,7 +54,7 @@ def decode_table(
             raise
         return None
     if start:
-        return _decode_json(body, table, is_lines=is_declared and not is_list)
+        return _decode_json(body, table, is_lines=is_declared and not is_list, is_sparse=is_sparse)
     try:
         return _decode_csv(body, table, decimal_mark(options.get("decimal", "")))
     except NoHeader:
@@ -62,7 +71,7 @@ def _is_ruled(head: bytes) -> bool:
     )
 
 
-def _decode_json(body: bytes, table: Table, *, is_lines: bool) -> tuple[list[Tensor], Form] | None:
+def _decode_json(body: bytes, table: Table, *, is_lines: bool, is_sparse: bool) -> tuple[list[Tensor], Form] | None:
     records = JsonTable(body, table)
     try:
         records.scan(int(is_lines))
@@ -71,13 +80,16 @@ def _decode_json(body: bytes, table: Table, *, is_lines: bool) -> tuple[list[Ten
             raise
         return None
     is_plain_form = records.layout in ("object", "instances")
+    is_lenient = is_sparse or table.is_one_tensor or not is_plain_form
     if is_plain_form:
         names = [name for name, _, _ in records.keys]
-        if not any(map(table.find, names)) or (not table.is_one_tensor and set(names) <= set(table.columns)):
+        if not any(map(table.find, names)) or (not is_lenient and set(names) <= set(table.columns)):
             return None
     # As much as `decoding_bytes` has charged for.
     max_bytes = len(body) + 8 * count_values(body) + _SPARSE_BYTES
-    tensors = records.tensors(is_lenient=table.is_one_tensor or not is_plain_form, max_bytes=max_bytes)
+    tensors = records.tensors(is_lenient=is_lenient, max_bytes=max_bytes)
+    if not is_sparse:
+        check_named(table, records.named, "?sparse=true")
     if records.layout == "object":
         return tensors, Form(named=True, one_row=True)
     return tensors, Form(named=True, instances=records.rows, table="" if is_plain_form else records.layout)

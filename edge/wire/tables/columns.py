@@ -58,7 +58,10 @@ class Table:
 
     def find(self, name: str) -> str | None:
         """The column of this name, as it is or as an exporter would have rewritten it."""
-        return name if name in self._exact else self._by_exported.get(_exported(name))
+        if name in self._exact:
+            return name
+        column = self._by_exported.get(_exported(name))
+        return None if column is None or _has_other_signs(name, column) else column
 
     def match(self, names: Sequence[str]) -> Match:
         found = [self.find(name) for name in names]
@@ -101,6 +104,13 @@ def table_of(specs: tuple[TensorSpec, ...], names: tuple[str, ...]) -> Table:
 def listed(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(quoted(name, 40) for name in names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
+
+
+def check_named(table: Table, named: Collection[str], option: str = "") -> None:
+    """A column that no record names was likelier forgotten or renamed than missing in each. `option` says otherwise."""
+    if lacking := [name for name in table.required if name not in named]:
+        other_fix = option and f", or add {option} if the records leave out their nulls"
+        raise BadRequest(f"no record has {listed(lacking)}; give a missing value as null{other_fix}")
 
 
 def cell_error(row: int, column: str, problem: str) -> BadRequest:
@@ -148,6 +158,12 @@ def _exported(name: str) -> str:
     """What skl2onnx and onnxmltools make of a column's name."""
     name = _NOT_IN_A_NAME.sub("_", unicodedata.normalize("NFC", name))
     return f"_{name}" if "0" <= name[:1] <= "9" else name
+
+
+def _has_other_signs(name: str, column: str) -> bool:
+    """For two names that are exported alike: whether both still have their punctuation, as `age<30` and `age>30` do."""
+    pairs = zip(*(unicodedata.normalize("NFC", each)[::-1] for each in (name, column)), strict=False)
+    return any(one != other and "_" not in one + other and not (one + other).isspace() for one, other in pairs)
 
 
 def _folded(name: str) -> str:

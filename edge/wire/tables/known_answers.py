@@ -10,7 +10,7 @@ import msgspec
 
 from edge.core.errors import BadRequest, quoted
 from edge.core.tensors import Signature, Tensor, TensorSpec
-from edge.wire.tables.columns import listed, table_of
+from edge.wire.tables.columns import check_named, listed, table_of
 from edge.wire.tables.records import JsonTable
 from edge.wire.torchserve import check_json, decode_json, distinct_labels
 
@@ -32,8 +32,11 @@ def read_known_answers(
 ) -> tuple[list[Tensor], list[Tensor], float | None]:
     """The inputs, the expected outputs and the tolerance."""
     file = _read(data)
-    records = JsonTable(json.dumps(file.records).encode(), table_of(signature.inputs, columns))
+    table = table_of(signature.inputs, columns)
+    records = JsonTable(json.dumps(file.records).encode(), table)
     records.scan()
+    inputs = records.tensors()
+    check_named(table, records.named)
     if file.expected and len(file.expected) != len(file.records):
         raise BadRequest(f"there are {len(file.records)} records, but {len(file.expected)} expected answers")
     specs = {spec.name: spec for spec in signature.outputs}
@@ -42,7 +45,7 @@ def read_known_answers(
         if name not in specs:
             raise BadRequest(f"output {quoted(name)} is not in the model, whose outputs are {listed(specs)}")
         expected.append(_expected(specs[name], file.expected))
-    return records.tensors(), expected, file.tolerance
+    return inputs, expected, file.tolerance
 
 
 def _read(data: bytes) -> _File:

@@ -20,6 +20,8 @@ class JsonTable:
         self._reader = bare_json.Records(body)
         #: Each with how often it comes, and its first row.
         self.keys: list[tuple[str, int, int]] = []
+        #: After `tensors`: the columns that some record names, each with how many do.
+        self.named: Counter[str] = Counter()
 
     @property
     def layout(self) -> str:
@@ -65,7 +67,7 @@ class JsonTable:
 
     def _check_names(self, match: Match) -> None:
         """A misspelt name would otherwise be an extra column beside a missing value, and change the answer unseen."""
-        counts: Counter[str] = Counter()
+        counts = self.named = Counter()
         extra = []
         for (name, count, row), place in zip(self.keys, match.places, strict=True):
             if place < 0:

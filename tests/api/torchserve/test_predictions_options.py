@@ -32,8 +32,9 @@ ASKING = {"origin": PAGE, "access-control-request-method": "POST", "authorizatio
 @pytest.fixture(scope="module", params=["--express", "--no-express"])
 def server(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    for name in ("plain", "speaker"):
+    for name in ("plain", "speaker", "idle"):
         graphs.save(graphs.affine(), root / name / "model.onnx")
+    write(root / "idle/model-config.yaml", "minWorkers: 0")
     write(root / "speaker/handler.py", speaker.HANDLER)
     write(root / "speaker/model-config.yaml", "handler: handler.py")
     graphs.save(detectors.yolo("yolov8", names="['cat', 'dog', 'fox']"), root / "yolo/model.onnx")
@@ -66,13 +67,20 @@ def test_a_bad_query_is_the_callers_fault(server, query, message):
     assert reply.status_code == 400 and message in reply.json()["message"]
 
 
+def states(server):
+    models = server.client.get("/status").json()["models"]
+    return {each["name"]: (each["state"], each["totals"]["failures"]) for each in models}
+
+
 def test_get_is_only_for_a_handler_that_allows_it(server):
     reply = server.client.get("/predictions/speaker?seconds=2")
     with wave.open(io.BytesIO(reply.content)) as sound:
         assert (reply.headers["content-type"], sound.getnframes()) == ("audio/wav", 16000)
-    for model in ("plain", "yolo"):
+    before = states(server)
+    for model in ("plain", "yolo", "idle", "absent", "speaker/9"):
         reply = server.client.get(f"/predictions/{model}")
         assert (reply.status_code, reply.headers["allow"]) == (405, "POST, PUT")
+    assert states(server) == before and before["idle"] == ("on_demand", 0)
 
 
 @pytest.mark.parametrize(
@@ -147,16 +155,13 @@ def test_bad_photos_and_options_are_refused(server):
 
 
 def test_a_preflight_needs_no_key_and_is_no_failure(server):
-    def failures():
-        return [each["totals"]["failures"] for each in server.client.get("/status").json()["models"]]
-
-    before = failures()
+    before = states(server)
     for path in ("/predictions/plain", "/v2/models/plain/infer"):
         reply = server.client.options(path, headers=ASKING | {"access-control-request-headers": "authorization,x-a"})
         assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, PAGE)
         assert "POST" in reply.headers["access-control-allow-methods"]
         assert reply.headers["access-control-allow-headers"] == "authorization,x-a"
-    assert failures() == before
+    assert states(server) == before
 
 
 def test_an_allowed_page_can_read_answers_and_errors(server):

@@ -40,9 +40,9 @@ CLEAN = "id,Monthly Charges,plan,2nd line\n7,1234.5,bäsic,0\n8,-0.25,pro,-3\n"
 VALUES = {"Monthly_Charges": [[1234.5], [-0.25]], "plan": [["bäsic".encode()], [b"pro"]], "_2nd_line": [0, -3]}
 
 
-def decode(body, content_type="", signature=CHURN, columns=()):
+def decode(body, content_type="", signature=CHURN, columns=(), query=b""):
     body = body if isinstance(body, bytes) else (body if isinstance(body, str) else json.dumps(body)).encode()
-    tensors, form = decode_body(body, content_type, signature, None, columns=columns)
+    tensors, form = decode_body(body, content_type, signature, None, query, columns)
     return {tensor.name: to_array(tensor).tolist() for tensor in tensors}, form
 
 
@@ -143,9 +143,33 @@ def test_missing_values_are_nan_and_empty_text():
     assert (values["plan"], values["_2nd_line"]) == ([[b""], [b""]], [1, 1])
 
 
-def test_one_line_of_ndjson_may_leave_out_a_value_too():
-    values, form = decode({"plan": "a", "_2nd_line": 1}, "application/x-ndjson")
-    assert (math.isnan(values["Monthly_Charges"][0][0]), form.table) == (True, "lines")
+@pytest.mark.parametrize("table", ["list", "lines"])
+def test_a_column_that_no_record_has_is_refused_unless_they_leave_out_nulls(table):
+    records = [{"price": 5, "plan": "a", "2nd line": 1}] * 2
+    body = records if table == "list" else "\n".join(map(json.dumps, records))
+    with pytest.raises(BadRequest, match=r"no record has 'Monthly_Charges'; .* null, or add \?sparse=true"):
+        decode(body, query=b"sparse=false")
+    values, form = decode(body, query=b"a=b&sparse=true")
+    assert (np.isnan(values["Monthly_Charges"]).tolist(), form.table) == ([[True], [True]], table)
+
+
+def test_a_lone_record_may_leave_out_nulls_in_the_same_way():
+    for content_type, table in (("", ""), ("application/x-ndjson", "lines")):
+        values, form = decode({"_2nd_line": 1}, content_type, query=b"sparse=true")
+        assert (math.isnan(values["Monthly_Charges"][0][0]), values["plan"], form.table) == (True, [[b""]], table)
+    with pytest.raises(BadRequest, match="no record has 'is new', 'spend'"):
+        decode({"age": 1}, "", MATRIX, NAMES)
+    with pytest.raises(BadRequest, match="'spend' is missing"):
+        decode({"age": 1, "Spend": 2}, "", MATRIX, NAMES, b"sparse=true")
+
+
+def test_a_name_with_other_signs_is_another_column():
+    names = ("age>30", "rate_%", "2 x")
+    wanted = {"X": [[1, 2, 3]]}
+    for header in ("age>30,rate %,2\u00a0x,age<30", "age_30,rate__,_2_x,rate $"):
+        assert decode(f"{header}\n1,2,3,4", "", MATRIX, names)[0] == wanted
+    with pytest.raises(BadRequest, match="lacks the column 'age>30', but has 'age<30'"):
+        decode("age<30,rate %,2 x\n1,2,3", "", MATRIX, names)
 
 
 def test_columns_name_the_one_tensor():
