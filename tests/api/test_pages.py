@@ -330,6 +330,16 @@ def test_a_dropped_photo_gets_its_boxes_drawn_on_it(status_page):
     assert (page.locator(".box").count(), page.locator("img[src=x]").count()) == (1, 0)
 
 
+def test_boxes_are_only_listed_for_a_photo_that_the_browser_would_not_turn(status_page):
+    status_page.select_option("#try-model", "yolo/1")
+    for orientation, drawn in ((1, 2), (6, 0)):
+        file = detectors.photo((256, 128), (160, 16, 240, 80), "WEBP", orientation)
+        with status_page.expect_response("**/predictions/**"):
+            status_page.set_input_files("#try-file", {"name": "a.webp", "mimeType": "image/webp", "buffer": file})
+        expect(status_page.locator(".bars li").first).to_contain_text("at 160, 16")
+        assert status_page.locator(".box").count() == drawn
+
+
 def test_labels_rankings_and_vectors_are_drawn(status_page):
     page, shown = status_page, status_page.locator(".bars li > span")
     page.select_option("#try-model", "colours/1")

@@ -4,6 +4,8 @@ import { html, styled } from "./dom.js";
 
 const MOST_DRAWN_PIXELS = 1600;
 const MOST_CELLS = 96;
+/** EXIF's entry for an orientation other than upright, in either byte order. */
+const TURNED = /\x01\x12\0\x03\0\0\0\x01\0[\x02-\x08]|\x12\x01\x03\0\x01\0\0\0[\x02-\x08]\0/;
 const HUES = [217, 24, 150, 330, 270, 48, 188, 0];
 
 const percent = (share) => `${100 * Math.min(1, Math.max(0, share))}%`;
@@ -35,6 +37,12 @@ export async function picture(blob) {
   canvas.getContext("2d").drawImage(bitmap, 0, 0, canvas.width, canvas.height);
   bitmap.close();
   return styled(html("div", { class: "picture", "data-width": width, "data-height": height }, canvas), { "--ratio": width / height });
+}
+
+/** Whether it is a WebP file whose EXIF turns it. The server obeys that and Chromium does not, so boxes would miss. */
+export async function isTurnedWebp(blob) {
+  if ((await blob.slice(8, 12).text()) !== "WEBP") return false;
+  return TURNED.test(new TextDecoder("latin1").decode(await blob.arrayBuffer()));
 }
 
 /** Puts a detector's boxes on a `picture`, in place of any that it has. The best lies on top. */

@@ -3,7 +3,7 @@
 
 import { json } from "./api.js";
 import { html, setText } from "./dom.js";
-import { bars, drawBoxes, picture, strip } from "./drawings.js";
+import { bars, drawBoxes, isTurnedWebp, picture, strip } from "./drawings.js";
 import { words } from "./format.js";
 import { inferBody, isSmall, PASSAGES, QUERY, SENTENCE, takesPhotos, withData } from "./samples.js";
 
@@ -69,7 +69,7 @@ function photo(model, send) {
   let frame = null;
   const zone = dropZone("Drop a photo here, or choose one", { accept: "image/*", required: "" }, async (chosen) => {
     frame = null;
-    const drawn = chosen && (await picture(chosen));
+    const drawn = chosen && !(await isTurnedWebp(chosen)) && (await picture(chosen));
     if (!chosen || chosen !== zone.input.files[0]) return;
     if ((frame = drawn)) zone.shown.replaceChildren(frame);
     send();
