@@ -86,7 +86,7 @@ def server(tmp_path_factory, sites):
         text_models.write_model(root / name, graph, files)
     write(root / LONG_NAME / "model.onnx", "no graph")
     flags = ("--api-key", KEY, "--id", MARKUP, "--no-allow-grpc", "--enable-model-api", "--load-model", "*")
-    flags += ("--cors-origin", sites[0])
+    flags += ("--cors-origin", sites[0], "--slow-request-ms", 0.001)
     with Server(root, *flags, wait="loaded", headers={"authorization": f"Bearer {KEY}"}) as server:
         server.root = root
         yield server
@@ -141,7 +141,7 @@ def open_page(page, url):
     page.goto(url)
     if not page.evaluate("sessionStorage.length"):
         enter_key(page, KEY)
-    expect(page.locator("main h2").last).to_be_visible()
+    expect(page.locator("main h2:visible").last).to_be_visible()
 
 
 def row(page, model):
@@ -193,6 +193,20 @@ def test_names_and_errors_are_only_text(status_page):
     page.set_input_files("#try-file", {"name": "a.txt", "mimeType": "text/plain", "buffer": b"no number"})
     assert MARKUP in json.loads(send(page, "400"))["message"]
     assert (page.title(), page.locator("img[src=x], b:text-is('bold')").count()) == ("Edge", 0)
+
+
+def test_it_shows_time_by_stage_and_slow_requests(status_page, server):
+    assert server.client.post("/predictions/files", content=b"3").status_code == 200
+    body = {"id": MARKUP, "inputs": [{"name": "x", "datatype": "FP32", "shape": [2, 4], "data": [1] * 8}]}
+    assert server.client.post("/v2/models/affine/infer", json=body).status_code == 200
+    slow = status_page.locator("#slow-list li").first
+    expect(slow).to_contain_text(f"2 rows on worker 0 · id {MARKUP}")
+    expect(slow).to_contain_text(re.compile(r"^affine/1 [\d.]+ m?s.*queue [\d.]+ m?s"))
+    stages = status_page.locator("#stage-list li", has_text="files/1")
+    expect(stages).to_contain_text(re.compile(r"runs on \d+ thread.*preprocess [\d.]+ m?s.*run .*postprocess "))
+    widths = [part.bounding_box()["width"] for part in stages.locator("rect").all()]
+    assert len(widths) >= 7 and sum(widths) == pytest.approx(stages.locator("svg").bounding_box()["width"], abs=2)
+    assert status_page.locator("img[src=x], b:text-is('bold')").count() == 0
 
 
 def test_the_browser_itself_refuses_markup_from_a_string(browser, server):

@@ -6,13 +6,14 @@ import { byId, setChoices, setText, showProblem, update } from "./dom.js";
 import { counted, duration, size } from "./format.js";
 import { memoryOf, showModels } from "./models.js";
 import { showSplits } from "./splits.js";
+import { showTiming } from "./timing.js";
 import { modelId, summarise, trafficBetween } from "./traffic.js";
 import { offerModels } from "./try.js";
 import { failedUpdates, showUpdates } from "./updates.js";
 
 const POLL_MS = 1000;
 /** Each shows its part of every reading. It is also given a function from a model's id to its latest figures. */
-const VIEWS = [showHeader, showUpdates, showSplits, showCharts, showModels, offerModels];
+const VIEWS = [showHeader, showUpdates, showSplits, showCharts, showModels, showTiming, offerModels];
 let latest = null;
 /** One entry for each pair of readings: when it ended, how long it lasted, and each model's traffic. */
 let history = [];
