@@ -1,6 +1,9 @@
 """A public transformer, from the hub to many concurrent callers."""
 
+import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -15,6 +18,8 @@ REPOSITORY, NAME = "Xenova/all-MiniLM-L6-v2", "all-MiniLM-L6-v2"
 SUBJECTS = ["The pump", "A camera on the second line", "It", "The old conveyor by the loading dock"]
 EVENTS = ["stopped.", "runs hot after lunch.", "was replaced on Tuesday, and has been quiet since.", "leaks oil."]
 CALLERS = 32
+README_EXAMPLE = r"""(?s)curl localhost:8000(\S+) -d '(.*?)'.*?"embedding":\[(.*?),\.\.\."""
+README = (Path(__file__).parent.parent / "README.md").read_text()
 
 
 @pytest.mark.hub
@@ -49,5 +54,8 @@ def test_concurrent_sentences_of_mixed_lengths_are_batched_and_equal_onnx_runtim
         list(threads.map(call, range(CALLERS)))
         (statistics,) = server.client.get(f"/v2/models/{NAME}/stats").json()["model_stats"]
         (worker,) = server.client.get("/status").json()["models"][0]["workers"]
+        route, body, shown = re.search(README_EXAMPLE, README).groups()
+        vector = server.client.post(route, content=body).json()["data"][0]["embedding"]
+    assert vector[:3] == pytest.approx(json.loads(f"[{shown}]"), abs=1e-4)
     assert worker["runs_by_path"]["bound"] > 0
     assert statistics["execution_count"] < statistics["inference_count"] == CALLERS * 8
