@@ -81,7 +81,7 @@ class Credentials:
             if name == "certificate":
                 found = await asyncio.to_thread(self._load_usable_certificate, *paths)
             else:
-                found = await asyncio.to_thread(read_key_file, kind, *paths)
+                found = await asyncio.to_thread(read_key_file, kind, paths[0], frozenset(self.keys.secrets))
         except StartupError as error:
             problem = str(error)
         if await asyncio.to_thread(_stamp, paths) != stamp:

@@ -3,23 +3,27 @@
 import hashlib
 import hmac
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
 from edge.core.errors import StartupError
 
 KeyKind = Literal["api", "admin"]
+_HARD_TO_GUESS_FROM = 16
 
 
-def read_key_file(kind: KeyKind, path: str) -> tuple[str, ...]:
-    """One key a line, and at least one. Blank lines and those that start with `#` are passed over."""
+def read_key_file(kind: KeyKind, path: str, known: Collection[bytes] | None = None) -> tuple[str, ...]:
+    """One key a line, and at least one. Blank lines and those that start with `#` are passed over.
+
+    Given the keys that a running server has `known`, it also refuses a file that seems to stop in the middle of one.
+    """
     flag = f"--{kind}-key-file {path}"
     try:
         text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
         raise StartupError(f"{flag}: {error.strerror}") from None
-    lines = (line.strip() for line in text.split("\n"))
+    lines = [line.strip() for line in text.split("\n")]
     keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
     if not keys:
         raise StartupError(f"{flag}: the {kind} key is empty; put one key on each line, and start a comment with #")
@@ -28,7 +32,14 @@ def read_key_file(kind: KeyKind, path: str) -> tuple[str, ...]:
             check_key(kind, key)
         except StartupError as error:
             raise StartupError(f"{flag}, line {number}: {error}") from None
+    if known is not None and len(lines) in keys and _seems_cut_short(lines[-1].encode(), known):
+        raise StartupError(f"{flag}, line {len(lines)}: the key seems cut short; if it is whole, end its line")
     return tuple(keys.values())
+
+
+def _seems_cut_short(key: bytes, known: Collection[bytes]) -> bool:
+    """For a key with no line end, as a Secret holds one, but also as a full disk or a stalled copy leaves one."""
+    return key not in known and (len(key) < _HARD_TO_GUESS_FROM or any(each.startswith(key) for each in known))
 
 
 def check_key(kind: KeyKind, key: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import queue
 import signal
 import socket
 import ssl
@@ -184,6 +185,23 @@ def test_a_key_and_a_certificate_are_rotated_under_load_and_no_call_fails(server
         call(np.ones((1, 4), np.float32), "first")
 
 
+def test_an_open_stream_outlasts_a_new_key_but_not_the_removal_of_its_own(server):
+    x, messages = np.ones((1, 4), np.float32), queue.Queue()
+    with grpc.secure_channel(server.grpc_address, grpc.ssl_channel_credentials(server.roots)) as channel:
+        replies = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(
+            iter(messages.get, None), metadata=[("authorization", "Bearer first")], timeout=60
+        )
+        for keys in ("first\n", "first\nsecond\n", "second\n"):
+            server.secret.update(api=keys)
+            read_now(server, "the certificate is read again")
+            messages.put(request("m", x))
+            if "first" in keys:
+                assert np.ravel(answer(next(replies).infer_response))[0] == 2
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            next(replies)
+        messages.put(None)
+
+
 def test_the_admin_key_changes_too_and_no_key_reaches_a_capture(server):
     server.secret.update(admin="boss\n")
     read_now(server, "the certificate is read again")
@@ -217,19 +235,20 @@ def expired(pair, folder):
     return (folder / "chain").read_bytes()
 
 
-@pytest.mark.parametrize("fault", ["empty", "gone", "garbled", "expired"])
+@pytest.mark.parametrize("fault", ["empty", "gone", "garbled", "cut", "expired"])
 def test_bad_files_keep_what_is_in_force_and_say_so(server, pairs, tmp_path, fault):
     keys_cause, chain_cause = {
         "empty": ("key is empty", "not a whole PEM file"),
         "gone": ("No such file", "No such file"),
         "garbled": ("line 2: the api key", "not a whole PEM file"),
+        "cut": ("line 2: the key seems cut short", "not a whole PEM file"),
         "expired": ("key is empty", "it expired on 2020-01-02 00:00 UTC"),
     }[fault]
     if fault == "gone":
         for name in ("api", "chain"):
             (server.secret.folder / name).resolve().unlink()
-    elif fault == "garbled":
-        server.secret.update(api="next\nhush hush\n", chain=pairs[0]["chain"][:200])
+    elif fault in ("garbled", "cut"):
+        server.secret.update(api="next\nhush" if fault == "cut" else "next\nhush hush\n", chain=pairs[0]["chain"][:200])
     else:
         server.secret.update(api="#first\n\n", chain=expired(pairs[0], tmp_path) if fault == "expired" else "")
     read_now(server, "the certificate in use stays")
@@ -248,6 +267,16 @@ def test_a_key_file_is_read_as_an_editor_saves_it(tmp_path):
     file.write_text("one\n", encoding="utf-16")
     with pytest.raises(StartupError, match=r"line 1: .*printable ASCII"):
         read_key_file("api", str(file))
+
+
+@pytest.mark.parametrize(
+    ("text", "is_whole"),
+    [("old", True), ("n" * 16, True), ("n\n", True), ("old\n#", True), ("n" * 15, False), ("k" * 31, False)],
+)
+def test_a_running_server_does_not_take_a_part_of_a_key_for_a_key(tmp_path, text, is_whole):
+    file = str(write(tmp_path / "keys", text))
+    with contextlib.nullcontext() if is_whole else pytest.raises(StartupError, match="seems cut short"):
+        assert read_key_file("api", file, {b"old", b"k" * 32}) == read_key_file("api", file)
 
 
 def test_a_pipe_is_not_read_a_second_time(tmp_path):

@@ -62,12 +62,19 @@ class StreamInfer(Rpc):
         self._has_input_ended = self._is_sending = self._has_postponed = self._awaits_room = False
         #: The status to end with, once the input has ended and been answered.
         self._ending: EdgeError | None = None
+        self._keys = open_rpcs.context.credentials.keys
+        #: That of the keys against which the call's own was last checked.
+        self._keys_generation = self._keys.generation
 
     def start(self, is_surplus: bool) -> None:
         super().start(is_surplus)
         self.stream.send_head()
 
     def take(self, message: bytes, encoding: bytes) -> None:
+        if self._keys.generation != self._keys_generation:
+            self._keys_generation = self._keys.generation
+            if not _keeps_access(self):
+                return
         request = _Request(self.call.headers, "", "")
         request.chunks, request.size_bytes, request.content_encoding = [message], len(message), encoding
         self._begin(request)
@@ -288,6 +295,8 @@ class ControlRpc(Rpc):
 
     def take(self, message: bytes, encoding: bytes) -> None:
         if self._takes_many:
+            if not _keeps_access(self):
+                return
             self.stream.pause()
         else:
             self.stream.stop_reading()
@@ -344,3 +353,13 @@ class ControlRpc(Rpc):
         if self.stream.is_paused:
             self.hold(self.partial_bytes)
         self.on_sent()
+
+
+def _keeps_access(rpc: Rpc) -> bool:
+    """Refuses a stream whose key has been removed since it began."""
+    try:
+        rpc.open_rpcs.context.access.check_use(rpc.call.headers)
+    except EdgeError as error:
+        rpc.refuse(error.with_traceback(None))
+        return False
+    return True
