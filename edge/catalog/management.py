@@ -122,6 +122,8 @@ class Management:
             _readable(record, found)
             await self._reconciler.apply(record, structs.replace(choices, default_version=found))
             log.info("%s: version %s is now the default", name, found)
+            if self._reconciler.engine.traffic.in_force(name).weights:
+                log.warning("%s: its weights still decide where requests go; PUT {} to /models/%s/traffic", name, name)
 
         await self._reconciler.edit(name, work)
 

@@ -123,7 +123,11 @@ def default_version(record: ModelRecord, choices: Choices) -> str:
     for version in (choices.default_version, *(settings.default_version for settings in _settings(record))):
         if version and version in record.versions:
             return version
-    return max(record.versions, key=version_order, default="")
+    # The highest, except that a shadow or a version with no share must not get callers by being the newest.
+    traffic = traffic_of(record, choices)
+    weighted = [version for version in record.versions if traffic.weights.get(version)]
+    live = weighted or [version for version in record.versions if version != traffic.shadow]
+    return max(live or record.versions, key=version_order, default="")
 
 
 def traffic_of(record: ModelRecord, choices: Choices) -> Traffic:

@@ -153,7 +153,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         return {name: axis for name, axis in (implied | self.batch_axis).items() if axis}
 
     default_version: Annotated[
-        str | None, Meta(description="The version that gets the requests that name none. Default: the highest.")
+        str | None,
+        Meta(description="The version that gets the requests that name none. Default: the highest that is live."),
     ] = None
     traffic: Annotated[
         dict[str, Weight], Meta(description="Shares those requests among versions, by weight: `{1: 90, 2: 10}`.")
