@@ -7,7 +7,7 @@ from litestar.params import FromPath
 from msgspec import Meta, structs
 
 from edge.api.responses import HttpRequest
-from edge.core.errors import BadRequest, MethodNotAllowed
+from edge.core.errors import BadRequest, Conflict, MethodNotAllowed
 from edge.core.traffic import Traffic
 from edge.front.context import Context
 
@@ -24,6 +24,7 @@ class TrafficForm(Traffic, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=86400)] | None,
         Meta(description="The change is not saved, and is undone after this long unless it is sent again."),
     ] = None
+    if_leased: Annotated[bool, Meta(description="The call gets 409 unless a lease is still in force.")] = False
 
 
 class TrafficRoutes:
@@ -41,6 +42,8 @@ class TrafficRoutes:
         self._check_mode()
         form = _read(await request.body())
         traffic = Traffic(**{name: getattr(form, name) for name in Traffic.__struct_fields__})
+        if form.if_leased and self._engine.traffic.lease_s(model) is None:
+            raise Conflict("the lease has ended: it ran out, the traffic was changed, or the server has restarted")
         if form.lease_secs is None:
             await self._changes.save(model, traffic, form.default_version or "")
         elif form.default_version not in (None, self._engine.find(model).spec.version):

@@ -371,7 +371,7 @@ class Exchange:
         if self._job is None:
             request = InferRequest(call.model, call.version, [], call.id, method=self._endpoint.method)
             request.headers = call.headers
-            self._engine.refuse(request, error)
+            self._engine.refuse(request, error, self._chosen)
             if self._began and not isinstance(error, AccessDenied):
                 if self._tracer.rules.is_on and not self._decoded and self._recording is None:
                     self._recording = self._tracer.begin(call.model, call.headers)

@@ -55,7 +55,7 @@ class Engine(Router):
         #: Set before any model is deployed, if there is to be one.
         self.cache: ResponseCache | None = None
         self._residency = Residency(max_loaded, machine.memory.loads, self._make_room_soon)
-        self.traffic = TrafficControl(self, machine.memory.account)
+        self.traffic = TrafficControl(self, machine.memory.account, self._displaces_none)
         self._own_memory = OwnMemory()
         self._room_timer: asyncio.TimerHandle | None = None
         budget = Budget(max_queued_requests, max_queued_bytes)
@@ -157,8 +157,8 @@ class Engine(Router):
     def choose_for_step(self, request: InferRequest, routed: Servable | None) -> Servable | None:
         return self.sequences.choose(request, routed) if self.sequences else routed
 
-    def refuse(self, request: InferRequest, error: EdgeError) -> None:
-        super().refuse(request, error)
+    def refuse(self, request: InferRequest, error: EdgeError, chosen: str = "") -> None:
+        super().refuse(request, error, chosen)
         if self.sequences:
             self.sequences.note_refusal(request, error)
 
@@ -174,6 +174,11 @@ class Engine(Router):
         while monotonic() < deadline and self._has_work():
             await asyncio.sleep(0.01)
         await asyncio.gather(*(each.close(SHUTTING_DOWN, at_once=True) for each in self._alive))
+
+    def _displaces_none(self, servable: Servable) -> bool:
+        """Whether a version that is served can take a request with no other being unloaded for it."""
+        deployments = self._served[servable.spec.name][servable.spec.version].deployments
+        return all(each.pool.workers or self._residency.has_free_room(each.pool) for each in deployments)
 
     def _has_work(self) -> bool:
         is_hashing = self.cache is not None and bool(self.cache.hashing)

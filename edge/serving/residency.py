@@ -91,6 +91,11 @@ class Residency:
         self._waiting[pool] = None
         self._wake(0)
 
+    def has_free_room(self, pool: Resident) -> bool:
+        """Whether it could get a first worker with no other model giving way."""
+        others = self._count_residents() + len(self._waiting) - (pool in self._waiting)
+        return others < self._max_loaded and self._loads.fits(pool.footprint)
+
     def load_failed(self, pool: Resident, now: float) -> None:
         pool.failed_at = now
         if _is_on_demand(pool):
@@ -175,8 +180,7 @@ class Residency:
         for pool in sorted(self._failing_since, key=lambda each: each.failed_at):
             if pool.workers:
                 continue
-            is_full = self._count_residents() + len(self._waiting) >= self._max_loaded
-            is_full = is_full or not self._loads.fits(pool.footprint)
+            is_full = not self.has_free_room(pool)
             failing_s = pool.failed_at - self._failing_since[pool]
             delay_s = RETRY_EVICTION_S if is_full else min(max(RETRY_LOAD_S, failing_s), MAX_RESTART_DELAY_S)
             if now - pool.failed_at >= delay_s:

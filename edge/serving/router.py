@@ -76,9 +76,15 @@ class Router:
         if job.owner is not None:
             job.owner.cancel(job, Cancelled("the caller left"))
 
-    def refuse(self, request: InferRequest, error: EdgeError) -> None:
-        """Records an inference call that failed before `submit`, so that counters and observers see it too."""
-        self._end_unadmitted(Job(request, None, monotonic()), self._lookup(request.model, request.version), error)
+    def refuse(self, request: InferRequest, error: EdgeError, chosen: str = "") -> None:
+        """Records an inference call that failed before `submit`, so that counters and observers see it too.
+
+        It counts for the version that it was or would have been given to, so that their rates of failure compare.
+        """
+        servable = self._lookup(request.model, request.version)
+        if servable is not None:
+            servable = self.choose(request.model, request.version, chosen)
+        self._end_unadmitted(Job(request, None, monotonic()), servable, error)
 
     def find(self, name: str, version: str = "") -> Servable:
         """Raises EdgeError."""

@@ -31,6 +31,7 @@ class ShadowStatus(Struct, frozen=True):
     compared: int
     differing: Annotated[int, Meta(description="Of those compared: outside the tolerance, or with another top class.")]
     changed_top_class: int
+    not_finite: Annotated[int, Meta(description="Of those that differ: with NaN or infinity in place of a number.")]
     largest_error: float
     dropped: Annotated[int, Meta(description="Requests that were not copied.")]
     open: Annotated[int, Meta(description="Copies that have yet to be answered or compared.")]
@@ -86,6 +87,7 @@ def _shadow(shadow: "Shadow") -> ShadowStatus:
         compared=shadow.compared,
         differing=shadow.differing,
         changed_top_class=shadow.changed_top_class,
+        not_finite=shadow.not_finite,
         # JSON has no infinity.
         largest_error=min(shadow.largest_error, sys.float_info.max),
         dropped=shadow.dropped,

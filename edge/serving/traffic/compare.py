@@ -1,10 +1,10 @@
 """How one call's new outputs differ from those that it had: in a capture, or from the live version."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
@@ -18,6 +18,8 @@ _TIE = 1e-5
 class Difference(Struct):
     largest_error: float = 0.0
     changed_top_class: bool = False
+    #: It has NaN or infinity where it had a number.
+    lost_a_number: bool = False
     #: The first way in which it is outside the tolerance; empty if it is within.
     problem: str = ""
     #: The name of the output that has it.
@@ -85,6 +87,7 @@ def _compare_scores(old: Any, new: Any, tolerance: float, difference: Difference
     difference.largest_error = max(difference.largest_error, float(errors.max()))
     if not outside.any():
         return ""
+    difference.lost_a_number |= bool((np.isfinite(old) & ~np.isfinite(new)).any())
     worst = np.where(outside, errors, 0).argmax()
     return f"has {new.flat[worst]:.7g} where it had {old.flat[worst]:.7g}"
 
@@ -95,9 +98,11 @@ def _compare_text(old: bytes, new: bytes, tolerance: float, difference: Differen
         return ""
     try:
         if old.lstrip()[:1] in (b"{", b"["):
-            return _compare_json(msgspec.json.decode(old), msgspec.json.decode(new), tolerance, difference)
+            # Unlike msgspec, this reads the NaN that a reply may hold.
+            return _compare_json(json.loads(old), json.loads(new), tolerance, difference)
     except (ValueError, RecursionError, OverflowError):
         pass
+    difference.lost_a_number |= new in (b"NaN", b"Infinity", b"-Infinity")
     return f"has {quoted(new.decode(errors='replace'))} where it had {quoted(old.decode(errors='replace'))}"
 
 

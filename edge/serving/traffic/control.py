@@ -1,6 +1,7 @@
 """Keeps the router's splits in step with each model's versions, its lasting traffic and any lease on another."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from edge._native.account import Account
 from edge.core.traffic import Traffic
 from edge.host.logs import log
 from edge.serving.router import Router
+from edge.serving.servable import Servable
 
 if TYPE_CHECKING:
     from edge.serving.traffic.split import Split
@@ -18,8 +20,8 @@ _PLAIN = Traffic()
 class TrafficControl:
     """Each change takes effect between two requests."""
 
-    def __init__(self, router: Router, account: Account) -> None:
-        self._router, self._account = router, account
+    def __init__(self, router: Router, account: Account, displaces_none: Callable[[Servable], bool]) -> None:
+        self._router, self._account, self._displaces_none = router, account, displaces_none
         self.splits: dict[str, Split] = {}
         router.splits = self.splits
         self._lasting: dict[str, Traffic] = {}
@@ -59,13 +61,12 @@ class TrafficControl:
         self._route(name)
 
     def lease(self, name: str, traffic: Traffic, seconds: float) -> None:
-        """Puts this in force until the time is up, unless it is renewed."""
-        before = self.in_force(name)
-        self._drop_lease(name)
+        """Puts this in force until the time is up, unless it is renewed. A new lease's shadow starts from nothing."""
+        before, is_new = self.in_force(name), not self._drop_lease(name)
         timer = asyncio.get_running_loop().call_later(seconds, self._expire, name)
         self._leases[name] = (traffic, monotonic() + seconds, timer)
-        if traffic != before:
-            self._route(name)
+        if is_new or traffic != before:
+            self._route(name, keeps_score=not is_new)
 
     def end_lease(self, name: str) -> None:
         if self._drop_lease(name):
@@ -85,11 +86,12 @@ class TrafficControl:
         log.warning("%s: the lease on its traffic was not renewed, so that is as it was before", name)
         self.end_lease(name)
 
-    def _route(self, name: str) -> None:
+    def _route(self, name: str, *, keeps_score: bool = True) -> None:
         router, traffic = self._router, self.in_force(name)
         versions, old = router.versions(name), self.splits.pop(name, None)
         shadow, tried = old.shadow if old else None, versions.get(traffic.shadow or "")
-        if shadow and (shadow.servable is not tried or shadow.rules != (traffic.tolerance, traffic.ignore_top_class)):
+        rules = (traffic.tolerance, traffic.ignore_top_class)
+        if shadow and not (keeps_score and shadow.servable is tried and shadow.rules == rules):
             shadow.stop()
             shadow = None
         if versions and (traffic.weights or tried):
@@ -97,6 +99,6 @@ class TrafficControl:
             from edge.serving.traffic.split import Split
 
             if tried and shadow is None:
-                shadow = Shadow(tried, traffic, router, self._account)
+                shadow = Shadow(tried, traffic, router, self._account, self._displaces_none)
             self.splits[name] = Split(versions, router.find(name), traffic.weights, shadow)
         router.generation += 1

@@ -57,11 +57,18 @@ class _Copy(Struct, eq=False):
 class Shadow:
     """One version on trial. A request is copied once its caller has been answered, and only if there is room."""
 
-    def __init__(self, servable: Servable, traffic: Traffic, router: Router, account: Account) -> None:
+    def __init__(
+        self,
+        servable: Servable,
+        traffic: Traffic,
+        router: Router,
+        account: Account,
+        displaces_none: Callable[[Servable], bool],
+    ) -> None:
         self.servable = servable
         self.rules = (traffic.tolerance, traffic.ignore_top_class)
-        #: `differing` is among those `compared`, and `changed_top_class` among those.
-        self.compared = self.differing = self.changed_top_class = 0
+        #: `differing` is among those `compared`, and `changed_top_class` and `not_finite` among those.
+        self.compared = self.differing = self.changed_top_class = self.not_finite = 0
         #: Copies that the shadow failed, requests that failed live and so were not copied, and those left out.
         self.failed = self.live_failed = self.dropped = 0
         self.largest_error = 0.0
@@ -69,7 +76,7 @@ class Shadow:
         self.last_problem = ""
         self.live_latency, self.latency = Latency(), Latency()
         self.open: set[_Copy] = set()
-        self._router, self._account = router, account
+        self._router, self._account, self._displaces_none = router, account, displaces_none
         self._most_open = min(_MOST_OPEN, servable.spec.settings.job_queue_size)
 
     def follow(self, on_done: Callable[[Job], None] | None, live: Job) -> None:
@@ -96,6 +103,8 @@ class Shadow:
         size_bytes = _size_bytes(request.inputs) + _COMPARING_FACTOR * _size_bytes(outputs)
         is_streamed = live.facts is not None and live.facts.traits.is_decoupled
         if is_streamed or not self._router.accepting or size_bytes > _FREE_SHARE * self._account.free_bytes():
+            return False
+        if not self._displaces_none(self.servable):
             return False
         copy = _Copy(outputs, live.answered - live.arrived, Charge(self._account))
         copy.charge.set(size_bytes)
@@ -124,12 +133,14 @@ class Shadow:
         changed = difference.changed_top_class and not self.rules[1] and self.servable.spec.task != EMBEDDER
         self.compared += 1
         self.changed_top_class += changed
+        self.not_finite += difference.lost_a_number
         self.largest_error = max(self.largest_error, difference.largest_error)
         self.live_latency.add(copy.latency_s)
         self.latency.add(latency_s)
         if difference.problem or changed:
             self.differing += 1
             problem = f"output {quoted(difference.output)} differs" if difference.problem else "the top class changed"
+            problem = "an answer has NaN or infinity in place of a number" if difference.lost_a_number else problem
             self._note(problem, difference.problem or problem, self.differing)
 
     def _note(self, problem: str, detail: str, count: int) -> None:

@@ -1,8 +1,9 @@
 """Whether what a version has done in one stage is within the bounds. It has no clock and no I/O."""
 
 import math
+import operator
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 #: A version with work that answers nothing for this long is stuck, unless ten times its allowed latency is longer.
 _STUCK_S = 5.0
@@ -24,14 +25,11 @@ class Tally(Struct, frozen=True):
     #: Of those answered.
     differing: int = 0
     latency_s: float = 0.0
+    #: Of those that differ.
+    not_finite: int = 0
 
     def __sub__(self, earlier: "Tally") -> "Tally":
-        return Tally(
-            self.answered - earlier.answered,
-            self.failed - earlier.failed,
-            self.differing - earlier.differing,
-            self.latency_s - earlier.latency_s,
-        )
+        return Tally(*map(operator.sub, structs.astuple(self), structs.astuple(earlier)))
 
     @property
     def calls(self) -> int:
@@ -53,6 +51,9 @@ def fault(new: Tally, old: Tally, silent_s: float, bounds: Bounds) -> str:
     chance = 3 * math.sqrt(calls * usual * (1 - usual))
     if new.failed > calls * (usual + bounds.max_errors_percent / 100) + chance:
         return f"{new.failed} of {new.calls} calls failed, against {usual:.1%} before (--max-errors)"
+    # What may differ is a retrained model's opinion, and NaN is none.
+    if new.not_finite and bounds.max_differing_percent < 100:
+        return f"{new.not_finite} of {new.answered} answers are not finite"
     if 100 * new.differing > bounds.max_differing_percent * answered:
         return f"{new.differing} of {new.answered} answers differ (--max-differing, --tolerance)"
     allowed_ms = max(old.mean_ms * bounds.max_slowdown, old.mean_ms + bounds.latency_slack_ms)

@@ -40,6 +40,10 @@ class ServedModel:
         body = msgspec.json.encode(msgspec.to_builtins(traffic) | fields)
         return str(self._call("PUT", f"/models/{self._segment}/traffic", dict, body).get("defaultVersion"))
 
+    def set_default(self, version: str) -> None:
+        """Leaves the weights and the shadow as they are."""
+        self._call("PUT", f"/models/{self._segment}/{quote(version, safe='')}/set-default", dict)
+
     def serves_all_versions(self) -> bool:
         return "all" in self._call("GET", f"/v2/models/{self._segment}/config", dict).get("version_policy", {})
 

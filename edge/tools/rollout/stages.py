@@ -1,6 +1,7 @@
 """Takes a version through the stages. Each is a lease, so the server goes back by itself if this program dies."""
 
 import contextlib
+import signal
 import time
 from time import monotonic
 
@@ -9,6 +10,7 @@ from msgspec import Struct, structs
 from edge.core.errors import StartupError, quoted
 from edge.core.traffic import Traffic
 from edge.telemetry.status import ModelStatus
+from edge.tools.client import NoAnswer
 from edge.tools.rollout.display import Display, displaying
 from edge.tools.rollout.judge import Bounds, Tally, fault
 from edge.tools.rollout.server import Reading, ServedModel
@@ -44,16 +46,29 @@ def roll_out(model: ServedModel, version: str, plan: Plan, bounds: Bounds) -> bo
             trial = _Trial(model, version, first, plan, bounds, display)
             for stage, traffic in _stages(first, version, plan).items():
                 trial.run(stage, traffic)
-        model.put(Traffic(), defaultVersion=version)
+        # The server finishes a change that it has begun, so from here an interruption could only hide the outcome.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
     except _OutOfBounds as error:
         _go_back(model)
-        show(plain(f"Version {version} is rolled back: {error}.", "red"))
+        _tell(f"Version {version} is rolled back: {error}.", "red")
         return False
     except BaseException:
         _go_back(model)
         raise
-    show(plain(f"Version {version} is promoted. Version {first.default} is still loaded.", "green"))
+    _promote(model, version)
+    _tell(f"Version {version} is promoted. Version {first.default} is still loaded.", "green")
     return True
+
+
+def _promote(model: ServedModel, version: str) -> None:
+    try:
+        model.put(Traffic(), defaultVersion=version, ifLeased=True)
+    except StartupError as error:
+        # Perhaps only the reply was lost.
+        if _go_back(model) != version:
+            unsure = "; it passed every stage, and the server may yet promote it" * isinstance(error, NoAnswer)
+            raise StartupError(f"version {version} is not known to be promoted: {error}{unsure}") from None
 
 
 def _prepare(model: ServedModel, version: str) -> Reading:
@@ -70,7 +85,7 @@ def _prepare(model: ServedModel, version: str) -> Reading:
     if version not in first.versions and not model.serves_all_versions():
         advice = "set version_policy { all {} } in config.pbtxt, and load the model before the new folder is there"
         raise StartupError(f"version {quoted(version)} is not served, and its policy could unload {old}; {advice}")
-    model.put(Traffic(), defaultVersion=old)
+    model.set_default(old)
     if version not in first.versions:
         model.register(version)
     first = model.read()
@@ -90,14 +105,21 @@ def _stages(first: Reading, version: str, plan: Plan) -> dict[str, Traffic]:
     return stages | {f"{step:g}%": Traffic(weights={first.default: 100 - step, version: step}) for step in plan.steps}
 
 
-def _go_back(model: ServedModel) -> None:
+def _go_back(model: ServedModel) -> str:
+    """Ends the lease. Returns the default version, or "" if the server does not say."""
     try:
-        outcome = f"The default version of {model.name} is {model.put(Traffic(), leaseSecs=0)}."
+        default = model.put(Traffic(), leaseSecs=0)
     except StartupError as error:
-        outcome = f"The server was not told to go back, and does so by itself within {LEASE_S:g} s: {error}"
-    # After SIGHUP there may be no terminal.
+        _tell(f"The server was not told to go back, and does so by itself within {LEASE_S:g} s: {error}")
+        return ""
+    _tell(f"The default version of {model.name} is {default}.")
+    return default
+
+
+def _tell(outcome: str, style: str = "") -> None:
+    # After SIGHUP there may be no terminal, and the exit code must be right all the same.
     with contextlib.suppress(OSError):
-        show(plain(outcome))
+        show(plain(outcome, style))
 
 
 class _Trial:
@@ -108,18 +130,19 @@ class _Trial:
     ) -> None:
         self._model, self._version, self._first = model, version, first
         self._plan, self._bounds, self._display = plan, bounds, display
+        self._has_lease = False
 
     def run(self, stage: str, traffic: Traffic) -> None:
         """Returns once the stage is passed. Raises _OutOfBounds, or StartupError if it cannot be judged."""
         plan, began = self._plan, monotonic()
-        self._model.put(traffic, leaseSecs=LEASE_S)
+        self._lease(traffic)
         # A shadow's counts start with it.
         start = Tally() if traffic.shadow else self._tallies(self._read(traffic), traffic)[0]
         last_calls, progressed, was_loading = 0, began, False
         while True:
             time.sleep(min(max(plan.step_secs / 10, _POLL_S[0]), _POLL_S[1]))
             reading, now = self._read(traffic), monotonic()
-            self._model.put(traffic, leaseSecs=LEASE_S)
+            self._lease(traffic)
             tried, (total, old) = reading.versions[self._version], self._tallies(reading, traffic)
             is_loading = tried.state in ("on_demand", "loading")
             if is_loading or was_loading:
@@ -141,6 +164,11 @@ class _Trial:
                 advice = "send more traffic, lower --min-calls" + ", or use --no-shadow" * bool(traffic.shadow)
                 raise StartupError(f"the stage {stage} had {new.answered} answers, too few to judge; {advice}")
 
+    def _lease(self, traffic: Traffic) -> None:
+        """A renewal must not undo what an operator has done since the last reading."""
+        self._model.put(traffic, leaseSecs=LEASE_S, ifLeased=self._has_lease)
+        self._has_lease = True
+
     def _read(self, traffic: Traffic) -> Reading:
         reading, first = self._model.read(), self._first
         found, tried = reading.traffic, reading.versions.get(self._version)
@@ -155,7 +183,8 @@ class _Trial:
     def _tallies(self, reading: Reading, traffic: Traffic) -> tuple[Tally, Tally]:
         """The running totals of the new version, and what it is held against."""
         if traffic.shadow and reading.traffic and (shadow := reading.traffic.shadow):
-            new = Tally(shadow.compared, shadow.copies.failures, shadow.differing, shadow.copies.latency_s)
+            copies = shadow.copies
+            new = Tally(shadow.compared, copies.failures, shadow.differing, copies.latency_s, shadow.not_finite)
             paired = Tally(shadow.compared, 0, 0, shadow.live.latency_s)
             return new, paired if paired.answered else structs.replace(self._old(reading), failed=0)
         return _tally(reading.versions[self._version]), self._old(reading)

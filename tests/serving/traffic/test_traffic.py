@@ -36,6 +36,7 @@ def server(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     for version in (1, 2):
         put_model(store / "net", version, "defaultVersion: 1", str(version))
+        put_model(store / "lazy", version, "minWorkers: 0\nshadow: 2", str(version))
         graphs.save(recurrent.total(version), store / "sum" / str(version) / "model.onnx")
         text_models.write_model(store / "text" / str(version), text_models.embedder(), text_models.EMBEDDER_FILES)
         text_models.write_model(store / "ranker" / str(version), text_models.scorer(1), text_models.scorer_files("A"))
@@ -46,7 +47,7 @@ def server(tmp_path_factory):
     add_ensemble(store, "pipeline", chain("net"))
     puppets = [Puppet(folder, version) for folder in [tmp_path_factory.mktemp("puppet")] for version in "12"]
     puppets[0].path.parent.parent.rename(store / "puppet")
-    with Server(store, *FLAGS) as server:
+    with Server(store, *FLAGS, "--max-loaded-models", "1") as server:
         server.first, server.second = puppets
         yield server
 
@@ -124,6 +125,41 @@ def test_an_error_names_its_version_too(server):
     refused = server.infer("net/versions/2", wrong=ROW)
     assert (refused.status_code, refused.headers["edge-model-version"]) == (400, "2")
     assert "edge-model-version" not in ask(server, "absent").headers
+
+
+def test_a_call_that_cannot_be_decoded_counts_for_the_version_that_would_have_run_it(server):
+    def failures():
+        models = server.client.get("/status").json()["models"]
+        return Counter({each["version"]: each["totals"]["failures"] for each in models if each["name"] == "net"})
+
+    put(server, weights={"2": 1})
+    before = failures()
+    for path in ("/predictions/net", "/v2/models/net/infer"):
+        assert server.client.post(path, json={"other": 1}).status_code == 400
+    assert failures() - before == {"2": 2}
+
+
+def test_a_shadow_or_a_version_with_no_share_is_not_the_default_for_being_the_newest(server):
+    assert put(server, "sum", shadow="2")["defaultVersion"] == "1"
+    assert put(server, "sum", weights={"1": 1, "2": 0})["defaultVersion"] == "1"
+    assert put(server, "sum")["defaultVersion"] == "2"
+
+
+def test_a_new_lease_does_not_inherit_a_shadows_score(server):
+    put(server, shadow="2")
+    assert scale_of(server, "net") == 1 and settled(server, 1)["differing"] == 1
+    put(server, shadow="2", leaseSecs=600)
+    assert standing(server)["shadow"]["compared"] == 0
+    assert scale_of(server, "net") == 1 and settled(server, 1)["differing"] == 1
+    put(server, shadow="2", leaseSecs=600)
+    assert standing(server)["shadow"]["compared"] == 1
+
+
+def test_a_shadow_that_loads_on_demand_unloads_no_other(server):
+    assert scale_of(server, "lazy") == 1
+    workers = pids(server, "lazy")
+    assert {scale_of(server, "lazy") for _ in range(3)} == {1}
+    assert settled(server, 4, "lazy")["dropped"] == 4 and pids(server, "lazy") == workers
 
 
 def test_an_ensembles_steps_are_split_among_versions_that_fit_it(server):
@@ -206,6 +242,7 @@ def test_a_lease_outlasts_a_load_and_then_ends_by_itself(server):
         ({"weights": {"1": -1}}, 400, ">= 0"),
         ({"weight": {"1": 1}}, 400, "unknown field `weight`"),
         ({"defaultVersion": 2, "leaseSecs": 1}, 400, "under a lease"),
+        ({"leaseSecs": 1, "ifLeased": True}, 409, "the lease has ended"),
         ([], 400, "expected JSON such as"),
     ],
 )

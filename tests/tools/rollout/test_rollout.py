@@ -10,6 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from edge.cli.rollout import command
+from edge.tools.client import NoAnswer
+from edge.tools.rollout.server import ServedModel
 from tests.support import graphs
 from tests.support.server import EDGE, Server
 
@@ -25,10 +27,16 @@ class Trial(Handler):
         return {{"x": np.full((1, 4), float(data), np.float32)}}
 
     def postprocess(self, outputs):
-        return float(outputs["y"].ravel()[0])
+        return [float(outputs["y"].ravel()[0])]
 """
 #: The scale of each version's answers, and what its handler does first.
-VERSIONS = {"1": (2, "pass"), "3": (3, "pass"), "4": (2, "time.sleep(0.5)"), "5": (2, "os._exit(9)")}
+VERSIONS = {
+    "1": (2, "pass"),
+    "3": (3, "pass"),
+    "4": (2, "time.sleep(0.5)"),
+    "5": (2, "os._exit(9)"),
+    "6": (2, "self.calls = getattr(self, 'calls', 0) + 1; data = data if self.calls % 3 else 'nan'"),
+}
 
 
 def write_version(store, version, scale, statement):
@@ -43,7 +51,7 @@ def server(tmp_path_factory):
         write_version(store, version, *behaviour)
     (store / "net" / "model-config.yaml").write_text("handler: handler.py\ndefaultVersion: 1")
     with Server(store, "--enable-model-api", "--load-model", "*", "--admin-key", KEY, "--no-allow-grpc") as server:
-        server.store = store
+        server.store, server.client.headers["authorization"] = store, f"Bearer {KEY}"
         yield server
 
 
@@ -55,7 +63,7 @@ def answered_by(server):
     def call():
         while not stop.wait(0.01):
             reply = server.client.post("/predictions/net", content="21")
-            assert (reply.status_code, reply.json()) == (200, 42)
+            assert (reply.status_code, reply.json()) == (200, [42])
             seen[reply.headers["edge-model-version"]] += 1
 
     with ThreadPoolExecutor(1) as threads:
@@ -67,12 +75,12 @@ def answered_by(server):
 
 def arguments(server, version, *more):
     quick = ("--step-secs", "0", "--min-calls", "4", "--steps", "50,100", "--latency-slack-ms", "60000")
-    return ["net", version, "--url", server.url, "--admin-key", KEY, *quick, *more]
+    return ["net", version, "--url", server.url, "--admin-key", KEY, "--step-timeout-secs", "30", *quick, *more]
 
 
 def roll_out(server, version, *more):
     """In this process, which spares each case the start of a program."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     result = CliRunner().invoke(command, arguments(server, version, *more), standalone_mode=False)
     for number, handler in handlers.items():
         signal.signal(number, handler)
@@ -92,8 +100,13 @@ def test_a_slow_version_is_caught_on_its_share(server, answered_by):
 
 @pytest.mark.parametrize(
     ("version", "more", "fragment"),
-    [("3", (), "answers differ"), ("4", ("--latency-slack-ms", "50"), "it is slow"), ("5", (), "its worker")],
-    ids=["wrong", "slow", "crashing"],
+    [
+        ("3", (), "answers differ"),
+        ("4", ("--latency-slack-ms", "50"), "it is slow"),
+        ("5", (), "its worker"),
+        ("6", ("--tolerance", "1e9", "--max-differing", "60"), "not finite"),
+    ],
+    ids=["wrong", "slow", "crashing", "nan"],
 )
 def test_a_bad_version_is_rolled_back_before_any_caller_meets_it(server, answered_by, version, more, fragment):
     code, output = roll_out(server, version, "--max-errors", "100", "--max-slowdown", "1", *more)
@@ -111,8 +124,10 @@ def test_a_bad_version_is_rolled_back_before_any_caller_meets_it(server, answere
     ],
 )
 def test_what_cannot_be_judged_changes_nothing(server, version, more, fragment):
+    server.client.put("/models/net/traffic", json={"shadow": "3"})
     code, output = roll_out(server, version, *more)
-    assert code == 2 and fragment in output and traffic(server) == ("1", {}, None), output
+    assert code == 2 and fragment in output and traffic(server) == ("1", {}, "3"), output
+    server.client.delete("/models/net/traffic")
 
 
 def test_an_interrupted_rollout_goes_back_and_a_second_one_is_refused(server):
@@ -124,6 +139,20 @@ def test_an_interrupted_rollout_goes_back_and_a_second_one_is_refused(server):
     assert (first.returncode, code, traffic(server)) == (130, 2, ("1", {}, None)) and "under way" in output
 
 
+def test_a_renewal_does_not_undo_an_operators_change(server, answered_by, monkeypatch):
+    read = ServedModel.read
+
+    def read_and_be_overruled(model):
+        reading = read(model)
+        if reading.traffic and reading.traffic.shadow:
+            server.client.put("/models/net/traffic", json={})
+        return reading
+
+    monkeypatch.setattr(ServedModel, "read", read_and_be_overruled)
+    code, output = roll_out(server, "4")
+    assert code == 2 and "the lease has ended" in output and traffic(server) == ("1", {}, None), output
+
+
 def test_a_good_version_is_loaded_and_promoted(server, answered_by):
     write_version(server.store, "2", 2, "pass")
     code, output = roll_out(server, "2")
@@ -131,3 +160,19 @@ def test_a_good_version_is_loaded_and_promoted(server, answered_by):
         "shadow: passed", "50%: passed", "100%: passed",
     ]  # fmt: skip
     assert traffic(server) == ("2", {}, None) and set(answered_by) == {"1", "2"}
+
+
+def test_a_promotion_is_reported_though_it_is_interrupted_and_its_reply_is_lost(server, answered_by, monkeypatch):
+    put, (old, _, _) = ServedModel.put, traffic(server)
+    new = "1" if old == "2" else "4"
+
+    def put_and_lose_the_reply(model, traffic, **fields):
+        default = put(model, traffic, **fields)
+        if "defaultVersion" in fields:
+            signal.raise_signal(signal.SIGINT)
+            raise NoAnswer("the server", "the connection was reset")
+        return default
+
+    monkeypatch.setattr(ServedModel, "put", put_and_lose_the_reply)
+    code, output = roll_out(server, new, "--no-shadow", "--steps", "100", "--min-calls", "1")
+    assert code == 0 and "is promoted" in output and traffic(server) == (new, {}, None), output
