@@ -52,6 +52,9 @@ class ServedModel:
         query = urlencode({"url": f"{self.name}/{version}", "synchronous": "true"})
         self._call("POST", f"/models?{query}", dict)
 
+    def unregister(self, version: str) -> None:
+        self._call("DELETE", f"/models/{self._segment}/{quote(version, safe='')}", dict)
+
     def _call(self, method: str, path: str, kind: Any, body: bytes = b"") -> Any:
         reply = (self._patient_client if method == "POST" else self._client).call(method, path, body)
         try:

@@ -36,7 +36,8 @@ class _OutOfBounds(Exception):
 
 def roll_out(model: ServedModel, version: str, plan: Plan, bounds: Bounds) -> bool:
     """Whether the version was promoted. After StartupError or KeyboardInterrupt too, it has no share left."""
-    first = _prepare(model, version)
+    found = model.read()
+    first = _prepare(model, version, found)
     if first.default == version:
         show(plain(f"Version {version} of {model.name} is the default already."))
         return True
@@ -52,6 +53,8 @@ def roll_out(model: ServedModel, version: str, plan: Plan, bounds: Bounds) -> bo
     except _OutOfBounds as error:
         _go_back(model)
         _tell(f"Version {version} is rolled back: {error}.", "red")
+        if version not in found.versions:
+            _unload(model, version)
         return False
     except BaseException:
         _go_back(model)
@@ -71,9 +74,8 @@ def _promote(model: ServedModel, version: str) -> None:
             raise StartupError(f"version {version} is not known to be promoted: {error}{unsure}") from None
 
 
-def _prepare(model: ServedModel, version: str) -> Reading:
+def _prepare(model: ServedModel, version: str, first: Reading) -> Reading:
     """Sees that the version is served, and that neither a reload nor a restart would make it the default."""
-    first = model.read()
     if not (old := first.default):
         raise StartupError(f"the server does not serve a model {quoted(model.name)}")
     if (traffic := first.traffic) and traffic.lease_s is not None:
@@ -114,6 +116,16 @@ def _go_back(model: ServedModel) -> str:
         return ""
     _tell(f"The default version of {model.name} is {default}.")
     return default
+
+
+def _unload(model: ServedModel, version: str) -> None:
+    """Or the next try would meet the files that failed and not the mended ones, and a start would miss its folder."""
+    try:
+        model.unregister(version)
+    except StartupError as error:
+        _tell(f"Version {version} may still be loaded: {error}")
+    else:
+        _tell(f"Version {version} is unloaded again.")
 
 
 def _tell(outcome: str, style: str = "") -> None:

@@ -153,7 +153,9 @@ def test_a_renewal_does_not_undo_an_operators_change(server, answered_by, monkey
     assert code == 2 and "the lease has ended" in output and traffic(server) == ("1", {}, None), output
 
 
-def test_a_good_version_is_loaded_and_promoted(server, answered_by):
+def test_a_version_that_is_mended_after_a_rollback_is_loaded_and_promoted(server, answered_by):
+    write_version(server.store, "2", 7, "pass")
+    assert roll_out(server, "2")[0] == 1 and server.client.get("/models/net/2").status_code == 404
     write_version(server.store, "2", 2, "pass")
     code, output = roll_out(server, "2")
     assert code == 0 and [line.split(";")[0] for line in output.splitlines() if "passed" in line] == [
