@@ -60,6 +60,9 @@ class OtlpExporter:
 
     def __init__(self, config: TraceConfig) -> None:
         os.environ.update(config.variables)
+        logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)
+        # It quotes a caller's bad `tracestate`, which would then be given as the reason for a failed export.
+        logging.getLogger("opentelemetry.trace.span").disabled = True
         self._most_spans = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or _QUEUED_SPANS)
         self._resource = _resource(config)
         self._counted = _CountingExporter(_sdk_exporter())
@@ -152,6 +155,12 @@ class _Spans:
             end_time=self._epoch_ns + round(ended * 1e9),
             instrumentation_scope=_SCOPE,
         )
+
+
+def _hide_header(record: logging.LogRecord) -> bool:
+    """The SDK quotes an export header that it cannot read, and that is usually the collector's key."""
+    record.msg, record.args = "a header in OTEL_EXPORTER_OTLP_[TRACES_]HEADERS is left out; expected NAME=VALUE", ()
+    return True
 
 
 def _attributes(call: ModelCall) -> dict[str, Any]:

@@ -128,7 +128,8 @@ def _timestamps(times: dict[str, float]) -> Record:
 
 def _tensor(traced: TracedTensor) -> Record:
     is_input, name, datatype, shape, data = traced
-    values = to_array(Tensor(name, datatype, shape, data)).ravel()
+    # A request that was refused may have a shape that no array can have.
+    values = to_array(Tensor(name, datatype, (-1,), data))
     if datatype == "BYTES":
         texts = [json.encode(value.decode(errors="backslashreplace")).decode() for value in values]
     else:

@@ -69,7 +69,7 @@ def server(tmp_path_factory, collector):
     add_ensemble(root, "pipeline", chain("affine", "relay"))
     variables = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
-        "OTEL_EXPORTER_OTLP_HEADERS": "token=secret",
+        "OTEL_EXPORTER_OTLP_HEADERS": "token=secret,Authorization: Bearer mistyped",
         "OTEL_EXPORTER_OTLP_TIMEOUT": "1",
         "OTEL_TRACES_SAMPLER": "parentbased_always_off",
         "OTEL_RESOURCE_ATTRIBUTES": "site=dock",
@@ -155,6 +155,8 @@ def test_the_standard_variables_reach_the_export(server, collector):
     sent_headers, body = collector.received[-1]
     resource = attributes(ExportTraceServiceRequest.FromString(body).resource_spans[0].resource)
     assert (sent_headers["token"], resource["site"], resource["service.name"]) == ("secret", "dock", "edge")
+    server.wait_for_log("HEADERS is left out")
+    assert "mistyped" not in server.log
 
 
 def test_only_a_sampled_valid_and_admitted_context_is_traced(server, collector):

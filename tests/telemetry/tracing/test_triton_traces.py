@@ -8,6 +8,9 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
+from edge.telemetry.stages import Stages
+from edge.telemetry.tracing.messages import ModelCall, Trace
+from edge.telemetry.tracing.triton_file import TraceFiles
 from tests.support import graphs
 from tests.support.ensembles import add_ensemble, chain
 from tests.support.scrape import metric
@@ -113,3 +116,12 @@ def test_files_hold_an_ensembles_steps_and_tensors_and_roll_over(server, path):
     for number, ids in ((2, {4, 5}), (3, {6})):
         records = wait_for_file(server, path, number)
         assert ({each["id"] for each in records}, any("tensor" in each for each in records)) == (ids, False)
+
+
+def test_a_refused_tensor_of_a_shape_that_no_array_has_is_written_too(tmp_path):
+    tensors = [(True, "x", "FP32", (0, 2**40, 2**40), b""), (True, "y", "UINT8", (1,) * 70, b"\7")]
+    call = ModelCall(0, -1, "affine", "1", 0, 0, Stages(), False, 0, 0, -1, "unexpected shape", tensors)
+    trace = Trace("", "", "", "affine", "", "", "INVALID_ARGUMENT", "", 0, 0, 0, 0, [call], 0, 0, True, False)
+    TraceFiles(str(tmp_path / "trace.json")).add([trace])
+    records = json.loads((tmp_path / "trace.json.0").read_text())
+    assert [each["tensor"]["data"] for each in records[1:]] == ["", "7"]
