@@ -85,14 +85,15 @@ class TextModels:
 
     async def list_models(self) -> OpenAIModels:
         """The models that have a text task."""
-        return OpenAIModels([OpenAIModel(each.spec.name, self._started) for each in self._doing(TEXT_TASKS)])
+        return OpenAIModels([OpenAIModel(each.spec.name, self._started) for each in self._able(TEXT_TASKS)])
 
-    async def describe(self, model: FromPath[str]) -> OpenAIModel:
-        return OpenAIModel(self.choose(model, TEXT_TASKS), self._started)
+    async def describe(self, model: FromPath[str], owner: FromPath[str] = "") -> OpenAIModel:
+        return OpenAIModel(self.choose(f"{owner}/{model}" if owner else model, TEXT_TASKS), self._started)
 
     async def info(self, request: HttpRequest) -> TeiInfo:
         """Loads a model that loads on demand."""
-        name = request.query_params.get("model", "") or self._only_of(self._doing(TEXT_TASKS), "text model")
+        name = request.query_params.get("model", "")
+        name = name or self._only_of(self._able(TEXT_TASKS) or self._doing(TEXT_TASKS), "text model")
         servable, facts = await self._engine.describe(self.choose(name, TEXT_TASKS))
         spec, task = servable.spec, facts.task
         if task is None or task.problem:
@@ -129,11 +130,11 @@ class TextModels:
             namesakes = [each for each in self._doing(TEXT_TASKS) if _repository(each) == name]
         if len(namesakes) == 1:
             return namesakes[0]
-        raise ModelNotFound(f"there is no model {quoted(name)}; this route has {_names(self._doing(tasks))}")
+        raise ModelNotFound(f"there is no model {quoted(name)}; this route has {_names(self._able(tasks))}")
 
     def _only(self, tasks: Sequence[str]) -> str:
         for task in tasks:
-            if able := [each for each in self._doing([task]) if not _has_problem(each)]:
+            if able := self._able([task]):
                 return self._only_of(able, task)
         # One with a problem will say what that is.
         return self._only_of(self._doing(tasks), tasks[0])
@@ -144,6 +145,10 @@ class TextModels:
         if candidates:
             raise BadRequest(f"several models could answer; name one with ?model=NAME, from {_names(candidates)}")
         raise ModelNotFound(f"no {kind} is served")
+
+    def _able(self, tasks: Sequence[str]) -> list[Servable]:
+        """Without those whose load has shown that they take only tensors."""
+        return [each for each in self._doing(tasks) if each.facts is None or each.facts.working_task]
 
     def _doing(self, tasks: Sequence[str]) -> list[Servable]:
         found = []
@@ -183,8 +188,8 @@ def text_routes(context: Context) -> list[Route]:
 
         get(("/v1/models",), models.list_models, Doc(_TAG, "List models, as OpenAI", error=openai.OpenAIError),
             encode_error=openai.encode_error),
-        get(("/v1/models/{model}",), models.describe, Doc(_TAG, "One model, as OpenAI", error=openai.OpenAIError),
-            encode_error=openai.encode_error),
+        get(("/v1/models/{model}", "/v1/models/{owner}/{model}"), models.describe,
+            Doc(_TAG, "One model, as OpenAI", error=openai.OpenAIError), encode_error=openai.encode_error),
         get(("/info",), models.info, Doc(_TAG, "Describe a model, as TEI", query=_MODEL, error=tei.TeiError),
             encode_error=tei.encode_error),
         Route((b"GET", b"HEAD"), ("/health",), models.health,
@@ -193,11 +198,6 @@ def text_routes(context: Context) -> list[Route]:
         Route((), ("/v1/*",), None, encode_error=openai.encode_error),
     ]
     # fmt: on
-
-
-def _has_problem(servable: Servable) -> bool:
-    facts = servable.facts
-    return bool(facts and facts.task and facts.task.problem)
 
 
 def _repository(servable: Servable) -> str:

@@ -141,6 +141,11 @@ class ModelFacts(Struct, frozen=True):
     is_rewritten: bool = False
     task: Task | None = None
 
+    @property
+    def working_task(self) -> str:
+        """The name of its task, unless that has a problem."""
+        return self.task.name if self.task and not self.task.problem else ""
+
 
 class Partial(Struct, frozen=True):
     """One response of a decoupled model. While many are kept, the model is held back, so drop each once it has gone."""

@@ -62,8 +62,8 @@ def _request_to_try(model: ModelSnapshot, curl: str, url: str) -> str:
     spec, facts = model.spec, model.facts
     if facts is None:
         return ""
-    if facts.task and not facts.task.problem and facts.task.name in _TEXT_REQUESTS:
-        route, body = _TEXT_REQUESTS[facts.task.name]
+    if facts.working_task in _TEXT_REQUESTS:
+        route, body = _TEXT_REQUESTS[facts.working_task]
         return f"{curl} {shlex.quote(f'{url}{route}?model={spec.name}')} -d {shlex.quote(body)}"
     if spec.settings.handler:
         return f"{curl} -T YOUR_FILE {url}/predictions/{spec.name}"

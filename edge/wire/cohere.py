@@ -6,10 +6,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from edge._native.tensor_json import check_text
 from edge.core.call import Call, Reply
 from edge.core.errors import BadRequest, EdgeError, quoted
 from edge.core.inference import InferRequest, ModelFacts, Outcome
 from edge.core.spec import ModelSpec
+from edge.core.tensors import pack_strings
 from edge.core.texts import RERANKER, Count, TextOptions, check_count
 from edge.wire.oip import error_reply
 from edge.wire.texts import TextEndpoint, list_reply, ranked, text_request, token_count
@@ -89,6 +91,10 @@ class RerankV1Endpoint(_RerankEndpoint):
         texts = [_text_of(document, fields, place) for place, document in enumerate(given.documents)]
         returned = given.documents if given.return_documents else []
         documents = [msgspec.json.encode({"text": each} if isinstance(each, str) else each) for each in returned]
+        try:
+            check_text(pack_strings(documents))
+        except ValueError:
+            raise BadRequest("the body is not valid UTF-8") from None
         call.memo = _Wanted("1", given.top_n, documents)
         options = TextOptions("score", query=given.query, max_chunks=given.max_chunks_per_doc or _DEFAULT_CHUNKS)
         return text_request(call, texts, options)

@@ -1,6 +1,7 @@
 """What the text dialects share: reading a body, making the request, and writing the rows of a reply."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -24,6 +25,8 @@ _MAX_COMMAS = 1_000_000
 _VALUE_BYTES = 96
 #: A longer reply is made as it is sent, in pieces of about the second size.
 _WHOLE_REPLY_BYTES, _PIECE_BYTES = 1 << 20, 256 * 1024
+_LONE_SURROGATE = re.compile(rb"\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f]..)", re.IGNORECASE)
+_SEARCHED_BYTES = 4 << 20
 _JSON_TYPE = b"content-type: application/json\r\n"
 
 
@@ -45,15 +48,23 @@ class TextEndpoint(Endpoint):
             envelope = decoder.decode(body.removeprefix(codecs.BOM_UTF8))
         except UnicodeDecodeError:
             raise BadRequest("the body is not valid UTF-8") from None
+        except msgspec.ValidationError as error:
+            raise BadRequest(str(error)[:300]) from None
         except (msgspec.DecodeError, RecursionError) as error:
-            hint = "; expected a JSON object, in UTF-8" * (not isinstance(error, msgspec.ValidationError))
-            raise BadRequest(f"{str(error)[:300]}{hint}") from None
+            raise BadRequest(_why_not_json(body, error)) from None
         call.model = self._choose_model(getattr(envelope, "model", None) or call.model, self.tasks)
         return envelope
 
     def decoding_bytes(self, call: Call, body: bytes) -> int:
         # A text with one wide character takes four bytes for each, and is then copied twice.
         return 6 * len(body) + _VALUE_BYTES * min(count_commas(body), _MAX_COMMAS)
+
+
+def _why_not_json(body: bytes, error: Exception) -> str:
+    # The decoder may call such a body truncated.
+    if found := _LONE_SURROGATE.search(body, 0, _SEARCHED_BYTES):
+        return f"byte {found.start()} starts half of a surrogate pair, as when a text is cut inside an emoji"
+    return f"{str(error)[:300]}; expected a JSON object, in UTF-8"
 
 
 def text_request(call: Call, elements: Sequence[str | Sequence[Any]], options: TextOptions) -> InferRequest:

@@ -39,7 +39,9 @@ def problems(document, schema, value):
 
 def call(server, document, method, path, model="iris", **options):
     """Makes a call, and holds its reply against the document."""
-    response = server.client.request(method, path.format(model=model, version="1", region="absent"), **options)
+    response = server.client.request(
+        method, path.format(model=model, version="1", region="absent", owner="absent"), **options
+    )
     listed = document["paths"][path][method]["responses"]
     status = str(response.status_code)
     assert status in listed or response.is_error, (method, path, status)
@@ -75,7 +77,7 @@ def test_every_reading_route_answers_as_documented(server, document):
     for method, path, _ in operations(document):
         if method == "get" and "{region}" in path:
             assert call(server, document, method, path) == 404
-        elif path in ("/info", "/v1/models/{model}"):
+        elif path == "/info" or path.startswith("/v1/models/"):
             assert call(server, document, method, path, model="absent") == 404, "no text model is served"
         elif method in ("get", "head") and not path.startswith("/predictions"):
             assert call(server, document, method, path) == 200, path

@@ -46,6 +46,7 @@ def test_an_onnx_copy_embeds_with_its_base_models_pooling_and_length():
         ThreadPoolExecutor(len(TEXTS)) as threads,
     ):
         found = server.client.post("/v1/embeddings", json={"input": TEXTS, "truncate": True}).json()["data"]
+        assert server.client.get("/v1/models/Xenova%2Fall-MiniLM-L6-v2").json()["id"] == source.name
         config = '{"parameters": {"handler": {"string_value": "text_embedder"}}}'
         loaded = control(server, "load", source.name, config=config)
         assert loaded.status_code == 200, loaded.text
