@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from edge.core.errors import quoted
+from edge.core.inference import ModelFacts
 from edge.core.tensors import Shape, Signature, TensorSpec
 from edge.host.logs import log
 from edge.repository.names import version_order
@@ -37,7 +38,9 @@ def log_update(name: str, old: Routed, new: Routed) -> None:
         successions.add((old.default, new.default))
     for old_version, new_version in sorted(successions):
         before, after = old.versions[old_version].facts, new.versions[new_version].facts
-        if before and after and (found := list(breaking_differences(before.signature, after.signature))):
+        if not (before and after):
+            continue
+        if found := [*_lost_task(before, after), *breaking_differences(before.signature, after.signature)]:
             more = f"; and {len(found) - _MOST_DIFFERENCES} more" if len(found) > _MOST_DIFFERENCES else ""
             listed = "; ".join(found[:_MOST_DIFFERENCES]) + more
             log.warning("%s/%s may break the callers of what it replaces: %s", name, new_version, listed)
@@ -58,6 +61,12 @@ def breaking_differences(old: Signature, new: Signature) -> Iterator[str]:
     for spec in new.inputs:
         if not spec.optional and (spec.name not in old_inputs or old_inputs[spec.name].optional):
             yield f"input {quoted(spec.name)} ({_form(spec)}) is now required"
+
+
+def _lost_task(old: ModelFacts, new: ModelFacts) -> Iterator[str]:
+    if old.working_task not in ("", new.working_task):
+        why = f" ({new.task.problem})" if new.task and new.task.problem else ""
+        yield f"it no longer works as {old.working_task}{why}"
 
 
 def _admits(wide: Shape | None, narrow: Shape | None) -> bool:

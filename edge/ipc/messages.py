@@ -41,6 +41,8 @@ class Start(Struct, frozen=True, tag=True):
     cores: int = 1
     #: Among its deployment's workers, from 0.
     worker_number: int = 0
+    #: Why the task that the model's files suggest is to be left out of this load, if it is.
+    task_problem: str = ""
 
 
 class Run(Struct, frozen=True, tag=True, array_like=True, gc=False):

@@ -19,6 +19,7 @@ from edge.processes.policy import Death
 from edge.processes.states import BUSY, FAILED, NAMES, READY, can_infer, is_active, why_cannot_infer
 from edge.serving.dispatch import Dispatcher
 from edge.serving.memory.ledger import Footprint, resting_bytes
+from edge.serving.memory.loads import NO_ROOM
 from edge.serving.outcomes import Counters
 from edge.serving.resources import SharedResources
 from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
@@ -87,6 +88,8 @@ class Pool:
         self._first_report: Loaded | None = None
         self._load_s = 0.0
         self._deaths_while_loading = 0
+        #: Set while a task that was found from the files is left out, because a load with it failed. It is tried once.
+        self._task_problem, self._may_drop_task = "", bool(self.spec.task and not self.spec.settings.handler)
         self._lost_a_batch = False
         self._last_restart = self._copy_dir = ""
         self._changed = asyncio.Event()
@@ -219,6 +222,7 @@ class Pool:
             len(self.workers) > 1,
             self._machine.cores,
             worker.number,
+            self._task_problem,
         )
 
     def loaded(self, worker: Worker, report: Loaded) -> None:
@@ -243,9 +247,9 @@ class Pool:
         if death and worker.row.state == FAILED:
             self._deaths_while_loading += 1
             if death.cause in ("load_failed", "startup_timeout"):
-                self.load_error = death.detail.removeprefix("cannot load: ")
+                self._fail_load(death, death.detail.removeprefix("cannot load: "))
             elif self._deaths_while_loading >= _DEATHS_THAT_MEAN_CANNOT_LOAD:
-                self.load_error = f"its worker {death.detail}"
+                self._fail_load(death, f"its worker {death.detail}")
         if len(held) > 1 and held[1][0]:
             log.debug("%s has ended, so its prefetched batch goes back to the queue", worker.label)
         if death and death.cause == "crash" and "SIGKILL" not in death.detail:
@@ -265,6 +269,22 @@ class Pool:
             self._deployment.fail_waiting(cannot_load(self.spec, self.load_error))
         self._notify()
         self._deployment.advance()
+
+    def _fail_load(self, death: Death, reason: str) -> None:
+        """Nobody asked for a found task, so a first load that it may have made too large or slow is tried without."""
+        may_be_the_task = death.cause != "load_failed" or NO_ROOM in reason
+        if self._may_drop_task and may_be_the_task and not self._has_done_task():
+            self._task_problem, self._may_drop_task = f"the model did not load with it: {reason}", False
+            self.footprint.forget_loads()
+            return
+        self.load_error = reason
+        if self._first_report is None:
+            self._task_problem = ""
+
+    def _has_done_task(self) -> bool:
+        """Of any version of the model, since an update must not take the task from its callers."""
+        versions = self._router.versions(self.spec.name).values()
+        return any(each.facts and each.facts.working_task for each in versions)
 
     def _new_worker(self, number: int, timeouts_s: tuple[float, float]) -> Worker:
         supervisor = self._machine.supervisor
@@ -295,7 +315,9 @@ class Pool:
             log.warning("%s runs partly on the CPU: %s", self.label, report.placement)
         size, reason = report.facts.batching.size, report.facts.batching.reason
         log.info("%s: batching is %s: %s", self.label, f"on ({size} rows)" if size else "off", reason)
-        self._first_report = report
+        if (task := report.facts.task) and task.problem:
+            log.info("%s takes only tensors, as it cannot work as %s: %s", self.label, task.name, task.problem)
+        self._first_report, self._may_drop_task = report, False
         self._deployment.adopt(report.facts)
 
     def _state(self, workers: list[WorkerSnapshot]) -> tuple[ModelState, str]:

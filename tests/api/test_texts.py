@@ -21,6 +21,10 @@ from tests.support.text_models import EMBEDDER_FILES, LIMIT, embedding, logits, 
 KEY = "the-key-of-these-tests"
 PROMPTS = {"config_sentence_transformers.json": {"prompts": {"query": "c c "}}}
 FITS, TOO_LONG = "a " * 6 + "b " * (LIMIT - 8), "a " * 6 + "b " * (LIMIT - 8) + "c c c"
+TOO_LARGE = {
+    "vocab.txt": "\n".join([*models.WORDS, *map(str, range(300_000))]),
+    "model-config.yaml": "memoryLimitMB: 60",
+}
 WITH_HANDLER = "handler: text_embedder\nhandlerOptions: {truncate: true}"
 
 
@@ -32,6 +36,7 @@ def server(tmp_path_factory):
         ("found", models.embedder(), EMBEDDER_FILES | PROMPTS),
         ("handled", models.embedder(), EMBEDDER_FILES | {"model-config.yaml": WITH_HANDLER}),
         ("odd", models.embedder(), EMBEDDER_FILES | {"config.json": "{not JSON"}),
+        ("tight", models.embedder(), EMBEDDER_FILES | TOO_LARGE),
         ("ranker", models.scorer(1), scorer_files("LABEL_0") | {"model-config.yaml": "minWorkers: 0"}),
         ("moods", models.scorer(3), scorer_files("x", "y", "z")),
         ("tags", models.scorer(3), multi_label | {"model-config.yaml": "handler: text_classifier"}),
@@ -116,19 +121,22 @@ def test_a_model_with_a_handler_still_takes_files(server):
     assert [scores[label] for label in "xyz"] == near(sigmoid(logits("c c b")))
 
 
-def test_a_model_with_odd_text_files_serves_tensors_and_says_why_not_texts(server):
-    assert server.infer("odd", input_ids=[[2, 3]], attention_mask=[[1, 1]]).status_code == 200
-    for reply in (server.client.post("/embed?model=odd", json={"inputs": "a"}), server.client.get("/info?model=odd")):
-        assert (reply.status_code, "config.json is not valid JSON" in reply.json()["error"]) == (400, True)
+@pytest.mark.parametrize(("name", "why"), [("odd", "config.json is not valid JSON"), ("tight", "over memoryLimitMB")])
+def test_a_model_whose_text_files_cannot_be_used_serves_tensors_and_says_why_not_texts(server, name, why):
+    assert server.infer(name, input_ids=[[2, 3]], attention_mask=[[1, 1]]).status_code == 200
+    client, query = server.client, {"model": name}
+    for reply in (client.post("/embed", params=query, json={"inputs": "a"}), client.get("/info", params=query)):
+        assert (reply.status_code, why in reply.json()["error"]) == (400, True)
+    server.wait_for_log(f"{name}/1 takes only tensors.*{why}")
 
 
 def test_the_status_shows_each_models_task(server):
     shown = {each["name"]: each for each in server.client.get("/status").json()["models"]}
     assert {name: each["task"] for name, each in shown.items()} == {
         "found": "text_embedder", "handled": "text_embedder", "ranker": "reranker", "moods": "text_classifier",
-        "tags": "text_classifier", "odd": "", "plain": "",
+        "tags": "text_classifier", "odd": "", "tight": "", "plain": "",
     }  # fmt: skip
-    assert [name for name, each in shown.items() if each["task_problem"]] == ["odd"]
+    assert [name for name, each in shown.items() if each["task_problem"]] == ["odd", "tight"]
 
 
 def test_a_long_list_keeps_its_order_and_counts_as_one_request(server):
@@ -294,7 +302,7 @@ def test_a_long_reply_comes_whole(server):
 
 def test_models_are_listed_and_described(server):
     listed = server.client.get("/v1/models").json()
-    assert [each["id"] for each in listed["data"]] == ["found", "handled", "moods", "odd", "ranker", "tags"]
+    assert [each["id"] for each in listed["data"]] == ["found", "handled", "moods", "ranker", "tags"]
     assert server.client.get("/v1/models/found").json() == listed["data"][0]
     info = server.client.get("/info?model=found").json()
     assert (info["model_type"], info["max_input_length"]) == ({"embedding": {"pooling": "mean"}}, LIMIT)
@@ -365,3 +373,18 @@ def test_each_dialect_refuses_in_its_own_shape(server, path, model, field):
 def test_a_refusal_says_what_to_change(server, path, body, status, words):
     reply = server.client.post(path, json=body)
     assert (reply.status_code, words in message_of(path, reply.json())) == (status, True), reply.text
+
+
+@pytest.mark.parametrize(
+    ("documents", "words"),
+    [
+        (rb'["cut \ud83d"]', "byte 61 starts half of a surrogate pair"),
+        (rb'["\ud83d\ude00", "\uDE00"]', "byte 73 starts half of a surrogate pair"),
+        (rb'["\ud83d\ude00",]', "expected a JSON object"),
+        (b'[{"text": "a", "title": "caf\xe9"}]', "not valid UTF-8"),
+    ],
+)
+def test_text_that_is_not_unicode_is_refused_for_what_it_is(server, documents, words):
+    body = b'{"query": "a", "return_documents": true, "documents":  %b}' % documents
+    reply = server.client.post("/v1/rerank", content=body)
+    assert (reply.status_code, words in reply.json()["message"]) == (400, True), reply.text

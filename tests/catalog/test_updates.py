@@ -17,7 +17,7 @@ from edge.catalog.last_served import LastServed
 from edge.core.tensors import Signature, TensorSpec
 from edge.tools.client import Client
 from edge.tools.status import show_status
-from tests.support import graphs
+from tests.support import graphs, text_models
 from tests.support.control import ask, children, control, index, pids, put_model, scale_of
 from tests.support.model_folders import write
 from tests.support.puppets import Puppet, add_model
@@ -171,6 +171,14 @@ def test_a_file_with_other_inputs_gets_a_warning_with_the_difference(server, sto
         "input 'x' (FP32 [-1, 4]) is gone; output 'y' was FP32 [-1, 4] and is INT64 [-1]; "
         "input 'ids' (INT64 [-1]) is now required"
     )
+
+
+def test_an_update_that_loses_the_models_task_gets_a_warning(server, store):
+    text_models.write_model(store / "words", text_models.embedder(), text_models.EMBEDDER_FILES)
+    load(server, "words")
+    write(store / "words/tokenizer.json", "{cut sh")
+    load(server, "words")
+    server.wait_for_log(r"WARNING +words/1 may break .*: it no longer works as text_embedder \(tokenizer.json")
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,9 @@ def _with_handler(start: Start, ready: Ready) -> Ready:
 def _with_found_task(start: Start, ready: Ready) -> Ready:
     """Nobody asked for this task, so whatever keeps the first worker from it is noted, and tensors are served."""
     task, runner = start.facts.task if start.facts else None, None
-    if start.spec.task and not (task and task.problem):
+    if start.task_problem:
+        task = Task(start.spec.task, problem=start.task_problem)
+    elif start.spec.task and not (task and task.problem):
         from edge.runtime import tasks
 
         try:

@@ -54,10 +54,15 @@ class Footprint:
         #: No load succeeds with less than the first. The second is what a load waits for, if there can be that much.
         self.least_bytes = 0 if has_gpu and spec.settings.device_type != "cpu" else spec.size_bytes
         self.wanted_bytes = 2 * spec.size_bytes + 32 * MIB
+        self._estimates = self.least_bytes, self.wanted_bytes
         #: What its latest load took for a while, beyond what it kept. A restart needs that again.
         self.passing_bytes = 0
         #: Weights that its workers map together.
         self.mapped_bytes = 0
+
+    def forget_loads(self) -> None:
+        """For when the next load will do less than those that were measured."""
+        self.least_bytes, self.wanted_bytes = self._estimates
 
 
 class Claim:

@@ -13,6 +13,8 @@ PATIENCE_S = 2.0
 LONGEST_WAIT_S = 15.0
 # A load that had this part of the most that it can have would hardly do better with the rest.
 _NEARLY_ALL = 0.9
+#: How every reason starts.
+NO_ROOM = "not enough memory"
 
 
 class Loads:
@@ -154,7 +156,7 @@ class Loads:
 
     def _why_no_room(self, claim: Claim, room_bytes: int) -> str:
         footprint, ledger = claim.footprint, self._ledger
-        need = f"not enough memory: it needs about {math.ceil(footprint.least_bytes / MIB)} MiB or more"
+        need = f"{NO_ROOM}: it needs about {math.ceil(footprint.least_bytes / MIB)} MiB or more"
         if footprint.least_bytes >= footprint.cap_bytes:
             return f"{need}, which is over memoryLimitMB ({footprint.cap_bytes // MIB:.0f})"
         others = f"the server takes {ledger.resting_server_bytes // MIB} MiB and models {ledger.model_bytes // MIB} MiB"
