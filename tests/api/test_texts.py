@@ -21,10 +21,6 @@ from tests.support.text_models import EMBEDDER_FILES, LIMIT, embedding, logits, 
 KEY = "the-key-of-these-tests"
 PROMPTS = {"config_sentence_transformers.json": {"prompts": {"query": "c c "}}}
 FITS, TOO_LONG = "a " * 6 + "b " * (LIMIT - 8), "a " * 6 + "b " * (LIMIT - 8) + "c c c"
-TOO_LARGE = {
-    "vocab.txt": "\n".join([*models.WORDS, *map(str, range(300_000))]),
-    "model-config.yaml": "memoryLimitMB: 60",
-}
 WITH_HANDLER = "handler: text_embedder\nhandlerOptions: {truncate: true}"
 
 
@@ -36,7 +32,7 @@ def server(tmp_path_factory):
         ("found", models.embedder(), EMBEDDER_FILES | PROMPTS),
         ("handled", models.embedder(), EMBEDDER_FILES | {"model-config.yaml": WITH_HANDLER}),
         ("odd", models.embedder(), EMBEDDER_FILES | {"config.json": "{not JSON"}),
-        ("tight", models.embedder(), EMBEDDER_FILES | TOO_LARGE),
+        ("tight", models.embedder(), EMBEDDER_FILES | models.too_large_files()),
         ("ranker", models.scorer(1), scorer_files("LABEL_0") | {"model-config.yaml": "minWorkers: 0"}),
         ("moods", models.scorer(3), scorer_files("x", "y", "z")),
         ("tags", models.scorer(3), multi_label | {"model-config.yaml": "handler: text_classifier"}),

@@ -181,6 +181,14 @@ def test_an_update_that_loses_the_models_task_gets_a_warning(server, store):
     server.wait_for_log(r"WARNING +words/1 may break .*: it no longer works as text_embedder \(tokenizer.json")
 
 
+def test_an_update_does_not_give_up_the_task_in_order_to_fit(server, store):
+    text_models.write_model(store / "grown", text_models.embedder(), text_models.EMBEDDER_FILES)
+    load(server, "grown")
+    text_models.write_files(store / "grown", text_models.too_large_files())
+    assert "over memoryLimitMB" in control(server, "load", "grown").json()["error"]
+    assert server.client.post("/embed?model=grown", json={"inputs": "a"}).status_code == 200
+
+
 @pytest.mark.parametrize(
     ("old", "new", "breaks"),
     [

@@ -16,6 +16,11 @@ TOKENIZER_FILES = {"vocab.txt": "\n".join(WORDS), "tokenizer_config.json": {"mod
 EMBEDDER_FILES = TOKENIZER_FILES | {"1_Pooling/config.json": {"pooling_mode_mean_tokens": True}}
 
 
+def too_large_files():
+    """A tokenizer that does not fit the model's memory limit, as the graph does."""
+    return {"vocab.txt": "\n".join([*WORDS, *map(str, range(300_000))]), "model-config.yaml": "memoryLimitMB: 60"}
+
+
 def write_files(folder, files):
     """Text and bytes are written as they are, and anything else as JSON."""
     for name, content in files.items():
