@@ -187,6 +187,7 @@ def test_an_update_does_not_give_up_the_task_in_order_to_fit(server, store):
     text_models.write_files(store / "grown", text_models.too_large_files())
     assert "over memoryLimitMB" in control(server, "load", "grown").json()["error"]
     assert server.client.post("/embed?model=grown", json={"inputs": "a"}).status_code == 200
+    control(server, "unload", "grown")
 
 
 @pytest.mark.parametrize(
