@@ -232,6 +232,8 @@ cdef class Batcher:
             else:
                 rows = shape[0]
                 key = shape[1:] if key is None else (key, shape[1:])
+        if job.group:
+            key = (key, job.group)
         job.size_bytes = size_bytes
         if self.waiting and not self.has_room(job, level_size):
             return False

@@ -21,6 +21,7 @@ cdef class Job:
     cdef public double deadline, queue_s, run_s
     cdef public Py_ssize_t crashes, hangs, shortages, true_length
     cdef public bint done
+    cdef public Py_ssize_t group  # jobs of different groups do not share a batch
     cdef public Job parent  # the job that it works for; None for a caller's own, the only kind that observers see
     cdef public bint is_counted  # false if it works for a job of the same model, which is counted in its place
     cdef public object on_partial  # takes each answer before the last, if its caller can have several

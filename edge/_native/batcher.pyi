@@ -46,6 +46,7 @@ class Job:
     true_length: int
     is_held: bool
     done: bool
+    group: int
     parent: Job | None
     is_counted: bool
     on_partial: Callable[[Partial], None] | None
