@@ -75,7 +75,8 @@ cdef class Batcher:
     cdef readonly Py_ssize_t size, waiting
     cdef readonly double next_deadline  # no waiting job expires before this, though none need expire then
     cdef readonly double next_due  # after `take` gives None: when a partial batch will have waited long enough
-    cdef Budget own, shared
+    cdef readonly Budget own
+    cdef Budget shared
     cdef dict lanes
     cdef dict waiting_by_level  # None on a model with no levels
     cdef object retries

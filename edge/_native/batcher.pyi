@@ -67,6 +67,7 @@ class Job:
 class Batcher:
     size: Final[int]
     waiting: Final[int]
+    own: Final[Budget]
     next_deadline: Final[float]
     next_due: Final[float]
     def __init__(

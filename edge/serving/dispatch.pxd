@@ -3,6 +3,7 @@ cimport cython
 from edge._native.batcher cimport Batcher
 
 cdef double _SHORT_RUN_S, _RECALL_AFTER_S, _GPU_PATIENCE, _NEVER
+cdef Py_ssize_t _LONG_COPY_BYTES
 
 
 @cython.final
@@ -18,4 +19,5 @@ cdef class Dispatcher:
     cpdef double answered(self, worker, double run_s, double now) except? -1
     cpdef double dispatch(self, double now) except? -1
     cdef bint _takes_partial_batch(self, worker) except -1
+    cdef bint _is_long_to_copy(self) except -1
     cdef double _patience_s(self, worker) except -1

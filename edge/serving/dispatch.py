@@ -16,6 +16,8 @@ _SHORT_RUN_S = 0.02
 _RECALL_AFTER_S = 0.05
 # A GPU always prefetches, and its run drags on when it takes this many times as long as the last.
 _GPU_PATIENCE = 3
+# Copying this much into a slot keeps a worker waiting longer than a fuller batch would save it.
+_LONG_COPY_BYTES = 1 << 20
 _NEVER = math.inf
 
 
@@ -47,7 +49,9 @@ class Dispatcher:
         """Whether a request that has just been queued could make `dispatch` send a batch."""
         if self.free:
             return True
-        return bool(self._can_prefetch) and (self.batcher.waiting >= self.batcher.size or self._can_prefetch[-1].on_gpu)
+        if not self._can_prefetch:
+            return False
+        return self.batcher.waiting >= self.batcher.size or self._is_long_to_copy() or self._can_prefetch[-1].on_gpu
 
     def answered(self, worker: Worker, run_s: float, now: float) -> float:
         self.last_used, self._last_run_s = now, run_s
@@ -95,7 +99,10 @@ class Dispatcher:
 
     def _takes_partial_batch(self, worker: Worker) -> bool:
         """A busy GPU does, but not of fewer requests than of late, which would make every batch smaller."""
-        return worker.on_gpu and self.batcher.waiting >= max(worker.recent_requests)
+        return self.batcher.waiting >= max(worker.recent_requests) if worker.on_gpu else self._is_long_to_copy()
+
+    def _is_long_to_copy(self) -> bool:
+        return self.batcher.own.size_bytes >= _LONG_COPY_BYTES
 
     def _patience_s(self, worker: Worker) -> float:
         """How long a run may take before the batch behind it is recalled."""

@@ -363,3 +363,13 @@ def test_a_worker_that_misreports_its_outputs_is_not_believed(slot, datatype, pl
     slot.writable(16)[:16] = b"\xff" * 16
     with pytest.raises(ValueError):
         scatter(jobs, slot, placements, (TensorSpec("y", datatype, None),))
+
+
+def test_jobs_share_a_batch_only_within_their_group():
+    batcher = Batcher(Budget(10, 100), Budget(10, 100))
+    batcher.configure(8)
+    jobs = [Job(None, None, number) for number in range(4)]
+    for number, job in enumerate(jobs):
+        job.group = number % 2
+        batcher.add(job, [Tensor("x", "UINT8", (1,), b"\0")])
+    assert [batcher.take(9), batcher.take(9)] == [jobs[::2], jobs[1::2]]

@@ -35,18 +35,18 @@ class FakeWorker:
 
 class Model:
     def __init__(self, workers=1, size=2, delay_s=0, on_gpu=False, has_levels=False):
-        self.batcher = Batcher(Budget(100, 1000), Budget(100, 1000), delay_s, (), has_levels)
+        self.batcher = Batcher(Budget(100, 1 << 30), Budget(100, 1 << 30), delay_s, (), has_levels)
         self.batcher.configure(size)
         self.dispatcher = Dispatcher(self.batcher, 0)
         self.workers = [FakeWorker(on_gpu) for _ in range(workers)]
         for worker in self.workers:
             self.dispatcher.release(worker)
 
-    def send(self, names, now, level=0):
+    def send(self, names, now, level=0, data=b"\0"):
         for name in names:
             job = Job(InferRequest("m", "", [], id=name), None, now)
             job.level = level
-            assert self.batcher.add(job, [Tensor("x", "UINT8", (1,), b"\0")], False, 100)
+            assert self.batcher.add(job, [Tensor("x", "UINT8", (1, len(data)), data)], False, 100)
         return self.dispatcher.dispatch(now)
 
     def answer(self, run_s, now, index=0):
@@ -143,3 +143,14 @@ def test_a_withdrawn_worker_gets_nothing():
     model.dispatcher.withdraw(model.workers[0])
     model.send("ab", 1)
     assert (model.held(), model.dispatcher.has_taker()) == ([], False)
+
+
+def test_a_busy_worker_takes_a_partial_batch_early_only_if_it_is_long_to_copy():
+    model, half = Model(size=8), bytes(1 << 19)
+    model.send("a", 1, data=half)
+    model.send("b", 1, data=half)
+    model.answer(0.001, 1.001)
+    model.send("c", 1.002, data=half)
+    assert (model.held(), model.dispatcher.has_taker()) == (["b"], False)
+    model.send("d", 1.002, data=half)
+    assert model.held() == ["b", "cd"]
