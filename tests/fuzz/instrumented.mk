@@ -27,5 +27,6 @@ $(OUT)/objects/cythonized: setup.py $(wildcard native/*.pyx) $(shell find edge -
 build/cython/native/%.cpp: $(OUT)/objects/cythonized ;
 
 $(OUT)/objects/%.so: build/cython/native/%.cpp $(wildcard native/*.h) $(EXTRA_SOURCES) tests/fuzz/instrumented.mk
+	mkdir -p $(@D)
 	$(CXX) $(COMMON) $(SANITIZERS) $(EXTRA_FLAGS) -Inative -I$(INCLUDE) -c $< -o $(@:.so=.o)
 	$(CXX) $(COMMON) -shared $(@:.so=.o) $(EXTRA_SOURCES) -o $@
