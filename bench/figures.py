@@ -1,5 +1,6 @@
 """The figures of one run, their summary over rounds, and how results are written down."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -37,6 +38,18 @@ def spread(values: Sequence[float]) -> str:
     """The median, then the lowest and the highest."""
     middle = number(statistics.median(values))
     return middle if len(values) == 1 else f"{middle} ({number(min(values))} to {number(max(values))})"
+
+
+def median_interval(values: list[float]) -> tuple[float, float] | None:
+    """Holds the true median 95% of the time, whatever the distribution: the sign test, inverted."""
+    ordered, count = sorted(values), len(values)
+    interval, tail = None, 0.0
+    for rank in range(count // 2):
+        tail += math.comb(count, rank) / 2**count
+        if 2 * tail > 0.05:
+            break
+        interval = ordered[rank], ordered[-1 - rank]
+    return interval
 
 
 def median_rate(runs: Iterable[Run]) -> float:

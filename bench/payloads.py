@@ -12,7 +12,17 @@ import msgspec
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.figures import RUN_COLUMNS, Run, Verdict, number, run_cells, table, verdict_table, write_results
+from bench.figures import (
+    RUN_COLUMNS,
+    Run,
+    Verdict,
+    median_interval,
+    number,
+    run_cells,
+    table,
+    verdict_table,
+    write_results,
+)
 from bench.host import BenchError, describe_run, say
 from bench.options import add_filter, in_turn, new_parser, noting_failure, run_command
 from bench.process import Running, serving
@@ -137,18 +147,6 @@ def soak(deployment: Deployment, workload: Workload, seconds: int) -> list[float
             load.measure(seconds)
             sizes_mb.append(running.rss_mb())
         return sizes_mb
-
-
-def median_interval(values: list[float]) -> tuple[float, float] | None:
-    """Holds the true median 95% of the time, whatever the distribution: the sign test, inverted."""
-    ordered, count = sorted(values), len(values)
-    interval, tail = None, 0.0
-    for rank in range(count // 2):
-        tail += math.comb(count, rank) / 2**count
-        if 2 * tail > 0.05:
-            break
-        interval = ordered[rank], ordered[-1 - rank]
-    return interval
 
 
 def judge(title: str, case: WatchedEdge, turns: list[Turn], plain: list[Turn]) -> Verdict:

@@ -8,9 +8,9 @@ from statistics import median
 import msgspec
 
 from bench.collector import Collector
-from bench.figures import RUN_COLUMNS, Run, Verdict, median_rate, run_cells, table, verdict_table, write_results
+from bench.figures import RUN_COLUMNS, Run, Verdict, median_interval, run_cells, table, verdict_table, write_results
 from bench.host import describe_run, say
-from bench.options import in_turn, new_parser, noting_failure, run_command
+from bench.options import add_filter, in_turn, new_parser, noting_failure, run_command
 from bench.process import Running, serving
 from bench.samples import load_model
 from bench.servers.base import Deployment
@@ -32,29 +32,23 @@ def fate_of_traces(running: Running) -> str:
     return ", ".join(f"{int(count):,} {outcome}" for outcome, count in counts)
 
 
-def verdicts(sides: list[Edge], runs: dict[str, list[Run]]) -> list[Verdict]:
-    """Two servers with tracing off show the noise. Where that is as large as the goal, nothing is judged."""
-    rates = {name: median_rate(each) for name, each in runs.items()}
-    off = median_rate(runs["off"] + runs["again"])
-    noise = median(abs(one.rate / other.rate - 1) for one, other in zip(runs["off"], runs["again"], strict=True))
-    is_steady = noise < MOST_LOSS
-    found = [Verdict("Noise: two servers that are alike", "", f"differ by {noise:.1%}", None)]
-    for side in sides:
-        if side.name == "other":
-            loss = 1 - off / rates["other"]
-            is_met = loss <= noise if is_steady else None
-            found.append(Verdict("Off, against the other checkout", "within the noise", f"loses {loss:.1%}", is_met))
-        elif side.name not in ("off", "again"):
-            loss, is_judged = 1 - rates[side.name] / off, side.name != "all"
-            goal, is_met = (
-                (f"under {MOST_LOSS:.0%}", loss < MOST_LOSS if is_steady else None) if is_judged else ("", None)
-            )
-            found.append(Verdict(side.label, goal, f"loses {loss:.1%}", is_met))
-    return found
+def judge(side: Edge, runs: list[Run], off: list[Run]) -> Verdict:
+    """By the loss within each round. Nothing is judged while its interval holds the goal."""
+    ours, mark = (off, runs) if side.name == "other" else (runs, off)
+    losses = [1 - one.rate / other.rate for one, other in zip(ours, mark, strict=True)]
+    interval = median_interval(losses)
+    measured = f"loses {median(losses):.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
+    if side.name == "other":
+        return Verdict("Off, against the other checkout", "within the noise", measured, interval and interval[0] <= 0)
+    if side.name in ("again", "all"):
+        return Verdict(side.label, "", measured, None)
+    is_clear = interval is not None and not interval[0] <= MOST_LOSS <= interval[1]
+    return Verdict(side.label, f"under {MOST_LOSS:.0%}", measured, median(losses) < MOST_LOSS if is_clear else None)
 
 
 def main() -> list[str]:
-    parser = new_parser("bench.tracing", __doc__, rounds=5, seconds=2)
+    parser = new_parser("bench.tracing", __doc__, rounds=15, seconds=1)
+    add_filter(parser, "--cases", ("again", "slow", "sampled", "stuck", "all"))
     parser.add_argument("--against", type=Path, metavar="DIR", help="a built checkout from before tracing")
     options, setup, failures = parser.parse_args(), describe_run("bench.tracing"), list[str]()
     # With a sampled `traceparent`, the caller would decide what is traced.
@@ -71,6 +65,7 @@ def main() -> list[str]:
             traced("stuck", "1% sampled, and the collector hangs", stuck, 100),
             traced("all", "Every request sampled", working, 1),
         ]
+        sides = [side for side in sides if side.name in ("off", *options.cases)]
         if options.against:
             sides.append(Edge("other", "The other checkout", checkout=options.against.resolve()))
         servers = {side.name: stack.enter_context(serving(side, [deployment])) for side in sides}
@@ -86,7 +81,8 @@ def main() -> list[str]:
                 # An exporter's backlog must not slow the next server.
                 servers[side.name].settle()
         rows = [[side.label, *run_cells(runs[side.name]), fate_of_traces(servers[side.name])] for side in sides]
-    sections = {} if failures else {"Targets": verdict_table(verdicts(sides, runs))}
+    verdicts = (judge(side, runs[side.name], runs["off"]) for side in sides[1:])
+    sections = {} if failures else {"Targets": verdict_table(verdicts)}
     sections[workload.title] = table(("", *RUN_COLUMNS, "Traces"), rows)
     write_results(options.output / "tracing", sections, setup, failures, runs)
     return failures
