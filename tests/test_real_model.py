@@ -56,6 +56,11 @@ def test_concurrent_sentences_of_mixed_lengths_are_batched_and_equal_onnx_runtim
         (worker,) = server.client.get("/status").json()["models"][0]["workers"]
         route, body, shown = re.search(README_EXAMPLE, README).groups()
         vector = server.client.post(route, content=body).json()["data"][0]["embedding"]
+        # These lengths take several runs, which overlap where the worker has two threads.
+        texts = [" ".join(EVENTS[:count] * count) for count in (1, 2, 3, 4)]
+        together, *singly = (server.client.post(route, json={"input": each}).json()["data"] for each in (texts, *texts))
+    for one, (other,) in zip(together, singly, strict=True):
+        assert one["embedding"] == pytest.approx(other["embedding"], abs=1e-5)
     assert vector[:3] == pytest.approx(json.loads(f"[{shown}]"), abs=1e-4)
     assert worker["runs_by_path"]["bound"] > 0
     assert statistics["execution_count"] < statistics["inference_count"] == CALLERS * 8

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from edge.core.errors import LoadError, quoted
 from edge.core.spec import ModelSpec
-from edge.core.texts import TEXT_TASKS
 from edge.ipc.messages import Start
 from edge.repository.config.op_libraries import EXTENSIONS
 from edge.runtime.failures import describe
@@ -85,9 +84,6 @@ def _session_options(start: Start, build: Build) -> Any:
     entries = {"session.intra_op.allow_spinning": spin, "session.inter_op.allow_spinning": spin}
     # Spinning on after a run would take a core from the front, just when it has replies to write.
     entries["session.force_spinning_stop"] = "1"
-    if start.may_spin and start.spec.task in TEXT_TASKS and not has_other_provider:
-        # But a batch of texts is many short runs, and a core that sleeps between them is slow to come back.
-        entries |= {"session.force_spinning_stop": "0", "session.intra_op.spin_duration_us": "2000"}
     if has_other_provider:
         entries["session.record_ep_graph_assignment_info"] = "1"
     if isinstance(build.model, bytes):

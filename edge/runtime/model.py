@@ -32,4 +32,4 @@ class Model(Protocol):
         """Rows may be run together only when its size is above 0."""
 
     def run(self, inputs: Arrays) -> Arrays:
-        """Gives every output, in signature order, or raises `RunFailure`. Only one thread may ever call it."""
+        """Gives every output, in signature order, or raises `RunFailure`. Off the CPU, it is for one thread."""

@@ -25,7 +25,7 @@ NO_GRAPH = -1
 
 
 class Session:
-    """Only one thread may ever use it. `tolerance` is the relative error that its rounding can explain."""
+    """For one thread, but `run` on the CPU is safe from two. `tolerance` is the relative error of its rounding."""
 
     def __init__(self, inner: Any, spec: ModelSpec, signature: Signature, limits: Limits, tolerance: float) -> None:
         self.signature = signature

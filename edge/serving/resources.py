@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from edge._native.batcher import Budget
 from edge.core.spec import ModelSpec
-from edge.core.texts import TEXT_TASKS
 from edge.processes.supervisor import Supervisor
 from edge.serving.copies import CopyFolders
 from edge.serving.memory import MemoryBudget
@@ -30,13 +29,12 @@ class Machine:
         self.pools: set[Resident] = set()
 
     def share_cores(self, spec: ModelSpec) -> tuple[int, bool]:
-        """Threads for one of this model's workers, and whether they may spin: only on cores that can be spared."""
+        """Threads for one of this model's workers, and whether they may spin: only if the front keeps a core."""
         # The two sides of a reload count once.
         specs = {(pool.spec.name, pool.spec.version): pool.spec.settings for pool in self.pools if pool.workers}
         share = max(1, self.cores // max(1, sum(settings.worker_limit for settings in specs.values())))
         in_all = sum(settings.worker_limit * (settings.intra_op_threads or share) for settings in specs.values())
-        # Texts take milliseconds each to run, and leave the front with little to do.
-        return spec.settings.intra_op_threads or share, in_all + (spec.task not in TEXT_TASKS) <= self.cores
+        return spec.settings.intra_op_threads or share, in_all < self.cores
 
 
 class SharedResources(Struct, frozen=True):

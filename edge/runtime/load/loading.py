@@ -161,7 +161,9 @@ def _cause(gpu: Gpu, failure: str) -> str:
 def _with_handler(start: Start, ready: Ready) -> Ready:
     from edge.runtime import tasks as handlers
 
-    handled, task, beside = handlers.load(start.spec, ready.model, on_gpu=ready.session.on_gpu)
+    handled, task, beside = handlers.load(
+        start.spec, ready.model, on_gpu=ready.session.on_gpu, overlaps=_overlaps(start, ready)
+    )
     warmup = read_warmup_file(start.spec, ready.session.signature)
     warmup = warmup if warmup and is_for_handler(warmup, start.spec, ready.session) else None
 
@@ -189,7 +191,9 @@ def _with_found_task(start: Start, ready: Ready) -> Ready:
         from edge.runtime import tasks
 
         try:
-            task, beside = tasks.load_found(start.spec, ready.model, on_gpu=ready.session.on_gpu)
+            task, beside = tasks.load_found(
+                start.spec, ready.model, on_gpu=ready.session.on_gpu, overlaps=_overlaps(start, ready)
+            )
             runner = FileRunner(beside)
         except LoadError as error:
             if task:
@@ -198,6 +202,12 @@ def _with_found_task(start: Start, ready: Ready) -> Ready:
         ready.session.shrink_arena()
     facts = replace(ready.report.facts, task=task)
     return replace(ready, report=replace(ready.report, facts=facts), task_runner=runner)
+
+
+def _overlaps(start: Start, ready: Ready) -> bool:
+    """Whether two runs at once are safe and quicker: on several threads that sleep, with only the CPU's own kernels."""
+    is_plain = not (ready.session.copies_inputs or start.spec.settings.custom_ops or start.spec.session.run_entries)
+    return is_plain and start.threads > 1 and not start.may_spin
 
 
 def _take_sample(session: Session) -> tuple[tuple[str, Shape, bytes | None], ...]:

@@ -28,7 +28,7 @@ class WithTask(NamedTuple):
     task_model: Handled | None = None
 
 
-def load(spec: ModelSpec, model: Model, *, on_gpu: bool = False) -> WithTask:
+def load(spec: ModelSpec, model: Model, *, on_gpu: bool = False, overlaps: bool = False) -> WithTask:
     """For a model's `handler`. Raises LoadError. A built-in one has answered a real file by the time this returns."""
     name = spec.settings.handler or ""
     if name.endswith(".py"):
@@ -43,11 +43,11 @@ def load(spec: ModelSpec, model: Model, *, on_gpu: bool = False) -> WithTask:
         return WithTask(handled, Task(name))
     from edge.runtime.tasks.text_batches import TextBatches
 
-    texts = TextBatches(handler, on_gpu=on_gpu)
+    texts = TextBatches(handler, on_gpu=on_gpu, overlaps=overlaps)
     return WithTask(handled, texts.task, texts)
 
 
-def load_found(spec: ModelSpec, model: Model, *, on_gpu: bool) -> tuple[Task, Handled]:
+def load_found(spec: ModelSpec, model: Model, *, on_gpu: bool, overlaps: bool = False) -> tuple[Task, Handled]:
     """For the task that the files of a model with no handler suggest. Whatever goes wrong, it raises LoadError.
 
     A handler of files keeps its signature, except that its first input is called TASK_INPUT.
@@ -55,7 +55,9 @@ def load_found(spec: ModelSpec, model: Model, *, on_gpu: bool) -> tuple[Task, Ha
     # Without a handler, `batchSize` counts the graph's rows.
     settings = structs.replace(spec.settings, handler=spec.task, batch_size=None)
     try:
-        handled, task, task_model = load(structs.replace(spec, settings=settings), model, on_gpu=on_gpu)
+        handled, task, task_model = load(
+            structs.replace(spec, settings=settings), model, on_gpu=on_gpu, overlaps=overlaps
+        )
     except (LoadError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # A panic in a Rust library is no Exception.

@@ -1,7 +1,9 @@
 """Answers a batch of texts from any callers: tokenises each, runs those of like length together, keeps faults apart."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import groupby
+from threading import Barrier
 from time import perf_counter
 
 import numpy as np
@@ -11,7 +13,7 @@ from edge.core.tensors import Tensor, pack_strings, unpack_strings
 from edge.core.texts import TOO_LONG, TextOptions, decode_options
 from edge.handler import BadInput
 from edge.ipc.messages import RowFailure
-from edge.runtime.model import RunFailure
+from edge.runtime.model import Arrays, RunFailure
 from edge.runtime.tasks.text_model import TextModel, TooLong
 from edge.runtime.tasks.token_template import Tokens
 
@@ -19,6 +21,8 @@ from edge.runtime.tasks.token_template import Tokens
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 1024, 16384
 #: What starting a run costs, in tokens. The first is measured for MiniLM, and the second is an estimate.
 _CPU_START_TOKENS, _GPU_START_TOKENS = 16, 512
+#: Most runs whose outputs wait to be pooled.
+_HELD_RUNS = 8
 
 
 class _Row(Struct):
@@ -61,8 +65,10 @@ class _Answers:
 class TextBatches:
     """A text model as the text routes see it. Its signature is TEXT_SIGNATURE."""
 
-    def __init__(self, text_model: TextModel, *, on_gpu: bool) -> None:
+    def __init__(self, text_model: TextModel, *, on_gpu: bool, overlaps: bool) -> None:
+        """With `overlaps`, a batch's runs go two at a time, so that one's serial steps leave no core idle."""
         self._text_model = text_model
+        self._threads = _started_threads() if overlaps else None
         self._run_rows = text_model.model.batching.size or 1
         self._run_tokens = text_model.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
         self._start_tokens = _GPU_START_TOKENS if on_gpu else _CPU_START_TOKENS
@@ -84,8 +90,11 @@ class TextBatches:
             except BadInput as error:
                 answers.refuse(place, str(error), is_too_long=isinstance(error, TooLong))
         self.preprocess_s, self.postprocess_s = perf_counter() - began, 0.0
-        for run in self._runs(rows):
-            self._run(run, answers)
+        runs = list(self._runs(rows))
+        for start in range(0, len(runs), _HELD_RUNS):
+            held = runs[start : start + _HELD_RUNS]
+            for run, outputs in zip(held, self._run_overlapped(held), strict=True):
+                self._run(run, answers, outputs)
         return answers.tensors(), tuple(answers.failures)
 
     def _runs(self, rows: list[_Row]) -> Iterator[list[_Row]]:
@@ -97,10 +106,22 @@ class TextBatches:
             yield rows[at : at + count]
             at += count
 
-    def _run(self, run: list[_Row], answers: _Answers) -> None:
+    def _run_overlapped(self, runs: list[list[_Row]]) -> list[Arrays | None]:
+        """None for each that is left to `_run`, which then finds out by itself why one failed."""
+        if self._threads is None or len(runs) == 1:
+            return [None] * len(runs)
+        begun = [self._threads.submit(self._infer, run) for run in runs]
+        for _ in as_completed(begun):
+            self.on_run()
+        return [None if each.exception() else each.result() for each in begun]
+
+    def _infer(self, run: list[_Row]) -> Arrays:
+        return self._text_model.model.run(self._text_model.inputs([row.tokens for row in run]))
+
+    def _run(self, run: list[_Row], answers: _Answers, outputs: Arrays | None = None) -> None:
         text_model = self._text_model
         try:
-            outputs = text_model.model.run(text_model.inputs([row.tokens for row in run]))
+            outputs = outputs or self._infer(run)
         except RunFailure as failure:
             if failure.kind in ("fatal", "out_of_memory"):
                 raise
@@ -121,6 +142,19 @@ class TextBatches:
             except BadInput as error:
                 answers.refuse(row.place, str(error))
         self.postprocess_s += perf_counter() - began
+
+
+def _started_threads() -> ThreadPoolExecutor:
+    """Two, with their stacks in place: later, the worker's allowance of memory might have no room for one."""
+    threads, barrier = ThreadPoolExecutor(2, "texts"), Barrier(3)
+    try:
+        for _ in range(2):
+            threads.submit(barrier.wait)
+        barrier.wait()
+    except RuntimeError:
+        barrier.abort()
+        raise
+    return threads
 
 
 def plan_runs(lengths: list[int], most_rows: int, most_tokens: int, start_tokens: int) -> list[int]:
