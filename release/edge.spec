@@ -22,6 +22,9 @@ modules += collect_submodules("flatbuffers")
 ort_reader = collect_data_files(
     "onnxruntime", include_py_files=True, includes=["tools/ort_format_model/ort_flatbuffers_py/**/*.py"]
 )
+# So is an example's Python model.
+examples = collect_data_files("edge", include_py_files=True, includes=["examples/**/*.py"])
+metadata = copy_metadata("edge-infer") + copy_metadata("onnxruntime")
 
 
 def without_debug_symbols(name, source, kind):
@@ -38,7 +41,7 @@ analysis = Analysis(
     [str(Path(SPECPATH, "launch.py"))],
     hiddenimports=modules,
     excludes=UNUSED,
-    datas=collect_data_files("edge") + copy_metadata("edge-infer") + copy_metadata("onnxruntime") + ort_reader,
+    datas=collect_data_files("edge") + metadata + ort_reader + examples,
     # Modules are plain files, so an import never goes back to the executable, which an upgrade may have replaced.
     noarchive=True,
 )

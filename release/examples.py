@@ -15,6 +15,7 @@ def check_examples(server: Server) -> None:
     assert outputs_of(server.infer("half_plus_two", x=x))["y"].tolist() == [2.5, 3, 4.5]
     flowers = np.array([[5.1, 3.5, 1.4, 0.2], [6.7, 3.0, 5.2, 2.3]], np.float32)
     assert outputs_of(server.infer("iris", X=flowers))["output_label"].tolist() == ["setosa", "virginica"]
+    assert server.client.post("/predictions/iris_pipeline", json=[["51 35 14 2"]]).json() == [["setosa"]]
 
     with triton.InferenceServerClient(server.grpc_address) as client:
         inputs = [triton.InferInput("x", [3], "FP32").set_data_from_numpy(x)]
