@@ -18,6 +18,7 @@ cdef class Router:
     cpdef Job submit(self, InferRequest request, on_done, trace=*, str chosen=*)
     @cython.locals(job=Job)
     cpdef Job submit_for(self, Job parent, InferRequest request, on_done)
+    cdef _admit(self, Job job, servable)
     cdef _route(self, Job job, InferRequest request, str chosen)
     @cython.locals(versions=dict)
     cdef _lookup(self, name, version)

@@ -38,14 +38,10 @@ class Router:
         job = Job(request, on_done, monotonic())
         job.trace = trace
         servable = self._route(job, request, chosen)
-        try:
-            if not self.accepting:
-                raise Unavailable(SHUTTING_DOWN)
-            if servable is None:
-                raise self._not_found(request.model, request.version)
-            servable.admit(job)
-        except EdgeError as error:
-            self._end_unadmitted(job, servable, error)
+        if self.accepting:
+            self._admit(job, servable)
+        else:
+            self._end_unadmitted(job, servable, Unavailable(SHUTTING_DOWN))
         return job
 
     def submit_for(self, parent: Job, request: InferRequest, on_done: Callable[[Job], None]) -> Job:
@@ -57,13 +53,7 @@ class Router:
             parent = parent.parent
         if parent.trace is not None:
             job.trace = parent.trace.callee()
-        servable = self._route(job, request, "")
-        try:
-            if servable is None:
-                raise self._not_found(request.model, request.version)
-            servable.admit(job)
-        except EdgeError as error:
-            self._end_unadmitted(job, servable, error)
+        self._admit(job, self._route(job, request, ""))
         return job
 
     def choose_for_step(self, request: InferRequest, routed: Servable | None) -> Servable | None:
@@ -129,6 +119,14 @@ class Router:
             elif pinned is not None:
                 servable = pinned
         return servable if request.sequence is None else self.choose_for_step(request, servable)
+
+    def _admit(self, job: Job, servable: Servable | None) -> None:
+        try:
+            if servable is None:
+                raise self._not_found(job.request.model, job.request.version)
+            servable.admit(job)
+        except EdgeError as error:
+            self._end_unadmitted(job, servable, error)
 
     def _lookup(self, name: str, version: str) -> Servable | None:
         versions = self._routes.get(name)

@@ -225,12 +225,9 @@ class TextSplitter(Wrapper):
         # Each part's wait in the queue counts from now.
         inner_request = structs.replace(job.request, inputs=request.inputs(places), outputs=())
         part = Job(inner_request, partial(self._on_part, request, is_long), now)
-        part.parent, part.is_counted, part.group = job, False, request.group(places, self.facts)
+        part.group = request.group(places, self.facts)
         request.parts[part] = places
-        try:
-            self.inner.admit(part)
-        except EdgeError as error:
-            self.inner.cancel(part, error)
+        self.admit_part(job, part)
 
     def _on_part(self, request: TextRequest, is_long: bool, part: Job) -> None:
         job, places = request.job, request.parts.pop(part)

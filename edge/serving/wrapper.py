@@ -50,12 +50,16 @@ class Wrapper:
     def pass_on(self, job: Job, request: InferRequest, on_done: Callable[[Job], None]) -> Job:
         """Admits a job that works for `job`, and is not counted beside it. `on_done` may be called at once."""
         part = Job(request, on_done, job.arrived)
+        self.admit_part(job, part)
+        return part
+
+    def admit_part(self, job: Job, part: Job) -> None:
+        """As `pass_on`, for a subclass that must make the part, and note it, before it can end."""
         part.parent, part.is_counted = job, False
         try:
             self.inner.admit(part)
         except EdgeError as error:
             self.inner.cancel(part, error)
-        return part
 
     def end_like(self, job: Job, part: Job) -> None:
         """Ends a job with the outcome and the times of the one that worked for it."""
