@@ -1,5 +1,6 @@
 """The main loop of the exporter's process, where the SDK, the network and the disk cannot slow the front."""
 
+import gc
 import os
 from time import monotonic
 from typing import Protocol
@@ -32,6 +33,9 @@ def run(parent: Parent) -> None:
         parent.send(messages.encode(Report(problem=f"{type(error).__name__}: {error}")))
         parent.receive()
         return
+    # Spans make no cycles, and garbage collection would walk each several times while it waits for its batch.
+    gc.freeze()
+    gc.set_threshold(20_000)
     parent.send(messages.encode(Report()))
     unsettled = 0
     while True:

@@ -1,26 +1,23 @@
-"""Turns traces into OpenTelemetry spans, for the SDK to batch and send."""
+"""Gives spans to the OpenTelemetry SDK to batch and send, and counts what becomes of each trace."""
 
 import logging
 import os
-import random
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, cast
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags, TraceState
 
 from edge import __version__
 from edge.telemetry.tracing.config import TraceConfig
-from edge.telemetry.tracing.messages import ModelCall, Trace
+from edge.telemetry.tracing.messages import Trace
+from edge.telemetry.tracing.spans import Encoder, spans_of
 
-_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
-_SCOPE = InstrumentationScope("edge", __version__)
-_NO_STATE, _NO_STATUS = TraceState(), Status(StatusCode.UNSET)
+_TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
 # The SDK's own default holds a third of a second of a busy server's spans at 1%.
 _QUEUED_SPANS = 8192
 
@@ -35,8 +32,8 @@ class _CountingExporter(SpanExporter, logging.Handler):
         self.problem = ""
         self._inner, self._complaint = inner, ""
 
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        traces, result, self._complaint = sum(span.kind is SpanKind.SERVER for span in spans), None, ""
+    def export(self, spans: Sequence[Any]) -> SpanExportResult:
+        traces, result, self._complaint = sum(span.is_root() for span in spans), None, ""
         with self.guard:
             self.queued_spans -= len(spans)
         try:
@@ -64,8 +61,7 @@ class OtlpExporter:
         # It quotes a caller's bad `tracestate`, which would then be given as the reason for a failed export.
         logging.getLogger("opentelemetry.trace.span").disabled = True
         self._most_spans = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or _QUEUED_SPANS)
-        self._resource = _resource(config)
-        self._counted = _CountingExporter(_sdk_exporter())
+        self._counted = _CountingExporter(_sdk_exporter(Encoder(_resource(config))))
         batch_spans = min(int(os.environ.get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE") or 512), self._most_spans)
         self._processor = BatchSpanProcessor(self._counted, self._most_spans, max_export_batch_size=batch_spans)
         logging.basicConfig(handlers=[self._counted], force=True)
@@ -74,7 +70,7 @@ class OtlpExporter:
         epoch_ns, counted = time.time_ns() - time.monotonic_ns(), self._counted
         for trace in traces:
             has_room = counted.queued_spans < self._most_spans
-            spans = list(_Spans(trace, self._resource, epoch_ns)) if has_room else []
+            spans = spans_of(trace, epoch_ns) if has_room else []
             with counted.guard:
                 # The processor would drop single spans, and leave traces with holes.
                 if not has_room or counted.queued_spans + len(spans) > self._most_spans:
@@ -82,7 +78,7 @@ class OtlpExporter:
                     counted.problem = counted.problem or "they come faster than the collector takes them"
                     continue
                 counted.queued_spans += len(spans)
-            for span in spans:
+            for span in cast(list[ReadableSpan], spans):
                 self._processor.on_end(span)
 
     def settle(self) -> tuple[int, int, str]:
@@ -96,83 +92,10 @@ class OtlpExporter:
         self._processor.force_flush()
 
 
-class _Spans:
-    """The spans of one trace. The request's own comes last."""
-
-    def __init__(self, trace: Trace, resource: Resource, epoch_ns: int) -> None:
-        self._trace, self._resource, self._epoch_ns = trace, resource, epoch_ns
-        self._trace_id = int(trace.trace_id, 16)
-        self._state = TraceState.from_header([trace.trace_state]) if trace.trace_state else _NO_STATE
-
-    def __iter__(self) -> Iterator[ReadableSpan]:
-        trace, root = self._trace, self._new_context()
-        yield self._span("decode", root, trace.began, trace.began + trace.decode_s)
-        contexts: dict[int, SpanContext] = {}
-        for call in trace.calls:
-            own = contexts[call.number] = self._new_context()
-            parent = contexts.get(call.caller, root)
-            yield self._span(call.model, parent, call.began, call.ended, own, _attributes(call), call.error)
-            for stage, (began, ended) in call.timeline().items():
-                yield self._span(stage, own, began, ended)
-        if trace.encode_s:
-            yield self._span("encode", root, trace.ended - trace.encode_s, trace.ended)
-        caller = None
-        if trace.parent_id:
-            caller = SpanContext(self._trace_id, int(trace.parent_id, 16), True, _SAMPLED, self._state)
-        facts = {
-            "model_name": trace.model,
-            "request_id": trace.request_id,
-            "edge.method": trace.method,
-            "error.type": trace.status,
-            "edge.calls_left_out": trace.calls_left_out,
-        }
-        attributes = {name: value for name, value in facts.items() if value}
-        yield self._span("InferRequest", caller, trace.began, trace.ended, root, attributes, trace.error, True)
-
-    def _new_context(self) -> SpanContext:
-        return SpanContext(self._trace_id, random.getrandbits(64) or 1, False, _SAMPLED, self._state)
-
-    def _span(
-        self,
-        name: str,
-        parent: SpanContext | None,
-        began: float,
-        ended: float,
-        context: SpanContext | None = None,
-        attributes: dict[str, Any] | None = None,
-        error: str = "",
-        is_root: bool = False,
-    ) -> ReadableSpan:
-        return ReadableSpan(
-            name,
-            context or self._new_context(),
-            parent,
-            self._resource,
-            attributes,
-            kind=SpanKind.SERVER if is_root else SpanKind.INTERNAL,
-            status=Status(StatusCode.ERROR, error) if error else _NO_STATUS,
-            start_time=self._epoch_ns + round(began * 1e9),
-            end_time=self._epoch_ns + round(ended * 1e9),
-            instrumentation_scope=_SCOPE,
-        )
-
-
 def _hide_header(record: logging.LogRecord) -> bool:
     """The SDK quotes an export header that it cannot read, and that is usually the collector's key."""
     record.msg, record.args = "a header in OTEL_EXPORTER_OTLP_[TRACES_]HEADERS is left out; expected NAME=VALUE", ()
     return True
-
-
-def _attributes(call: ModelCall) -> dict[str, Any]:
-    batch = {"edge.batch_rows": call.batch_rows, "edge.worker": call.worker} if call.worker >= 0 else {}
-    return {"model_name": call.model, "model_version": call.version} | batch
-
-
-class _HashedOnce(Resource):
-    """The encoder groups spans by resource, whose hash is otherwise a JSON dump for each span."""
-
-    def __hash__(self) -> int:
-        return id(self)
 
 
 def _resource(config: TraceConfig) -> Resource:
@@ -180,18 +103,16 @@ def _resource(config: TraceConfig) -> Resource:
     attributes = {"service.version": __version__, **found.attributes}
     if str(attributes["service.name"]).startswith("unknown_service"):
         attributes["service.name"] = "edge"
-    return _HashedOnce(attributes, found.schema_url)
+    return Resource(attributes, found.schema_url)
 
 
-def _sdk_exporter() -> SpanExporter:
+def _sdk_exporter(encoder: Encoder) -> SpanExporter:
+    """The SDK's, for its variables, TLS and retries, with `encoder` in place of its own."""
     names = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
     protocol = next(filter(None, map(os.environ.get, names)), "http/protobuf").strip().lower()
-    if protocol == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-        return over_grpc.OTLPSpanExporter()
-    if protocol != "http/protobuf":
-        raise ValueError(f"the OTLP protocol is {protocol!r}; expected http/protobuf or grpc")
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-    return over_http.OTLPSpanExporter()
+    if protocol not in _TRANSPORTS:
+        raise ValueError(f"the OTLP protocol is {protocol!r}; expected {' or '.join(_TRANSPORTS)}")
+    module: Any = import_module(f"opentelemetry.exporter.otlp.proto.{_TRANSPORTS[protocol]}.trace_exporter")
+    # The exporters take no encoder as an argument. Nothing else in this process uses them.
+    module.encode_spans = encoder
+    return cast(SpanExporter, module.OTLPSpanExporter())
