@@ -11,6 +11,7 @@ from typing import TypeVar
 from edge._native.batcher import Job
 from edge.core.errors import Unavailable, quoted
 from edge.host.logs import FloodGuard
+from edge.wire.pacing import run_paced
 
 #: Bodies and replies above this are decoded, encoded and compressed off the event loop.
 LARGE_BYTES = 64 * 1024
@@ -33,10 +34,12 @@ class CodecThreads:
         """Runs work on a thread. Its memory must be counted already, as a body's is by its transport.
 
         Work that `is_long`, and so may take seconds, has threads of its own and holds up only its like.
+        If the future is cancelled, work that has begun ends at its next `give_way`.
         """
         # A cancelled item stays in the pool's queue until a thread reaches it, and must not keep its data that long.
         held = [work]
-        result = asyncio.wrap_future((self._long_threads if is_long else self._threads).submit(lambda: held[0]()))
+        threads = self._long_threads if is_long else self._threads
+        result = asyncio.wrap_future(threads.submit(run_paced, lambda: held[0](), lambda: bool(held)))
         result.add_done_callback(lambda _: held.clear())
         return result
 

@@ -1,4 +1,5 @@
 import asyncio
+import io
 import threading
 
 import pytest
@@ -6,8 +7,10 @@ import pytest
 from edge._native.batcher import Job
 from edge.core.errors import Unavailable
 from edge.core.inference import InferRequest
-from edge.core.tensors import Tensor
+from edge.core.tensors import Tensor, TensorSpec
 from edge.front.codec_threads import CodecThreads
+from edge.wire.tables.columns import table_of
+from edge.wire.tables.csv_table import CsvTable
 
 
 def test_outputs_that_wait_to_be_encoded_are_bounded_and_give_their_room_back():
@@ -45,3 +48,28 @@ def test_long_work_holds_up_only_its_like():
         asyncio.run(asyncio.wait_for(scenario(), 60))
     finally:
         gate.set()
+
+
+def test_a_table_is_read_no_further_once_its_caller_has_left():
+    begun, left, read = threading.Event(), threading.Event(), []
+
+    def decode():
+        table = CsvTable(io.BytesIO(b"x\n" + b"1\n" * 100_000), table_of((TensorSpec("x", "FP32", (-1,)),), ()))
+        for block in table.blocks(100, 1 << 20, allows_gaps=False):
+            read.append(block)
+            begun.set()
+            left.wait()
+
+    async def scenario():
+        threads = CodecThreads(1, max_output_bytes=0)
+        decoding = threads.run(decode)
+        decoding.add_done_callback(lambda _: left.set())
+        await asyncio.to_thread(begun.wait)
+        decoding.cancel()
+        assert 0 < await threads.run(lambda: len(read)) < 10
+
+    try:
+        asyncio.run(asyncio.wait_for(scenario(), 60))
+    finally:
+        begun.set()
+        left.set()

@@ -55,7 +55,7 @@ class _Csv:
         self._decimal_mark = "."
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        return self._table.blocks(max_rows, _BLOCK_BYTES)
+        return self._table.blocks(max_rows, _BLOCK_BYTES, allows_gaps=True)
 
     def scored(self, block: Block, answers: list[Answer]) -> bytes:
         rows, start = [], b""

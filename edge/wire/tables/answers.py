@@ -10,7 +10,7 @@ from edge._native import tensor_json
 from edge.core.errors import BadRequest, ModelCrashed, quoted
 from edge.core.tensors import ITEM_BYTES, Signature, Tensor, TensorSpec, unpack_strings
 from edge.wire.json_pieces import Field
-from edge.wire.tables.pacing import give_way
+from edge.wire.pacing import give_way
 from edge.wire.torchserve import distinct_labels
 
 #: A spreadsheet has no more.

@@ -99,7 +99,7 @@ def _decode_csv(body: bytes, table: Table, mark: str) -> tuple[list[Tensor], For
     file = CsvTable(io.BytesIO(body), table, decimal_mark=mark)
     buffers, rows = [io.BytesIO() for _ in file.inputs], 0
     # The cells of one input are read with no pause.
-    for block in file.blocks(_BLOCK_ROWS, _BLOCK_CHARACTERS // (8 if table.is_one_tensor else 1)):
+    for block in file.blocks(_BLOCK_ROWS, _BLOCK_CHARACTERS // (8 if table.is_one_tensor else 1), allows_gaps=False):
         rows += len(block.rows)
         for buffer, tensor in zip(buffers, block.tensors, strict=True):
             buffer.write(tensor.data)

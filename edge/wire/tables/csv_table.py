@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from edge.core.errors import BadRequest, quoted
 from edge.core.tensors import Tensor
+from edge.wire.pacing import give_way
 from edge.wire.tables.columns import MAX_EXTRA_COLUMNS, Table, listed
 from edge.wire.tables.csv_cells import CellReader
-from edge.wire.tables.pacing import give_way
 
 MAX_ROW_CHARACTERS = 1 << 18
 _DELIMITERS = ",;\t|"
@@ -24,6 +24,10 @@ _PAUSE_EVERY_CHARACTERS, _PAUSE_EVERY_CELLS = 1 << 14, 1024
 # What a line costs besides its text, as a count of characters.
 _LINE_CHARACTERS = 32
 _OPEN_QUOTE = re.compile(rf'(?:^|[{_DELIMITERS}]) ?"(?:[^"]|"")*+\Z')
+_GAP = (
+    "has only empty cells, so it may be a blank row or one whose values are all missing; "
+    "delete it, or fill in a cell, such as an id or NA. `edge score` skips such rows"
+)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -62,15 +66,23 @@ class CsvTable:
         self._is_padded = names != self.header
         self.cells = CellReader(self.delimiter, decimal_mark)
 
-    def blocks(self, max_rows: int, max_characters: int) -> Iterator[Block]:
-        """Every row that is not blank. The values can be trusted only once this has ended without an error."""
+    def blocks(self, max_rows: int, max_characters: int, *, allows_gaps: bool) -> Iterator[Block]:
+        """Every row that is not blank. The values can be trusted only once this has ended without an error.
+
+        A gap is a row of empty cells above a row that has values. Skipping one that stands for missing values would
+        shift the answers below it, so it is allowed only where each answer is written beside its row.
+        """
         numbers: list[int] = []
         rows: list[list[str]] = []
-        start, width = self._read_characters, len(self.header)
+        start, width, gap = self._read_characters, len(self.header), 0
         for row in self._rows:
             # In a table of one column, `""` is how a missing value is told from a blank line.
             if not "".join(row).strip() and not (width == 1 and row == [""]):
+                if not (gap or allows_gaps) and max(len(row), 1) == width:
+                    gap = self._number
                 continue
+            if gap:
+                raise BadRequest(f"row {gap} {_GAP}")
             if len(row) != width:
                 fix = f"; put quotes around a cell that holds {self.delimiter!r}" if len(row) > width else ""
                 raise BadRequest(f"row {self._number} has {len(row)} cells, but the header has {width}{fix}")

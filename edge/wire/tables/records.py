@@ -5,8 +5,8 @@ from collections import Counter
 from edge._native import bare_json
 from edge.core.errors import BadRequest, TooLarge, quoted
 from edge.core.tensors import ITEM_BYTES, Tensor
+from edge.wire.pacing import give_way
 from edge.wire.tables.columns import MAX_EXTRA_COLUMNS, Match, Table, cell_error, listed, without_position
-from edge.wire.tables.pacing import give_way
 
 # What a string takes besides its text.
 _LENGTH_BYTES = 4

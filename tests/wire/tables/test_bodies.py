@@ -82,7 +82,7 @@ def test_one_record_alone_keeps_the_plain_reply():
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.rstrip(),
-        "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
+        "\n" + CLEAN.replace("\n", "\n\n  \n") + ",,,\n\n,,,\n",
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", ";").replace(".", ","),
         "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
@@ -101,6 +101,21 @@ def test_one_record_alone_keeps_the_plain_reply():
 )
 def test_csv_as_people_save_it_gives_the_same_values(text):
     assert decode(text)[0] == VALUES
+
+
+@pytest.mark.parametrize("gap", [",,", " , ,", '"","",""'])
+def test_a_row_that_may_be_all_missing_never_shifts_the_answers_below_it(gap):
+    with pytest.raises(BadRequest, match="row 3 has only empty cells"):
+        decode(f"age,is new,spend\n1,2,3\n{gap}\n\n,,\n4,5,6\n", "", MATRIX, NAMES)
+    rows = decode("age,is new,spend\n1,2,3\nNA,,\n4,5,6\n", "", MATRIX, NAMES)[0]["X"]
+    np.testing.assert_equal(rows, [[1, 2, 3], [math.nan] * 3, [4, 5, 6]])
+
+
+def test_a_blank_line_in_a_single_column_may_be_a_missing_value():
+    single = Signature((TensorSpec("age", "FP32", (-1,)),), ())
+    with pytest.raises(BadRequest, match="row 3 has only empty cells"):
+        decode("age\n1\n\n2\n", "text/csv", single)
+    np.testing.assert_equal(decode('age\n1\n""\n2\n\n', "text/csv", single)[0]["age"], [1, math.nan, 2])
 
 
 def test_csv_may_be_a_file_in_a_form():
