@@ -2,18 +2,19 @@ cimport cython
 
 from edge._native.batcher cimport Job
 from edge.core.call cimport Call, Endpoint, Reply
-from edge.core.slots cimport InferRequest, Tensor
+from edge.core.slots cimport InferRequest
+from edge.front.encoding cimport classifies, encode, output_bytes
 from edge.serving.router cimport Router
 from edge.telemetry.tracing.tracer cimport Tracer
 
 cdef object monotonic, SharedInput, SharedOutput
-cdef Py_ssize_t LARGE_BYTES, _COMPRESS_FROM_BYTES
+cdef Py_ssize_t LARGE_BYTES
 
 
 @cython.final
 @cython.freelist(128)
 cdef class Exchange:
-    cdef object _context, _respond, _on_answer, _pending, _postponed, _charges, _outputs, _transfer
+    cdef object _context, _respond, _on_answer, _pending, _postponed, _large_body, _outputs, _transfer
     cdef public object on_partial
     cdef bint _is_parked
     cdef double _began, _decoded, _encoding_since
@@ -34,15 +35,10 @@ cdef class Exchange:
     cpdef _on_done(self, Job job)
     @cython.locals(size_bytes=Py_ssize_t)
     cdef _answer(self, Job job)
-    @cython.locals(reply=Reply)
-    cpdef Reply _encode(self, Job job)
     @cython.locals(job=Job, now=double)
     cpdef _send(self, Reply reply)
     @cython.locals(began=double)
     cdef _report(self, Job job, error, double now)
 
 
-@cython.locals(size_bytes=Py_ssize_t, tensor=Tensor)
-cdef Py_ssize_t _output_bytes(Job job) except -1
 cdef bint _names_regions(InferRequest request) except -1
-cdef bint _classifies(InferRequest request) except -1

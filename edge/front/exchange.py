@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from traceback import clear_frames
 from typing import Any
 
 from edge._native.account import Charge
@@ -13,25 +12,17 @@ from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import AccessDenied, Cancelled, EdgeError, InternalError
 from edge.core.inference import InferRequest, ModelFacts, Partial
 from edge.core.spec import ModelSpec
-from edge.front.body_budget import BodyBudget
 from edge.front.client_memory import Transfer
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.context import Context
-from edge.front.costs import PIECE_BYTES, encoding_bytes, tensor_bytes
+from edge.front.decoding import LargeBody
+from edge.front.encoding import classifies, encode, encode_large, output_bytes
 from edge.host.logs import log
 from edge.telemetry.tracing.recording import Recording
-from edge.wire.compression import announced_size, choose_encoding, compress, inflate
 from edge.wire.regions import SharedInput, SharedOutput
 
-# Smaller replies fit one packet anyway.
-_COMPRESS_FROM_BYTES = 1024
 # No dialect takes long to decode this much.
 _TINY_BYTES = 4096
-# A body that is slow to decode, such as CSV, takes about a second for each megabyte. Its start shows that.
-_LONG_BYTES, _START_BYTES = 1 << 17, 64
-_WHOLE_COMPRESSED_BYTES = 4 << 20
-_HANDLER_TIMING = b"server-timing: preprocess;dur=%.3f, postprocess;dur=%.3f\r\n"
-_REQUEST, _REPLY = "this request", "its reply"
 
 
 class Exchange:
@@ -58,8 +49,8 @@ class Exchange:
         self._postponed: InferRequest | None = None
         #: The version by whose signature the body is decoded, which must then be the one that runs it.
         self._chosen = ""
-        #: For the inflated body and the tensors, and for the outputs.
-        self._charges: tuple[Charge, Charge] | None = None
+        #: Both are kept for their charges.
+        self._large_body: LargeBody | None = None
         self._outputs: Charge | None = None
         #: Set if the request has tensors in a client's shared memory.
         self._transfer: Transfer | None = None
@@ -165,42 +156,13 @@ class Exchange:
                 self._submit(request)
 
     def _decode_large(self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None) -> InferRequest | None:
-        """None if a thread does it. That has the charges too, because it can outlive the call that it works for."""
-        call, context = self._call, self._context
-        inflated, decoded = self._charges = Charge(context.account, is_body=True), Charge(context.account)
-        if not call.content_encoding and self._endpoint.is_quick_to_decode(call, body):
-            request = self._endpoint.decode(call, body, model)
-            decoded.take(tensor_bytes(request), _REQUEST)
-            return request
-        # A compressed body that says how large it will be is refused before it waits for a thread.
-        limit_bytes = context.settings.http_max_input_size
-        announced_bytes = announced_size(body, call.content_encoding, limit_bytes)
-        context.bodies.charge(inflated, announced_bytes, len(body))
-        is_long = (
-            model is not None
-            and max(len(body), announced_bytes) > _LONG_BYTES
-            and self._endpoint.is_slow_to_decode(body[:_START_BYTES], model[0])
-        )
-        work = partial(self._inflate_and_decode, body, model, inflated, decoded)
-        decoding = context.codec_threads.run(work, is_long=is_long)
+        """None if a thread does it."""
+        large = self._large_body = LargeBody(self._context, self._endpoint, self._call)
+        if large.is_quick(body):
+            return large.decode_now(body, model)
+        decoding = large.decode_on_thread(body, model)
         self._after(decoding, self._submit if model is None else partial(self._submit_if_current, body, model))
         return None
-
-    def _inflate_and_decode(
-        self, body: bytes, model: tuple[ModelSpec, ModelFacts] | None, inflated: Charge, decoded: Charge
-    ) -> InferRequest:
-        call, context = self._call, self._context
-        grow = partial(_grow, context.bodies, inflated, len(body))
-        try:
-            body = inflate(body, call.content_encoding, context.settings.http_max_input_size, grow)
-            decoded.take(self._endpoint.decoding_bytes(call, body), _REQUEST)
-            request = self._endpoint.decode(call, body, model)
-            decoded.take(tensor_bytes(request), _REQUEST)
-        except EdgeError as error:
-            # The error may wait for the loop, and its frames hold what was inflated.
-            clear_frames(error.__traceback__)
-            raise
-        return request
 
     def _submit_if_current(self, body: bytes, model: tuple[ModelSpec, ModelFacts], request: InferRequest) -> None:
         """A reload or an unload can come while a thread decodes, and the body is then read again."""
@@ -253,21 +215,20 @@ class Exchange:
         else:
             self._hold(job)
             self._is_parked = True
-            self._on_answer(self._call, self._charge_outputs(_output_bytes(job)).size_bytes)
+            self._on_answer(self._call, self._charge_outputs(output_bytes(job)).size_bytes)
 
     def _answer(self, job: Job) -> None:
         self._encoding_since = monotonic()
         try:
-            size_bytes = _output_bytes(job)
+            size_bytes = output_bytes(job)
             if self._transfer is not None and not self._write_shared(self._transfer, job, size_bytes):
                 return
-            if size_bytes > LARGE_BYTES or _classifies(job.request):
+            if size_bytes > LARGE_BYTES or classifies(job.request):
                 self._hold(job)
-                charge = self._charge_outputs(size_bytes)
-                encoding = self._context.codec_threads.encode(job, partial(self._encode_large, job, charge))
-                self._after(encoding, self._send)
+                work = partial(encode_large, self._endpoint, self._call, job, self._charge_outputs(size_bytes))
+                self._after(self._context.codec_threads.encode(job, work), self._send)
                 return
-            reply = self._encode(job)
+            reply = encode(self._endpoint, self._call, job)
         except Exception as error:
             self._hold(job)
             self._fail(error)
@@ -292,29 +253,10 @@ class Exchange:
 
     def _write_and_encode(self, transfer: Transfer, job: Job, charge: Charge) -> Reply:
         transfer.write(job.outputs)
-        return self._encode_large(job, charge)
-
-    def _encode_large(self, job: Job, charge: Charge) -> Reply:
-        output_bytes = charge.size_bytes
-        charge.take(output_bytes + encoding_bytes(job), _REPLY)
-        reply = self._encode(job)
-        # Binary chunks are the outputs themselves, and text takes their place.
-        charge.take(reply.size_bytes() if reply.pieces is None else output_bytes + PIECE_BYTES, _REPLY)
-        reply.charge = charge
-        return reply
-
-    def _encode(self, job: Job) -> Reply:
-        reply = self._endpoint.encode(self._call, job)
-        reply.queue_s, reply.run_s, reply.version = job.queue_s, job.run_s, job.version
-        if job.preprocess_s:
-            reply.header_lines += _HANDLER_TIMING % (job.preprocess_s * 1000, job.postprocess_s * 1000)
-        accepted = self._call.accept_encoding
-        if accepted and (encoding := choose_encoding(accepted)):
-            _compress(reply, encoding)
-        return reply
+        return encode_large(self._endpoint, self._call, job, charge)
 
     def _send(self, reply: Reply) -> None:
-        self._charges = self._outputs = self._transfer = None
+        self._large_body = self._outputs = self._transfer = None
         job, now = self._job, monotonic()
         if job is not None:
             job.encode_s = now - self._encoding_since
@@ -381,41 +323,11 @@ class Exchange:
             self._engine.outcomes.release(self._job, error)
 
 
-def _output_bytes(job: Job) -> int:
-    size_bytes = 0
-    for tensor in job.outputs:
-        size_bytes += len(tensor.data)
-    return size_bytes
-
-
 def _names_regions(request: InferRequest) -> bool:
     for tensor in request.inputs:
         if type(tensor) is SharedInput:
             return True
-    for output in request.outputs:  # noqa: SIM110 (as below)
+    for output in request.outputs:  # noqa: SIM110 (a generator would cost every request an allocation)
         if type(output) is SharedOutput:
             return True
     return False
-
-
-def _classifies(request: InferRequest) -> bool:
-    for output in request.outputs:  # noqa: SIM110 (a generator would cost every request an allocation)
-        if output.classification:
-            return True
-    return False
-
-
-def _grow(bodies: BodyBudget, inflated: Charge, own_bytes: int, size_bytes: int) -> None:
-    if size_bytes > inflated.size_bytes:
-        bodies.charge(inflated, size_bytes, own_bytes)
-
-
-def _compress(reply: Reply, encoding: bytes) -> None:
-    size_bytes = reply.size_bytes()
-    if reply.pieces is not None or size_bytes > _WHOLE_COMPRESSED_BYTES:
-        reply.pieces, reply.chunks = compress(reply.chunks if reply.pieces is None else reply.pieces, encoding), []
-    elif size_bytes >= _COMPRESS_FROM_BYTES:
-        reply.chunks = [b"".join(compress(reply.chunks, encoding))]
-    else:
-        return
-    reply.header_lines += b"content-encoding: %b\r\n" % encoding

@@ -3,23 +3,23 @@
 import asyncio
 import socket
 from collections import deque
-from hmac import compare_digest
 from http import HTTPStatus
 from time import monotonic
 from typing import Any
 
 from edge._native.account import Charge
 from edge._native.http_text import write_reply
-from edge._native.sockets import receive_now, send_now
+from edge._native.sockets import receive_now
 from edge.core.call import Call, Reply
-from edge.core.errors import EdgeError, NotFound, Unavailable, quoted
-from edge.core.inference import Headers
+from edge.core.errors import quoted
 from edge.front.codec_threads import LARGE_BYTES
 from edge.front.exchange import Exchange
 from edge.front.http1.asgi import run_app
+from edge.front.http1.head_check import HeadCheck
 from edge.front.http1.pieces import PieceWriter
 from edge.front.http1.reader import FIRST_READ_BYTES, HttpCall, Reader
-from edge.front.routing import Area, RouteTable, Target
+from edge.front.http1.sender import Sender
+from edge.front.routing import Area, RouteTable
 from edge.front.server import Server
 from edge.host.logs import log
 
@@ -31,62 +31,48 @@ _STATUS_LINE_ENDS = {status: line.removeprefix(_REPLY_START) for status, line in
 _CALLS_PER_TURN = 64
 # What a call takes while it waits in a pipeline, besides its text.
 _CALL_BYTES = 1024
-_WHOLE_TLS_BYTES = 1 << 20
 _RESET_CHECK_RANGE_S = (0.001, 0.25)
 
 
 class Connection:
-    """An asyncio BufferedProtocol. `areas` are what its port serves, or None for everything.
-
-    `checks_host` is for a loopback port of a server that has no API key.
-    """
+    """An asyncio BufferedProtocol. `areas` and `checks_host` are for its HeadCheck."""
 
     def __init__(self, server: Server, routes: RouteTable, app: Any, areas: frozenset[Area] | None, checks_host: bool):
         context = self._context = server.context
         self._server = server
         self._app = app
-        self._areas = areas
-        self._checks_host = checks_host
-        self._needs_key = context.access.needs_key
         self._is_express = context.settings.express
         self._cors = context.cors
         self._logs_access = context.settings.access_log
-        #: The latest Host and Authorization that passed, which spare the next call their checks.
-        self._known_host: bytes | None = None
-        self._known_key = b""
-        self._keys, self._known_generation = context.credentials.keys, -1
         self._status_lines = _STATUS_LINES
-        self._reader = Reader(server, routes, self._check_head, self._invite_body, self._accept)
+        self._head_check = HeadCheck(context, areas, checks_host)
+        self._reader = Reader(server, routes, self._head_check.check, self._invite_body, self._accept)
         self._call: HttpCall | None = None
         #: What to cancel if the caller leaves.
         self._work: Exchange | asyncio.Task[None] | None = None
         self._pipeline: deque[HttpCall] = deque()
-        self._is_surplus = self._write_paused = self._may_have_queued = self._advancing = self._has_replied = False
+        self._advancing = self._has_replied = False
         #: The server's clock and date as of the last sweep, kept here because each reply reads them.
         self._now = self._last_reply = server.now
         self._date_line = server.date_header
         self._calls_left_in_turn = _CALLS_PER_TURN
         self._on_reply: Any = self._respond
         self._lingering_since = 0.0
-        #: As of the last sweep: what is held for a caller that is behind, the part of it in the transport's buffer, and
-        #: by when the caller must have taken more.
-        self.unsent_bytes = self._buffered_bytes = 0
-        self._send_by = 0.0
-        #: For the transport's buffer or the reply that it comes from, and for the calls in the pipeline.
-        self._unsent: Charge | None = None
+        self.unsent_bytes = 0
+        #: For the calls in the pipeline.
         self._waiting: Charge | None = None
-        self._writer: PieceWriter | None = None
-        self._large_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport, self._is_closing = transport, transport.is_closing
         is_plain = transport.get_extra_info("sslcontext") is None and not transport.is_closing()
         self._plain_fd = transport.get_extra_info("socket").fileno() if is_plain else -1
-        self._is_surplus = self._server.register(self)
+        self._sender = Sender(self._server, transport, self._plain_fd)
+        self._head_check.is_surplus = self._server.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.unregister(self)
-        self._unsent = self._waiting = self._writer = None
+        self._sender.release()
+        self._waiting = None
         self._server.ready_set.discard(self._plain_fd, self._read_directly)
         self._reader.detach()
         self._on_reply = None
@@ -119,43 +105,29 @@ class Connection:
             return False
         self._call.keep_alive = False
         self._reader.stop()
-        if self._writer is not None:
+        if self._sender.is_writing_pieces():
             return True
         self._status_lines = _STATUS_LINE_ENDS
-        self._write(_REPLY_START)
+        self._sender.write(_REPLY_START)
         self._watch_for_reset(_RESET_CHECK_RANGE_S[0])
         return True
 
     def pause_writing(self) -> None:
-        self._write_paused = True
-        if self._writer is not None:
-            self._writer.has_room.clear()
+        self._sender.pause()
 
     def resume_writing(self) -> None:
-        self._write_paused = False
-        if self._writer is not None:
-            self._writer.has_room.set()
-        else:
-            self._charge_unsent()
+        self._sender.resume()
         self._advance()
 
     def sweep(self, now: float) -> None:
         self._now, self._date_line, settings = now, self._server.date_header, self._context.settings
         timeout_s = settings.http_idle_timeout_secs
         stall_s = settings.http_read_timeout_secs
-        unsent_bytes = self._transport.get_write_buffer_size()
-        if self._writer is None and (unsent_bytes or self._unsent is not None):
-            self._charge_unsent()
-        moved_bytes = abs(self._buffered_bytes - unsent_bytes + (self._writer.take_count() if self._writer else 0))
-        if not self._buffered_bytes:
-            self._send_by = now + stall_s
-        elif moved_bytes:
-            self._send_by = min(now + stall_s, self._send_by + moved_bytes / self._server.least_rate(self.unsent_bytes))
-        self._buffered_bytes = unsent_bytes
-        self.unsent_bytes = self._unsent.size_bytes if unsent_bytes and self._unsent is not None else 0
-        if unsent_bytes:
+        self._sender.sweep(now, stall_s)
+        self.unsent_bytes = self._sender.unsent_bytes
+        if self._sender.buffered_bytes:
             self._last_reply = now
-            if now > self._send_by:
+            if now > self._sender.send_by:
                 self.abort()
         elif self._lingering_since:
             if now - self._lingering_since > stall_s:
@@ -204,38 +176,12 @@ class Connection:
         if not self._is_closing():
             self._transport.resume_reading()
 
-    def _check_head(self, call: HttpCall) -> None:
-        """Refuses a call for its port, its host name or its key, before its body is held."""
-        if self._areas is not None and call.target.route.area not in self._areas:
-            # Here it is no inference call, and so is not recorded as one.
-            call.target, call.endpoint = Target(call.target.path, call.target.query, call.target.route), None
-            call.error = NotFound(f"{quoted(call.target.path)} is not served on this port")
-            return
-        if self._is_surplus:
-            call.keep_alive = False
-        headers = call.headers
-        try:
-            if self._checks_host and headers.get(b"host") != self._known_host:
-                self._known_host = self._context.access.check_host(headers)
-            if self._needs_key and call.target.route.key != "none":
-                self._check_key(headers)
-            if self._is_surplus and call.target.route.key != "none":
-                raise Unavailable("the server has too many connections (--max-connections, or its descriptor limit)")
-        except EdgeError as error:
-            call.error = error.with_traceback(None)
-
-    def _check_key(self, headers: Headers) -> None:
-        presented, generation = headers.get(b"authorization", b""), self._keys.generation
-        if not (generation == self._known_generation and compare_digest(presented, self._known_key)):
-            self._context.access.check_use(headers)
-            self._known_key, self._known_generation = presented, generation
-
     def _invite_body(self) -> None:
         if self._call is None and not self._pipeline:
-            self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._sender.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _accept(self, call: HttpCall) -> None:
-        if self._call is None and not self._pipeline and not self._write_paused and self._calls_left_in_turn:
+        if self._call is None and not self._pipeline and not self._sender.is_paused and self._calls_left_in_turn:
             self._calls_left_in_turn -= 1
             self._begin(call)
         else:
@@ -251,14 +197,6 @@ class Connection:
         self._waiting.set(self._waiting.size_bytes + size_bytes)
         if self._context.account.free_bytes(False) < 0:
             self.abort()
-
-    def _charge_unsent(self) -> None:
-        """A large reply's memory is freed only with its last byte."""
-        if not (size_bytes := self._transport.get_write_buffer_size()):
-            self._unsent = None
-        else:
-            self._unsent = self._unsent or Charge(self._context.account)
-            self._unsent.set(max(size_bytes, self._unsent.size_bytes))
 
     def _begin(self, call: HttpCall) -> None:
         self._call, endpoint = call, call.endpoint if call.error is None else call.target.endpoint
@@ -300,40 +238,15 @@ class Connection:
         is_whole = size_bytes <= LARGE_BYTES and not is_head and reply.pieces is None
         text = write_reply(self._status_lines[reply.status], lines, call.request_id, reply, is_whole)
         if is_whole or is_head:
-            self._write(text)
-        elif not self._is_closing():
-            self._may_have_queued = True
-            if self._send_large(call, text, reply, keep_alive):
-                return
+            self._sender.write(text)
+        elif not self._is_closing() and (writer := self._sender.begin_large(text, reply)) is not None:
+            self._work = server.start_task(self._send_pieces(writer, call, reply, keep_alive))
+            return
         self._finish(call, reply.status, size_bytes, keep_alive)
 
-    def _send_large(self, call: HttpCall, head: bytes, reply: Reply, keep_alive: bool) -> bool:
-        """Returns whether it goes on in pieces. TLS would otherwise make its own copy of it all, in one go."""
-        # The end of the last reply may still be in the buffer, and keep all of that in memory.
-        earlier_bytes = self._large_bytes if self._transport.get_write_buffer_size() else 0
-        self._unsent = reply.charge or Charge(self._context.account)
-        self._large_bytes = self._unsent.size_bytes
-        self._unsent.set(self._large_bytes + earlier_bytes)
-        if reply.pieces is None and (self._plain_fd >= 0 or reply.size_bytes() <= _WHOLE_TLS_BYTES):
-            self._transport.writelines([head, *reply.chunks])
-            self._charge_unsent()
-            return False
-        self._writer = PieceWriter(self._transport, self._context.codec_threads)
-        self._transport.write(head)
-        self._work = self._server.start_task(self._send_pieces(self._writer, call, reply, keep_alive))
-        return True
-
     async def _send_pieces(self, writer: PieceWriter, call: HttpCall, reply: Reply, keep_alive: bool) -> None:
-        try:
-            if reply.pieces is None:
-                await writer.write_whole(reply.chunks)
-            else:
-                await writer.write_made(reply.pieces, not call.is_http_10)
-        except Exception:
-            log.exception("a reply could not be finished")
-            self.abort()
+        await self._sender.write_pieces(writer, reply, not call.is_http_10)
         if self._call is call:
-            self._writer = self._unsent = None
             self._finish(call, reply.status, writer.size_bytes, keep_alive and call.keep_alive)
 
     def _finish(self, call: HttpCall, status: int, size_bytes: int, keep_alive: bool) -> None:
@@ -348,18 +261,6 @@ class Connection:
         elif self._pipeline:
             self._advance()
 
-    def _write(self, text: bytes) -> None:
-        """Sends straight to a plain socket that has nothing queued. The transport gets what is left, and any error."""
-        # Once the transport is closing, the descriptor may be another connection's.
-        if self._is_closing():
-            return
-        sent_bytes = 0
-        if self._plain_fd >= 0 and not (self._may_have_queued and self._transport.get_write_buffer_size()):
-            sent_bytes = send_now(self._plain_fd, text)
-        self._may_have_queued = sent_bytes < len(text)
-        if self._may_have_queued:
-            self._transport.write(text[sent_bytes:])
-
     def _advance_soon(self) -> None:
         asyncio.get_running_loop().call_soon(self._advance)
 
@@ -370,7 +271,7 @@ class Connection:
         self._advancing = True
         try:
             for _ in range(_CALLS_PER_TURN):
-                if not self._pipeline or self._call is not None or self._write_paused or self._is_closing():
+                if not self._pipeline or self._call is not None or self._sender.is_paused or self._is_closing():
                     break
                 self._begin(self._pipeline.popleft())
             else:
