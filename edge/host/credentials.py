@@ -11,7 +11,7 @@ from typing import Literal
 from edge.core.errors import StartupError
 from edge.core.settings import Settings
 from edge.host.certificate import Certificate, as_date, load_certificate
-from edge.host.keys import KeyKind, Keys, read_key_file
+from edge.host.keys import KeyFile, KeyKind, Keys
 from edge.host.logs import log
 
 Credential = Literal["api_key", "admin_key", "certificate"]
@@ -32,6 +32,13 @@ class Credentials:
         }
         # A pipe, as from `<(command)`, can be read only once.
         self._files = {name: paths for name, paths in given.items() if all(map(os.path.isfile, paths))}
+        self._key_files = {
+            name: KeyFile(_kind(name), paths[0]) for name, paths in self._files.items() if name != "certificate"
+        }
+        for file in self._key_files.values():
+            # So that it knows how the file ends, should a key be appended before the first look.
+            with suppress(StartupError):
+                file.read(self.keys.secrets)
         #: For each that follows files: why those are not in force, or "".
         self.problems = dict.fromkeys(self._files, "")
         # The keys were read before this, so the first look reads them again.
@@ -74,14 +81,13 @@ class Credentials:
     async def _renew(
         self, name: Credential, stamp: _Stamp, use_certificate: Callable[[Certificate], None], is_asked: bool
     ) -> None:
-        paths, problem = self._files[name], ""
-        kind: KeyKind = "api" if name == "api_key" else "admin"
+        paths, kind, problem = self._files[name], _kind(name), ""
         found: Certificate | Sequence[str] = ()
         try:
             if name == "certificate":
                 found = await asyncio.to_thread(self._load_usable_certificate, *paths)
             else:
-                found = await asyncio.to_thread(read_key_file, kind, paths[0], frozenset(self.keys.secrets))
+                found = await asyncio.to_thread(self._key_files[name].read, frozenset(self.keys.secrets))
         except StartupError as error:
             problem = str(error)
         if await asyncio.to_thread(_stamp, paths) != stamp:
@@ -103,6 +109,10 @@ class Credentials:
         if (reason := certificate.why_invalid(now)) and self.certificate and not self.certificate.why_invalid(now):
             raise StartupError(f"cannot use --tls-cert {chain_path}: {reason}")
         return certificate
+
+
+def _kind(name: Credential) -> KeyKind:
+    return "api" if name == "api_key" else "admin"
 
 
 def _stamp(paths: Sequence[str]) -> _Stamp:

@@ -13,11 +13,38 @@ KeyKind = Literal["api", "admin"]
 _HARD_TO_GUESS_FROM = 16
 
 
-def read_key_file(kind: KeyKind, path: str, known: Collection[bytes] | None = None) -> tuple[str, ...]:
-    """One key a line, and at least one. Blank lines and those that start with `#` are passed over.
+def read_key_file(kind: KeyKind, path: str) -> tuple[str, ...]:
+    """One key a line, and at least one. Blank lines and those that start with `#` are passed over."""
+    return tuple(_read_keys(kind, path)[0].values())
 
-    Given the keys that a running server has `known`, it also refuses a file that seems to stop in the middle of one.
-    """
+
+class KeyFile:
+    """The file of a running server, which refuses one that seems to be the result of a slip."""
+
+    def __init__(self, kind: KeyKind, path: str) -> None:
+        self._kind, self._path = kind, path
+        #: The last key, if it had no line end at the latest reading.
+        self._unended = b""
+
+    def read(self, known: Collection[bytes]) -> tuple[str, ...]:
+        """As `read_key_file`. `known` are the keys that have been in force."""
+        keys, last_line = _read_keys(self._kind, self._path)
+        may_be_joined = self._unended in known and self._unended.decode() not in keys.values()
+        for number, text in keys.items():
+            key, place = text.encode(), f"--{self._kind}-key-file {self._path}, line {number}"
+            if number == last_line and _seems_cut_short(key, known):
+                raise StartupError(f"{place}: the key seems cut short; if it is whole, end its line")
+            if may_be_joined and key not in known and _seems_appended(key, self._unended, number != last_line):
+                raise StartupError(
+                    f"{place}: a key seems joined to the one before it, which had no line end; give each its own line. "
+                    "If it is one key, keep the old one in the file until this one is in force"
+                )
+        self._unended = keys.get(last_line, "").encode()
+        return tuple(keys.values())
+
+
+def _read_keys(kind: KeyKind, path: str) -> tuple[dict[int, str], int]:
+    """The keys by their lines, and the number of the line that has no end."""
     flag = f"--{kind}-key-file {path}"
     try:
         text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
@@ -32,14 +59,17 @@ def read_key_file(kind: KeyKind, path: str, known: Collection[bytes] | None = No
             check_key(kind, key)
         except StartupError as error:
             raise StartupError(f"{flag}, line {number}: {error}") from None
-    if known is not None and len(lines) in keys and _seems_cut_short(lines[-1].encode(), known):
-        raise StartupError(f"{flag}, line {len(lines)}: the key seems cut short; if it is whole, end its line")
-    return tuple(keys.values())
+    return keys, len(lines)
 
 
 def _seems_cut_short(key: bytes, known: Collection[bytes]) -> bool:
     """For a key with no line end, as a Secret holds one, but also as a full disk or a stalled copy leaves one."""
     return key not in known and (len(key) < _HARD_TO_GUESS_FROM or any(each.startswith(key) for each in known))
+
+
+def _seems_appended(key: bytes, unended: bytes, has_line_end: bool) -> bool:
+    """As `>>` leaves it. A file that is written anew, again with no line end, may just add a suffix to its key."""
+    return key.startswith(unended) and (has_line_end or len(key) - len(unended) >= _HARD_TO_GUESS_FROM)
 
 
 def check_key(kind: KeyKind, key: str) -> None:

@@ -20,13 +20,15 @@ from tritonclient.grpc import service_pb2_grpc
 from edge.core.errors import StartupError
 from edge.core.settings import Settings
 from edge.host.credentials import Credentials
-from edge.host.keys import read_key_file
+from edge.host.keys import KeyFile, read_key_file
 from tests.support.certificates import make_certificate
 from tests.support.control import control, put_model
 from tests.support.grpc_calls import answer, request
 from tests.support.model_folders import write
 from tests.support.scrape import metric
 from tests.support.server import Server, outputs_of, tensor
+
+OLD = "the-key-of-last-year"
 
 
 class Secret:
@@ -276,7 +278,27 @@ def test_a_key_file_is_read_as_an_editor_saves_it(tmp_path):
 def test_a_running_server_does_not_take_a_part_of_a_key_for_a_key(tmp_path, text, is_whole):
     file = str(write(tmp_path / "keys", text))
     with contextlib.nullcontext() if is_whole else pytest.raises(StartupError, match="seems cut short"):
-        assert read_key_file("api", file, {b"old", b"k" * 32}) == read_key_file("api", file)
+        assert KeyFile("api", file).read({b"old", b"k" * 32}) == read_key_file("api", file)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_joined"),
+    [
+        (OLD, f"{OLD}new\n", True),
+        (OLD, OLD + "n" * 16, True),
+        (OLD, f"{OLD}-2", False),
+        (OLD, f"{OLD}\n{OLD}new\n", False),
+        (f"{OLD}\n", f"{OLD}new\n", False),
+    ],
+)
+def test_a_key_that_is_appended_to_an_unended_line_does_not_replace_both(tmp_path, before, after, is_joined):
+    path, known = write(tmp_path / "keys", before), {OLD.encode()}
+    file = KeyFile("api", str(path))
+    assert file.read(known) == (OLD,)
+    path.write_text(after)
+    for _ in range(2):
+        with pytest.raises(StartupError, match="line 1: a key seems joined") if is_joined else contextlib.nullcontext():
+            assert file.read(known) == tuple(after.split())
 
 
 def test_a_pipe_is_not_read_a_second_time(tmp_path):
