@@ -20,6 +20,8 @@ from edge.telemetry.tracing.spans import Encoder, spans_of
 _TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
 # The SDK's own default holds a third of a second of a busy server's spans at 1%.
 _QUEUED_SPANS = 8192
+_TOO_FAST = "they come faster than the collector takes them"
+_TOO_LARGE = "one has more spans than OTEL_BSP_MAX_QUEUE_SIZE"
 
 
 class _CountingExporter(SpanExporter, logging.Handler):
@@ -60,9 +62,9 @@ class OtlpExporter:
         logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)
         # It quotes a caller's bad `tracestate`, which would then be given as the reason for a failed export.
         logging.getLogger("opentelemetry.trace.span").disabled = True
-        self._most_spans = int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or _QUEUED_SPANS)
+        self._most_spans = _span_count("OTEL_BSP_MAX_QUEUE_SIZE", _QUEUED_SPANS)
         self._counted = _CountingExporter(_sdk_exporter(Encoder(_resource(config))))
-        batch_spans = min(int(os.environ.get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE") or 512), self._most_spans)
+        batch_spans = min(_span_count("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 512), self._most_spans)
         self._processor = BatchSpanProcessor(self._counted, self._most_spans, max_export_batch_size=batch_spans)
         logging.basicConfig(handlers=[self._counted], force=True)
 
@@ -75,7 +77,7 @@ class OtlpExporter:
                 # The processor would drop single spans, and leave traces with holes.
                 if not has_room or counted.queued_spans + len(spans) > self._most_spans:
                     counted.dropped += 1
-                    counted.problem = counted.problem or "they come faster than the collector takes them"
+                    counted.problem = counted.problem or (_TOO_LARGE if len(spans) > self._most_spans else _TOO_FAST)
                     continue
                 counted.queued_spans += len(spans)
             for span in cast(list[ReadableSpan], spans):
@@ -90,6 +92,16 @@ class OtlpExporter:
 
     def close(self) -> None:
         self._processor.force_flush()
+
+
+def _span_count(variable: str, default: int) -> int:
+    """A value that cannot be used is passed over, as OpenTelemetry specifies."""
+    given = os.environ.get(variable, "").strip()
+    if given.isdecimal() and int(given):
+        return int(given)
+    if given:
+        logging.getLogger(__name__).warning("%s is %r, and not a count above 0; %d is used", variable, given, default)
+    return default
 
 
 def _hide_header(record: logging.LogRecord) -> bool:

@@ -81,7 +81,7 @@ class Tracer:
         if not is_sampled or not self.feed.admits():
             return None
         state = headers.get(b"tracestate", b"")
-        state = state if len(state) <= _MAX_STATE_BYTES else b""
+        state = state if len(state) <= _MAX_STATE_BYTES else state[: _MAX_STATE_BYTES + 1].rpartition(b",")[0]
         return Recording(parent[1].decode(), parent[2].decode(), state.decode("latin-1"), rule.sampling, False)
 
     def _take(self, rule: Rule) -> Recording | None:

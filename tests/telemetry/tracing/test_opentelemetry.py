@@ -150,8 +150,8 @@ def test_an_instrumented_client_gets_one_connected_trace_through_an_ensemble(ser
 
 def test_the_standard_variables_reach_the_export(server, collector):
     trace_id, headers = new_context()
-    post(server, "affine", headers | {"tracestate": "vendor=7"})
-    assert wait_for_trace(server, collector, trace_id)["InferRequest"].trace_state == "vendor=7"
+    post(server, "affine", headers | {"tracestate": f"vendor=7,long={'x' * 250},past={'y' * 250}"})
+    assert wait_for_trace(server, collector, trace_id)["InferRequest"].trace_state == f"vendor=7,long={'x' * 250}"
     sent_headers, body = collector.received[-1]
     resource = attributes(ExportTraceServiceRequest.FromString(body).resource_spans[0].resource)
     assert (sent_headers["token"], resource["site"], resource["service.name"]) == ("secret", "dock", "edge")

@@ -69,6 +69,7 @@ def export(url, protocol):
         "OTEL_EXPORTER_OTLP_COMPRESSION": "gzip",
         "OTEL_EXPORTER_OTLP_HEADERS": "token=secret",
         "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "4",
+        "OTEL_BSP_MAX_QUEUE_SIZE": "2048.0",
         "no_proxy": "127.0.0.1",
     }
     command, traces = [sys.executable, "-c", EXPORT], messages.encode([TRACE, TRACE])
