@@ -149,14 +149,25 @@ class Catalog:
         """The models that are asked for, and the members of those that are ensembles."""
         listed, present = self._chosen_at_start(registered), {source.name: source for source in self._sources}
         asked = listed.keys() | registered
+        # A default or a split that was saved may name versions that only the model's folder has.
+        listed = listed | {name: present[name] for name in registered & present.keys() if self._needs_folder(name)}
         names, records = sorted(asked), {}
         for name in names:
             choices = self._reconciler.state.choices(name)
-            source = None if choices.withdrawn else (listed if name in asked else present).get(name)
+            source = None if choices.withdrawn else listed.get(name)
             record = ModelRecord(name=name, listed=source, at_start=True, is_only_a_member=name not in asked)
             records[name] = self._reconciler.reader.read(record, choices)
-            names += [member for member in records[name].members if member in present and member not in names]
+            # One that has been read for its registered versions alone is read again.
+            members = [member for member in records[name].members if member in present and member not in listed]
+            listed |= {member: present[member] for member in members}
+            names += members
         return records
+
+    def _needs_folder(self, name: str) -> bool:
+        choices = self._reconciler.state.choices(name)
+        weights = choices.traffic.weights if choices.traffic else {}
+        answering = {choices.default_version, *(version for version in weights if weights[version])} - {""}
+        return bool(answering.difference(*(each.versions for each in choices.registered)))
 
     def _chosen_at_start(self, registered: set[str]) -> dict[str, ModelSource]:
         by_name: dict[str, ModelSource] = {}

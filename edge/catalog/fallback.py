@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from edge.catalog.reconciler import Reconciler
-from edge.catalog.records import ModelRecord
+from edge.catalog.records import ModelRecord, plan
 from edge.core.errors import EdgeError, LoadError
 
 
@@ -18,7 +18,7 @@ def start(reconciler: Reconciler, record: ModelRecord) -> ModelRecord:
     """Serves the record or, if a new version's files cannot be read, what was last served. Returns which it was."""
     earlier = _as_last_served(reconciler, record) if record.problem else None
     reconciler.start(earlier or record)
-    if earlier:
+    if earlier or (record.problem and reconciler.engine.versions(record.name)):
         reconciler.report_failure(record.name, record.problem)
     return earlier or record
 
@@ -63,13 +63,13 @@ async def _load_problems(reconciler: Reconciler, name: str, on_demand_too: Colle
 
 
 def _as_last_served(reconciler: Reconciler, record: ModelRecord) -> ModelRecord | None:
-    """None unless the highest of those versions is still there to be read. It blocks."""
+    """None unless the highest of those versions is still there, and they can be served. It blocks."""
     if not (last := reconciler.last_served.versions(record.name)):
         return None
     choices = reconciler.state.choices(record.name)
     if choices.default_version not in ("", *last):
         return None
     earlier = reconciler.reader.read(record, choices, among=last)
-    if earlier.problem or last[-1] not in earlier.versions:
+    if last[-1] not in earlier.versions or not plan(earlier, choices)[0]:
         return None
     return structs.replace(earlier, stamp=record.stamp, is_held_back=True)

@@ -15,6 +15,7 @@ from edge.repository.config.settings import with_overrides
 from edge.repository.names import version_order
 from edge.repository.sources.archive import NoRoom, archive_stem
 from edge.repository.sources.layout import ModelSource, names_version, read_model, stamp
+from edge.repository.sources.model_reader import SomeVersionsUnreadable
 
 
 class VersionRecord(Struct, frozen=True):
@@ -75,7 +76,7 @@ class RecordReader:
         self._limit_bytes = limit_bytes
 
     def read_source(
-        self, source: ModelSource, config_json: str | None = None, among: Collection[str] = ()
+        self, source: ModelSource, config_json: str | None = None, among: Collection[str] = (), saved_default: str = ""
     ) -> dict[str, VersionRecord]:
         """Raises LoadError."""
         if any(archive_stem(Path(path)) is not None for path in source.paths):
@@ -86,16 +87,22 @@ class RecordReader:
             config_json=config_json,
             limit_bytes=self._limit_bytes,
             among=among,
+            saved_default=saved_default,
         )
         return {spec.version: VersionRecord(source, spec) for spec in specs if not among or spec.version in among}
 
     def read(self, record: ModelRecord, choices: Choices, among: Collection[str] = ()) -> ModelRecord:
-        """The record with its versions read anew, or only those `among` these. A bad source spoils only its own."""
+        """The record with its versions read anew, or only those `among` these. A bad one spoils no other."""
         new_stamp = stamp_of(record.listed, choices.registered)
         versions: dict[str, VersionRecord] = {}
         for source, expected in _sources(record.listed, choices.registered):
             try:
-                versions = self.read_source(source, record.config_json, among) | versions
+                versions = self.read_source(source, record.config_json, among, choices.default_version) | versions
+            except SomeVersionsUnreadable as error:
+                specs = [structs.replace(spec, origin=source.origin) for spec in error.specs]
+                read = {spec.version: VersionRecord(source, spec) for spec in specs}
+                read |= {version: VersionRecord(source, None, why) for version, why in error.problems.items()}
+                versions = {version: each for version, each in read.items() if not among or version in among} | versions
             except LoadError as error:
                 unread = VersionRecord(source, None, str(error), isinstance(error, NoRoom))
                 versions = dict.fromkeys(expected or ("",), unread) | versions
@@ -148,10 +155,13 @@ def _settings(record: ModelRecord) -> list[ModelSettings]:
 def plan(record: ModelRecord, choices: Choices) -> tuple[list[ModelSpec], str]:
     """The versions to serve, in order, and the default among them."""
     default = default_version(record, choices)
-    # Another version must not stand in for the default unasked.
-    if record.unloaded or not record.versions or record.versions[default].spec is None:
-        return [], ""
     specs = [version.spec for version in record.versions.values() if version.spec]
+    if record.versions and record.versions[default].spec is None:
+        # Another version must not stand in for the default unasked, but one with a weight would get its share anyway.
+        weights = traffic_of(record, choices).weights
+        default = max((spec.version for spec in specs if weights.get(spec.version)), key=version_order, default="")
+    if record.unloaded or not default:
+        return [], ""
     return [adjusted(spec, choices) for spec in sorted(specs, key=lambda s: version_order(s.version))], default
 
 

@@ -19,7 +19,7 @@ from edge.repository import folders
 from edge.repository.names import safe_name, stays_inside
 from edge.repository.scratch import scratch_folder
 from edge.repository.sources.archive import archive_stem
-from edge.repository.sources.layout import ModelSource, registered_source, source_at
+from edge.repository.sources.layout import ModelSource, names_version, registered_source, source_at
 
 _INFLATED = ("gzip", "x-gzip", "deflate")
 _REFUSED = ("br", "zstd", "compress")
@@ -53,10 +53,10 @@ def locate(
         raise EdgeError(f"the download cannot be saved: {error.strerror}") from None
 
 
-def _is_model(path: Path) -> bool:
+def _is_model(path: Path, origin: str) -> bool:
     if os.path.isfile(path):
         return folders.is_graph(path) or archive_stem(path) is not None
-    return folders.is_meant_as_model(path)
+    return folders.is_meant_as_model(path) or names_version(path, origin)
 
 
 def _in_store(name: str, stores: Sequence[str]) -> Path:
@@ -65,7 +65,7 @@ def _in_store(name: str, stores: Sequence[str]) -> Path:
         for store in stores:
             path = Path(os.path.abspath(os.path.expanduser(store)), name)
             inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(os.path.expanduser(store)))
-            if inside and _is_model(path):
+            if inside and _is_model(path, name):
                 return path
     raise ModelNotFound(f"the model store has no archive, model file or model folder named {quoted(name)}")
 
@@ -104,7 +104,7 @@ def _local_file(url: str, allowed_urls: Sequence[str]) -> Path:
     real = Path(os.path.realpath(path))
     if real != path and not any(re.fullmatch(pattern, real.as_uri()) for pattern in allowed_urls):
         raise Forbidden(f"{_shown(url)} is a link to a place that matches none of the patterns in --allowed-urls")
-    if not _is_model(path):
+    if not _is_model(path, url):
         raise ModelNotFound(f"there is no archive, model file or model folder at {_shown(url)}")
     return path
 

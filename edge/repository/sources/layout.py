@@ -13,7 +13,7 @@ from edge.host.logs import log
 from edge.repository import folders
 from edge.repository.names import name_problem, safe_name, version_order
 from edge.repository.sources import archive, hub, hub_address, stamps
-from edge.repository.sources.model_reader import read_archived, read_folder, read_graph
+from edge.repository.sources.model_reader import cannot_read, read_archived, read_folder, read_graph
 
 
 class ModelSource(Struct, frozen=True):
@@ -133,11 +133,13 @@ def read_model(
     config_json: str | None = None,
     limit_bytes: int = archive.UNPACKED_LIMIT_BYTES,
     among: Collection[str] = (),
+    saved_default: str = "",
 ) -> list[ModelSpec]:
     """The versions to serve, the default (highest) last. It blocks, and raises LoadError.
 
     `config_json` stands in for `config.pbtxt`, and wins over `model-config.yaml`. `limit_bytes` bounds an unpacked
-    archive. With `among`, a folder's other versions are taken not to be there.
+    archive. With `among`, a folder's other versions are taken not to be there. A `saved_default` wins over the
+    files' own, which then need not exist.
     """
     if problem := name_problem(source.name):
         raise LoadError(problem)
@@ -158,14 +160,14 @@ def read_model(
             elif source.is_version:
                 found = read_folder(source.name, path.parent, config_json, only=path.name)
             elif path.is_dir():
-                found = read_folder(source.name, path, config_json, among=among)
+                found = read_folder(source.name, path, config_json, among=among, saved_default=saved_default)
             else:
                 # A config can name code to run, so one that reached the hub's cache by other means is not read.
                 found = [read_graph(source.name, path, config_json, trusted=not source.origin.startswith(hub.SCHEME))]
             origin = source.origin if path is paths[0] else path.name
             specs += [structs.replace(spec, origin=origin) for spec in found]
     except OSError as error:
-        raise LoadError(f"cannot read {quoted(Path(error.filename or source.path).name)}: {error.strerror}") from None
+        raise LoadError(cannot_read(error, source.path)) from None
     if len({spec.version for spec in specs}) < len(specs):
         raise LoadError(f"{clash} and share a version; remove one, or give it another version")
     return sorted(specs, key=lambda spec: version_order(spec.version))

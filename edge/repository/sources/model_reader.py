@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -34,8 +35,22 @@ _HANDLER_FILES = (
 )  # fmt: skip
 
 
+class SomeVersionsUnreadable(LoadError):
+    """Says the first fault of a folder, and holds the versions that could be read all the same."""
+
+    def __init__(self, specs: list[ModelSpec], problems: dict[str, str]) -> None:
+        super().__init__(next(iter(problems.values())))
+        self.specs, self.problems = specs, problems
+
+
 def read_folder(
-    name: str, root: Path, config_json: str | None, *, only: str = "", among: Collection[str] = ()
+    name: str,
+    root: Path,
+    config_json: str | None,
+    *,
+    only: str = "",
+    among: Collection[str] = (),
+    saved_default: str = "",
 ) -> list[ModelSpec]:
     """The versions that the model's policy selects, or else `only` that one."""
     triton = _triton_config(name, root, config_json, is_implied=folders.holds_python_model(root))
@@ -43,25 +58,45 @@ def read_folder(
     versions = {version: folder for version, folder in versions.items() if version in among} or versions
     if only:
         versions = {only: root / only}
-    specs = []
-    for version in triton.select_versions(list(versions)) if triton and not only else versions:
-        # Taken first, so that a file that changes while it is being read is read again.
-        stamp = stamps.stamp_of(stamps.version_files(root, versions[version]))
-        if triton and triton.ensemble:
-            graph, places = versions[version], list(dict.fromkeys([versions[version], root]))
-        else:
-            graph = _model_file(versions[version], root, triton)
-            places = list(dict.fromkeys([graph.parent, versions[version], root]))
-        spec = ModelSpec(name=name, version=version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
-        specs.append(_configure(spec, triton, _yaml_layers(places, root)))
-    selected = [spec.version for spec in specs]
-    for spec in () if only or among else specs:
+    selected = triton.select_versions(list(versions)) if triton and not only else list(versions)
+    specs, problems = [], {}
+    for version in selected:
+        try:
+            specs.append(_read_version(name, version, versions[version], root, triton))
+        except LoadError as error:
+            problems[version] = str(error)
+        except OSError as error:
+            problems[version] = cannot_read(error, versions[version])
+    for spec in () if only or among or saved_default in selected else specs:
         # Or a slip of the pen would give all traffic to the newest.
         if spec.settings.default_version not in (None, *selected):
             policy = "; see version_policy" if spec.settings.default_version in versions else ""
             wanted = quoted(spec.settings.default_version)
             raise LoadError(f"defaultVersion is {wanted}, but the model serves only {', '.join(selected)}{policy}")
-    return specs
+    if not problems:
+        return specs
+    # An unread version's own config may be the one that says which version is the default.
+    has_config = any(os.path.lexists(versions[each] / file) for each in problems for file in folders.YAML_FILES)
+    is_default_known = saved_default in selected or any(spec.settings.default_version for spec in specs)
+    if specs and (is_default_known or not has_config):
+        raise SomeVersionsUnreadable(specs, problems)
+    raise LoadError(next(iter(problems.values())))
+
+
+def cannot_read(error: OSError, place: str | Path) -> str:
+    return f"cannot read {quoted(Path(error.filename or place).name)}: {error.strerror}"
+
+
+def _read_version(name: str, version: str, folder: Path, root: Path, triton: TritonConfig | None) -> ModelSpec:
+    # Taken first, so that a file that changes while it is being read is read again.
+    stamp = stamps.stamp_of(stamps.version_files(root, folder))
+    if triton and triton.ensemble:
+        graph, places = folder, list(dict.fromkeys([folder, root]))
+    else:
+        graph = _model_file(folder, root, triton)
+        places = list(dict.fromkeys([graph.parent, folder, root]))
+    spec = ModelSpec(name=name, version=version, path=str(graph), folders=tuple(map(str, places)), stamp=stamp)
+    return _configure(spec, triton, _yaml_layers(places, root))
 
 
 def read_graph(name: str, graph: Path, config_json: str | None, *, trusted: bool) -> ModelSpec:

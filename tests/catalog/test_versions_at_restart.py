@@ -1,0 +1,84 @@
+"""What a restart serves of a model that has several versions. Version N scales x by N + 1, so answers tell."""
+
+import shutil
+
+from tests.support.control import EXPLICIT, ask, control, put_model, scale_of
+from tests.support.ensembles import add_ensemble, chain
+from tests.support.model_folders import write
+from tests.support.python_models import write_python_model
+from tests.support.server import Server
+
+ALL = "version_policy { all {} }"
+PYTHON_CONFIG = f"""max_batch_size: 8 {ALL}
+input {{ name: "x" data_type: TYPE_FP32 dims: 4 }}
+output {{ name: "y" data_type: TYPE_FP32 dims: 4 }}
+"""
+DOUBLES = "def execute(self, requests):\n    return [answer(given(each) * 2, dtype=np.float32) for each in requests]\n"
+
+
+def register(server, url):
+    response = server.client.post("/models", params={"url": url})
+    assert response.status_code == 200, response.text
+
+
+def test_a_version_that_cannot_be_read_spoils_only_itself(tmp_path):
+    store, flags = tmp_path / "store", (*EXPLICIT, "--load-model", "*", "--state-dir", tmp_path / "state")
+    configs = {
+        "shadowed": "defaultVersion: 1\nshadow: 2",
+        "typo": "defaultVersion: 1\ntraffic: {1: 90, 2: 10}",
+        "split": "traffic: {1: 90, 2: 10}",
+        "newest": "",
+        "undecided": "",
+    }
+    for name, config in configs.items():
+        put_model(store / name, 2, config, version="1")
+        put_model(store / name, 3, version="2")
+    write(store / "undecided/1/model-config.yaml", "defaultVersion: 1")
+    with Server(store, *flags, wait="loaded"):
+        pass
+    for spoilt in ("shadowed/2", "split/2", "newest/2", "undecided/1"):
+        write(store / spoilt / "model.onnx", "")
+    write(store / "typo/2/model-config.yaml", "minWorkerz: 1")
+
+    with Server(store, *flags, wait="loaded") as server:
+        kept = ("shadowed", "typo", "split")
+        assert {scale_of(server, name) for name in kept for _ in range(20)} == {2}
+        updates = {each["name"]: each["served_versions"] for each in server.client.get("/status").json()["updates"]}
+        assert updates == {name: ["1"] for name in kept}
+        # Neither an older version nor an untried one answers in place of the default.
+        assert [ask(server, name).status_code for name in ("newest", "undecided")] == [503, 503]
+        assert server.client.put("/models/typo/traffic", json={"defaultVersion": "1"}).status_code == 200
+        put_model(store / "split", 3, version="2")
+        server.wait_until(lambda: scale_of(server, "split") == 3, "the mended version")
+
+
+def test_a_version_that_was_registered_does_not_displace_those_in_the_store(tmp_path):
+    store, flags = tmp_path / "store", (*EXPLICIT, "--load-model", "whole", "--state-dir", tmp_path / "state")
+    for name in ("member", "loaded", "promoted"):
+        put_model(store / name, 2, version="1")
+    write(store / "promoted/model-config.yaml", "defaultVersion: 1")
+    write_python_model(store, "python", DOUBLES, PYTHON_CONFIG)
+    add_ensemble(store, "whole", chain("member", "python"), more=ALL)
+    (store / "whole/1").mkdir()
+
+    with Server(store, *flags, wait="loaded") as server:
+        for name in ("member", "loaded", "promoted"):
+            assert control(server, "load", name).status_code == 200
+            put_model(store / name, 3, version="2")
+            register(server, f"{name}/2")
+        shutil.copytree(store / "python/1", store / "python/2")
+        (store / "whole/2").mkdir()
+        register(server, "python/2")
+        register(server, "whole/2")
+        for name in ("python", "promoted"):
+            assert server.client.put(f"/models/{name}/2/set-default").status_code == 200
+        # The saved default wins, so the file's need not exist any more.
+        assert server.client.delete("/models/promoted/1").status_code == 200
+        shutil.rmtree(store / "promoted/1")
+        put_model(store / "promoted", 4, version="3")
+        assert control(server, "load", "promoted").status_code == 200
+
+    with Server(store, *flags, wait="loaded") as server:
+        names = ("member", "loaded", "promoted", "python/versions/1", "whole", "whole/versions/2")
+        assert [scale_of(server, name) for name in names] == [2, 2, 3, 2, 4, 4]
+        assert server.client.get("/status").json()["updates"] == []
