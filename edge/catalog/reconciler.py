@@ -212,8 +212,17 @@ class Reconciler:
         self.records.pop(record.name, None)
         if record.versions:
             self.records[record.name] = record
-        if record.problem and not record.unloaded and not self.engine.versions(record.name):
+        if not record.problem or record.unloaded:
+            return
+        if not self.engine.versions(record.name):
             self.engine.unreadable[record.name] = record.problem
+        else:
+            # A registered source that has gone missing is only left out.
+            self.engine.unreadable_versions[record.name] = {
+                version: each.problem
+                for version, each in record.versions.items()
+                if version and each.problem and record.listed and each.source.path == record.listed.path
+            }
 
     async def _run(self, work: Callable[[], Awaitable[_T]]) -> _T:
         async with self._pruning_turn:

@@ -47,4 +47,9 @@ def _problems(engine: Engine, find: Callable[[ModelSnapshot], str]) -> list[str]
 
 
 def _unreadable(engine: Engine) -> list[str]:
-    return [f"{name}: cannot load: {why}" for name, why in engine.unreadable.items()]
+    return [f"{name}: cannot load: {why}" for name, why in engine.unreadable.items()] + [
+        f"{name}/{version}: cannot load: {why}"
+        for name, versions in engine.unreadable_versions.items()
+        for version, why in versions.items()
+        if not engine.traffic.is_covered(name, version)
+    ]

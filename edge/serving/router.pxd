@@ -9,7 +9,7 @@ cdef object monotonic
 
 cdef class Router:
     cdef readonly Outcomes outcomes
-    cdef readonly dict unreadable
+    cdef readonly dict unreadable, unreadable_versions
     cdef public dict splits
     cdef public bint accepting
     cdef public long long generation

@@ -20,6 +20,8 @@ class Router:
         #: Models with no route because their files cannot even be read, with the reason. They count against health,
         #: and their requests get 503.
         self.unreadable: dict[str, str] = {}
+        #: The same by name and then by version, for models whose other versions are served.
+        self.unreadable_versions: dict[str, dict[str, str]] = {}
         self.accepting = True
         #: Goes up with every change of a route or a split.
         self.generation = 0
@@ -106,6 +108,7 @@ class Router:
         """Makes these the model's only versions, with the last as default unless one of them is named."""
         self.generation += 1
         self.unreadable.pop(name, None)
+        self.unreadable_versions.pop(name, None)
         self._routes.pop(name, None)
         if versions:
             self._routes[name] = versions | {"": versions.get(default, list(versions.values())[-1])}
@@ -133,6 +136,8 @@ class Router:
         return None if versions is None else versions.get(version)
 
     def _not_found(self, name: str, version: str) -> EdgeError:
+        if why := self.unreadable_versions.get(name, {}).get(version):
+            return Unavailable(f"model '{name}' version {version} cannot load: {why}")
         if name in self._routes:
             shown, served = quoted(version).replace("'", ""), ", ".join(self.versions(name))
             return VersionNotFound(

@@ -27,6 +27,7 @@ def test_a_version_that_cannot_be_read_spoils_only_itself(tmp_path):
         "shadowed": "defaultVersion: 1\nshadow: 2",
         "typo": "defaultVersion: 1\ntraffic: {1: 90, 2: 10}",
         "split": "traffic: {1: 90, 2: 10}",
+        "oldest": "",
         "newest": "",
         "undecided": "",
     }
@@ -36,7 +37,7 @@ def test_a_version_that_cannot_be_read_spoils_only_itself(tmp_path):
     write(store / "undecided/1/model-config.yaml", "defaultVersion: 1")
     with Server(store, *flags, wait="loaded"):
         pass
-    for spoilt in ("shadowed/2", "split/2", "newest/2", "undecided/1"):
+    for spoilt in ("shadowed/2", "split/2", "oldest/1", "newest/2", "undecided/1"):
         write(store / spoilt / "model.onnx", "")
     write(store / "typo/2/model-config.yaml", "minWorkerz: 1")
 
@@ -44,7 +45,10 @@ def test_a_version_that_cannot_be_read_spoils_only_itself(tmp_path):
         kept = ("shadowed", "typo", "split")
         assert {scale_of(server, name) for name in kept for _ in range(20)} == {2}
         updates = {each["name"]: each["served_versions"] for each in server.client.get("/status").json()["updates"]}
-        assert updates == {name: ["1"] for name in kept}
+        assert updates == {name: ["1"] for name in kept} | {"oldest": ["2"]}
+        assert (scale_of(server, "oldest"), ask(server, "oldest/versions/1").status_code) == (3, 503)
+        reasons = server.client.get("/v2/health/ready").json()["error"].split("; ")
+        assert {reason.partition(":")[0] for reason in reasons} == {"oldest/1", "newest", "undecided"}
         # Neither an older version nor an untried one answers in place of the default.
         assert [ask(server, name).status_code for name in ("newest", "undecided")] == [503, 503]
         assert server.client.put("/models/typo/traffic", json={"defaultVersion": "1"}).status_code == 200
