@@ -11,7 +11,8 @@ from edge.catalog import fallback
 from edge.catalog.loads import Loads
 from edge.catalog.management import Management
 from edge.catalog.reconciler import Reconciler
-from edge.catalog.records import ModelRecord
+from edge.catalog.records import ModelRecord, traffic_of
+from edge.catalog.saved_state import Choices
 from edge.catalog.traffic import TrafficChanges
 from edge.catalog.watcher import Watcher
 from edge.core.errors import StartupError, Unavailable
@@ -149,25 +150,18 @@ class Catalog:
         """The models that are asked for, and the members of those that are ensembles."""
         listed, present = self._chosen_at_start(registered), {source.name: source for source in self._sources}
         asked = listed.keys() | registered
-        # A default or a split that was saved may name versions that only the model's folder has.
-        listed = listed | {name: present[name] for name in registered & present.keys() if self._needs_folder(name)}
         names, records = sorted(asked), {}
         for name in names:
             choices = self._reconciler.state.choices(name)
             source = None if choices.withdrawn else listed.get(name)
             record = ModelRecord(name=name, listed=source, at_start=True, is_only_a_member=name not in asked)
             records[name] = self._reconciler.reader.read(record, choices)
+            wanted = records[name].members + ([name] if _lacks_a_chosen_version(records[name], choices) else [])
             # One that has been read for its registered versions alone is read again.
-            members = [member for member in records[name].members if member in present and member not in listed]
-            listed |= {member: present[member] for member in members}
-            names += members
+            added = {each: present[each] for each in wanted if each in present and each not in listed}
+            listed = listed | added
+            names += added
         return records
-
-    def _needs_folder(self, name: str) -> bool:
-        choices = self._reconciler.state.choices(name)
-        weights = choices.traffic.weights if choices.traffic else {}
-        answering = {choices.default_version, *(version for version in weights if weights[version])} - {""}
-        return bool(answering.difference(*(each.versions for each in choices.registered)))
 
     def _chosen_at_start(self, registered: set[str]) -> dict[str, ModelSource]:
         by_name: dict[str, ModelSource] = {}
@@ -182,6 +176,11 @@ class Catalog:
         if self._settings.model_control_mode != "explicit" or "*" in wanted:
             return by_name
         return {name: source for name, source in by_name.items() if name in wanted}
+
+
+def _lacks_a_chosen_version(record: ModelRecord, choices: Choices) -> bool:
+    weighted = [version for version, weight in traffic_of(record, choices).weights.items() if weight]
+    return any(version and version not in record.versions for version in (choices.default_version, *weighted))
 
 
 def _entries(reconciler: Reconciler, name: str) -> Iterator[IndexEntry]:

@@ -27,7 +27,7 @@ async def see_through(reconciler: Reconciler, record: ModelRecord) -> None:
     """Waits for the first load of a model that `start` has routed, and then notes it as served or falls back."""
     name, last = record.name, reconciler.last_served.versions(record.name) or ()
     routed = reconciler.engine.versions(name).keys()
-    if not routed or routed == set(last):
+    if not routed or routed == set(last) or record.problem:
         return
     # One that loads on demand is tried only where there is something to fall back to.
     problems = await _load_problems(reconciler, name, on_demand_too=routed - set(last) if last else ())

@@ -17,6 +17,8 @@ from edge.repository.sources.archive import NoRoom, archive_stem
 from edge.repository.sources.layout import ModelSource, names_version, read_model, stamp
 from edge.repository.sources.model_reader import SomeVersionsUnreadable
 
+_Sources = list[tuple[ModelSource, tuple[str, ...]]]
+
 
 class VersionRecord(Struct, frozen=True):
     #: The folder, file or archive that it comes from.
@@ -95,7 +97,10 @@ class RecordReader:
         """The record with its versions read anew, or only those `among` these. A bad one spoils no other."""
         new_stamp = stamp_of(record.listed, choices.registered)
         versions: dict[str, VersionRecord] = {}
-        for source, expected in _sources(record.listed, choices.registered):
+        sources = _sources(record.listed, choices.registered)
+        for source, expected in sources + _default_beside(sources, choices.default_version):
+            if source.is_version and versions.keys() >= set(expected):
+                continue
             try:
                 versions = self.read_source(source, record.config_json, among, choices.default_version) | versions
             except SomeVersionsUnreadable as error:
@@ -110,7 +115,7 @@ class RecordReader:
         return structs.replace(record, versions=kept, stamp=new_stamp, is_held_back=False)
 
 
-def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> list[tuple[ModelSource, tuple[str, ...]]]:
+def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> _Sources:
     """Each with the versions that it is known to have had. Of two that hold one version, the earlier wins."""
     sources = [(_source_of(each), each.versions) for each in registered]
     taken = {each.path for each in registered}
@@ -120,6 +125,16 @@ def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> li
     return sources
 
 
+def _default_beside(sources: _Sources, default: str) -> _Sources:
+    """The default's own folder, if another was registered beside it. A policy of `latest` would leave it out."""
+    roots = {Path(source.path).parent for source, _ in sources if source.is_version}
+    return [
+        (structs.replace(source, path=str(folder), namesakes=(), is_version=True), (default,))
+        for source, _ in sources
+        if default and Path(source.path) in roots and (folder := Path(source.path, default)).is_dir()
+    ]
+
+
 def _source_of(registered: Registered) -> ModelSource:
     place = Path(registered.path)
     is_version = registered.versions == (place.name,) and names_version(place, registered.origin)
@@ -127,6 +142,9 @@ def _source_of(registered: Registered) -> ModelSource:
 
 
 def default_version(record: ModelRecord, choices: Choices) -> str:
+    if choices.default_version and choices.default_version not in record.versions and "" in record.versions:
+        # It may be among those that cannot be read.
+        return ""
     for version in (choices.default_version, *(settings.default_version for settings in _settings(record))):
         if version and version in record.versions:
             return version

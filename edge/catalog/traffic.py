@@ -3,8 +3,8 @@
 from msgspec import structs
 
 from edge.catalog.reconciler import Reconciler
-from edge.catalog.records import traffic_of
-from edge.core.errors import BadRequest, ModelNotFound, VersionNotFound, quoted
+from edge.catalog.records import plan, traffic_of
+from edge.core.errors import BadRequest, Conflict, ModelNotFound, VersionNotFound, quoted
 from edge.core.traffic import Traffic
 from edge.host.logs import log
 
@@ -26,6 +26,8 @@ class TrafficChanges:
             # What only repeats the files is not kept, so that it does not hide a later change to them.
             kept = None if traffic == traffic_of(record, choices) else traffic
             choices = structs.replace(choices, traffic=kept, default_version=default or choices.default_version)
+            if not plan(record, choices)[0]:
+                raise Conflict(f"the default version of '{name}' cannot be read; give another as defaultVersion")
             await reconciler.apply(record, choices, ends_lease=True)
             self._log(name)
 

@@ -47,9 +47,8 @@ def _problems(engine: Engine, find: Callable[[ModelSnapshot], str]) -> list[str]
 
 
 def _unreadable(engine: Engine) -> list[str]:
-    return [f"{name}: cannot load: {why}" for name, why in engine.unreadable.items()] + [
-        f"{name}/{version}: cannot load: {why}"
-        for name, versions in engine.unreadable_versions.items()
-        for version, why in versions.items()
-        if not engine.traffic.is_covered(name, version)
+    return [
+        f"{name}/{version}: cannot load: {why}" if version else f"{name}: cannot load: {why}"
+        for name, version, why in engine.unread()
+        if not (version and engine.traffic.is_covered(name, version))
     ]

@@ -95,6 +95,11 @@ class Router:
                 return self.splits[name].pick(monotonic())
         return self.find(name, version)
 
+    def unread(self) -> list[tuple[str, str, str]]:
+        """The name, version and fault of all that cannot be read. The version is empty for a whole model."""
+        by_name = {name: {"": why} for name, why in self.unreadable.items()} | self.unreadable_versions
+        return [(name, version, why) for name, versions in by_name.items() for version, why in versions.items()]
+
     def names(self) -> list[str]:
         return sorted(self._routes)
 

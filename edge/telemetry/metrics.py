@@ -139,8 +139,8 @@ class Metrics:
         for name, count in engine.sequences.count_retired().items() if engine.sequences else ():
             page.add(_RETIRED_SEQUENCES, labels(model=name), count)
         add_traffic(page, engine)
-        for name in engine.unreadable:
-            page.add(_MODEL_READY, labels(model=name, version=""), 0)
+        for name, version, _ in engine.unread():
+            page.add(_MODEL_READY, labels(model=name, version=version), 0)
         failed = {update.name for update in self._catalog.updates() if update.state == "failed"}
         for name in sorted({*engine.names(), *failed}):
             page.add(_UPDATE_FAILED, labels(model=name), int(name in failed))

@@ -131,7 +131,7 @@ def read_status(
     """Never loads a model or waits for a worker. `started` is on the clock of `time.monotonic`."""
     reason = why_not_ready(engine, settings.strict_readiness)
     models = [_model(each.status(), each is engine.find(each.spec.name)) for each in engine.servables()]
-    models += [ModelStatus(name, "", "failed", f"cannot load: {why}") for name, why in engine.unreadable.items()]
+    models += [ModelStatus(name, version, "failed", f"cannot load: {why}") for name, version, why in engine.unread()]
     return ServerStatus(
         name=settings.id,
         version=__version__,

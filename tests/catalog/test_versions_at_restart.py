@@ -1,11 +1,13 @@
 """What a restart serves of a model that has several versions. Version N scales x by N + 1, so answers tell."""
 
+import json
 import shutil
 
 from tests.support.control import EXPLICIT, ask, control, put_model, scale_of
 from tests.support.ensembles import add_ensemble, chain
 from tests.support.model_folders import write
 from tests.support.python_models import write_python_model
+from tests.support.scrape import samples
 from tests.support.server import Server
 
 ALL = "version_policy { all {} }"
@@ -30,14 +32,19 @@ def test_a_version_that_cannot_be_read_spoils_only_itself(tmp_path):
         "oldest": "",
         "newest": "",
         "undecided": "",
+        "overruled": "defaultVersion: 1",
     }
     for name, config in configs.items():
         put_model(store / name, 2, config, version="1")
         put_model(store / name, 3, version="2")
     write(store / "undecided/1/model-config.yaml", "defaultVersion: 1")
-    with Server(store, *flags, wait="loaded"):
-        pass
-    for spoilt in ("shadowed/2", "split/2", "oldest/1", "newest/2", "undecided/1"):
+    write(store / "overruled/2/model-config.yaml", "defaultVersion: 2")
+    write(store / "oldest/1/model-config.yaml", "minWorkers: 1")
+    put_model(store / "joined", 2, version="1")
+    put_model(store / "second", 3, version="2")
+    with Server(store, *flags, wait="loaded") as server:
+        assert server.client.post("/models", params={"url": "second", "model_name": "joined"}).status_code == 200
+    for spoilt in ("shadowed/2", "split/2", "oldest/1", "newest/2", "undecided/1", "overruled/2", "joined/1"):
         write(store / spoilt / "model.onnx", "")
     write(store / "typo/2/model-config.yaml", "minWorkerz: 1")
 
@@ -48,25 +55,33 @@ def test_a_version_that_cannot_be_read_spoils_only_itself(tmp_path):
         assert updates == {name: ["1"] for name in kept} | {"oldest": ["2"]}
         assert (scale_of(server, "oldest"), ask(server, "oldest/versions/1").status_code) == (3, 503)
         reasons = server.client.get("/v2/health/ready").json()["error"].split("; ")
-        assert {reason.partition(":")[0] for reason in reasons} == {"oldest/1", "newest", "undecided"}
+        down = ("newest", "undecided", "overruled", "joined")
+        assert {reason.partition(":")[0] for reason in reasons} == {"oldest/1", *down}
+        ready = {each["version"]: up for each, up in samples(server, "edge_model_ready") if each["model"] == "oldest"}
+        assert ready == {"1": 0, "2": 1}
         # Neither an older version nor an untried one answers in place of the default.
-        assert [ask(server, name).status_code for name in ("newest", "undecided")] == [503, 503]
+        assert [ask(server, name).status_code for name in down] == [503] * 4
+        assert server.client.put("/models/split/traffic", json={}).status_code == 409 and scale_of(server, "split") == 2
         assert server.client.put("/models/typo/traffic", json={"defaultVersion": "1"}).status_code == 200
         put_model(store / "split", 3, version="2")
         server.wait_until(lambda: scale_of(server, "split") == 3, "the mended version")
+    assert json.loads((tmp_path / "state/served.json").read_text())["models"]["oldest"] == ["1", "2"]
 
 
 def test_a_version_that_was_registered_does_not_displace_those_in_the_store(tmp_path):
     store, flags = tmp_path / "store", (*EXPLICIT, "--load-model", "whole", "--state-dir", tmp_path / "state")
-    for name in ("member", "loaded", "promoted"):
+    names = ("member", "loaded", "latest", "split", "promoted")
+    for name in names:
         put_model(store / name, 2, version="1")
     write(store / "promoted/model-config.yaml", "defaultVersion: 1")
+    write(store / "latest/config.pbtxt", "max_batch_size: 0")
+    write(store / "split/model-config.yaml", "traffic: {1: 100}")
     write_python_model(store, "python", DOUBLES, PYTHON_CONFIG)
     add_ensemble(store, "whole", chain("member", "python"), more=ALL)
     (store / "whole/1").mkdir()
 
     with Server(store, *flags, wait="loaded") as server:
-        for name in ("member", "loaded", "promoted"):
+        for name in names:
             assert control(server, "load", name).status_code == 200
             put_model(store / name, 3, version="2")
             register(server, f"{name}/2")
@@ -74,7 +89,7 @@ def test_a_version_that_was_registered_does_not_displace_those_in_the_store(tmp_
         (store / "whole/2").mkdir()
         register(server, "python/2")
         register(server, "whole/2")
-        for name in ("python", "promoted"):
+        for name in ("python", "split", "promoted"):
             assert server.client.put(f"/models/{name}/2/set-default").status_code == 200
         # The saved default wins, so the file's need not exist any more.
         assert server.client.delete("/models/promoted/1").status_code == 200
@@ -83,6 +98,6 @@ def test_a_version_that_was_registered_does_not_displace_those_in_the_store(tmp_
         assert control(server, "load", "promoted").status_code == 200
 
     with Server(store, *flags, wait="loaded") as server:
-        names = ("member", "loaded", "promoted", "python/versions/1", "whole", "whole/versions/2")
-        assert [scale_of(server, name) for name in names] == [2, 2, 3, 2, 4, 4]
+        assert [scale_of(server, name) for name in names] == [2, 2, 2, 2, 3]
+        assert [scale_of(server, name) for name in ("python/versions/1", "whole", "whole/versions/2")] == [2, 4, 4]
         assert server.client.get("/status").json()["updates"] == []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -75,12 +74,19 @@ def read_folder(
             raise LoadError(f"defaultVersion is {wanted}, but the model serves only {', '.join(selected)}{policy}")
     if not problems:
         return specs
-    # An unread version's own config may be the one that says which version is the default.
-    has_config = any(os.path.lexists(versions[each] / file) for each in problems for file in folders.YAML_FILES)
-    is_default_known = saved_default in selected or any(spec.settings.default_version for spec in specs)
-    if specs and (is_default_known or not has_config):
-        raise SomeVersionsUnreadable(specs, problems)
-    raise LoadError(next(iter(problems.values())))
+    has_default = saved_default in selected or any(spec.settings.default_version for spec in specs)
+    if not specs or any(_may_steer_traffic(versions[version], root, has_default) for version in problems):
+        raise LoadError(next(iter(problems.values())))
+    raise SomeVersionsUnreadable(specs, problems)
+
+
+def _may_steer_traffic(folder: Path, root: Path, has_default: bool) -> bool:
+    """Whether a version's own config may decide which version answers, so that none can without it."""
+    try:
+        layers = [] if folder == root else _yaml_layers([folder], root)
+    except (LoadError, OSError):
+        return not has_default
+    return any(key in layer.values for layer in layers for key in ("defaultVersion", "traffic", "shadow"))
 
 
 def cannot_read(error: OSError, place: str | Path) -> str:
