@@ -5,6 +5,7 @@ from edge.core.call cimport Call, Endpoint, Reply
 from edge.core.slots cimport InferRequest
 from edge.front.encoding cimport classifies, encode, output_bytes
 from edge.serving.router cimport Router
+from edge.telemetry.tracing.recording cimport Recording
 from edge.telemetry.tracing.tracer cimport Tracer
 
 cdef object monotonic, SharedInput, SharedOutput
@@ -18,7 +19,7 @@ cdef class Exchange:
     cdef public object on_partial
     cdef bint _is_parked
     cdef double _began, _decoded, _encoding_since
-    cdef object _recording
+    cdef Recording _recording
     cdef Tracer _tracer
     cdef str _chosen
     cdef Router _engine

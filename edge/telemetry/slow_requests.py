@@ -10,6 +10,7 @@ from edge._native.batcher import Job
 from edge.core.errors import EdgeError
 from edge.host.logs import FloodGuard, log, printable
 from edge.telemetry.stages import Stages, stages_until
+from edge.telemetry.tracing.recording import request_id
 
 _KEPT = 20
 _MAX_NAME_CHARS = 128
@@ -53,12 +54,6 @@ class SlowRequests:
         held_back: dict[str, object] = {}
         if self._guard.admit(held_back):
             _log(slow, held_back)
-
-
-def request_id(job: Job) -> str:
-    request = job.request
-    given = request.id or request.headers.get(b"x-request-id", b"")[:_MAX_NAME_CHARS].decode(errors="replace")
-    return printable(given[:_MAX_NAME_CHARS])
 
 
 def _log(slow: SlowRequest, held_back: dict[str, object]) -> None:

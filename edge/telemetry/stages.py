@@ -1,4 +1,4 @@
-"""Where a request's time went, for one request or summed over many."""
+"""Where a request's time went, for one request or summed over many. Compiled."""
 
 from typing import Annotated
 

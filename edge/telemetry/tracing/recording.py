@@ -1,11 +1,10 @@
-"""One request's trace while it is under way. It keeps no job, and so no tensors unless they are asked for."""
+"""One request's trace while it is under way. It keeps no job, and so no tensors unless they are wanted. Compiled."""
 
 from time import monotonic
 
 from edge._native.batcher import Job
 from edge.core.errors import EdgeError
 from edge.host.logs import printable
-from edge.telemetry.slow_requests import request_id
 from edge.telemetry.stages import stages_until
 from edge.telemetry.tracing.config import Sampling
 from edge.telemetry.tracing.messages import ModelCall, Trace, TracedTensor
@@ -13,7 +12,7 @@ from edge.telemetry.tracing.messages import ModelCall, Trace, TracedTensor
 #: A Python model may make any number of calls.
 MAX_CALLS = 128
 MAX_TENSOR_BYTES = 1 << 20
-_MAX_TEXT_CHARS = 256
+_MAX_TEXT_CHARS, _MAX_ID_CHARS = 256, 128
 
 
 class Recording:
@@ -23,19 +22,19 @@ class Recording:
         self.begun_calls = 1
         self.calls: dict[int, ModelCall] = {}
         self._parent_id, self._trace_state = parent_id, trace_state
-        self._sampling, self._is_last = sampling, is_last
+        self._sampling, self._levels, self._is_last = sampling, sampling.trace_level, is_last
 
     def first_call(self) -> "CallRecorder":
         return CallRecorder(self, 0, -1)
 
     def finish(self, job: Job, error: EdgeError | None, began: float, ended: float) -> Trace:
-        calls = [self.calls[number] for number in sorted(self.calls)]
+        request, calls = job.request, [self.calls[number] for number in sorted(self.calls)]
         return Trace(
             self.trace_id,
             self._parent_id,
             self._trace_state,
-            printable(job.request.model[:_MAX_TEXT_CHARS]),
-            job.request.method,
+            _shown(request.model, _MAX_TEXT_CHARS),
+            request.method,
             request_id(job),
             "" if error is None else error.grpc_code,
             _text(error),
@@ -47,12 +46,12 @@ class Recording:
             self.begun_calls - 1 - len(calls) + (0 in self.calls),
             self._sampling.log_frequency,
             self._is_last,
-            "TIMESTAMPS" in self._sampling.trace_level,
+            "TIMESTAMPS" in self._levels,
         )
 
     def tensors_of(self, job: Job) -> list[TracedTensor]:
         kept = []
-        if "TENSORS" in self._sampling.trace_level:
+        if "TENSORS" in self._levels:
             for is_input, tensors in ((True, job.request.inputs), (False, job.outputs)):
                 for tensor in tensors:
                     size_bytes = len(tensor.data) + len(tensor.name) + _MAX_TEXT_CHARS
@@ -79,11 +78,11 @@ class CallRecorder:
     def end(self, job: Job) -> None:
         """A job that reached no model is left out."""
         if job.version:
-            ended = job.answered or monotonic()
+            request, ended = job.request, job.answered or monotonic()
             self._recording.calls[self._number] = ModelCall(
                 self._number,
                 self._caller,
-                job.request.model,
+                request.model,
                 job.version,
                 job.arrived,
                 ended,
@@ -98,4 +97,15 @@ class CallRecorder:
 
 
 def _text(error: EdgeError | None) -> str:
-    return "" if error is None else printable(str(error)[:_MAX_TEXT_CHARS]) or error.grpc_code
+    return "" if error is None else _shown(str(error), _MAX_TEXT_CHARS) or error.grpc_code
+
+
+def request_id(job: Job) -> str:
+    request = job.request
+    given = request.id or request.headers.get(b"x-request-id", b"")[:_MAX_ID_CHARS].decode("utf-8", "replace")
+    return _shown(given, _MAX_ID_CHARS)
+
+
+def _shown(text: str, most_chars: int) -> str:
+    text = text[:most_chars]
+    return text if text.isprintable() else printable(text)

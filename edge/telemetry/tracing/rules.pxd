@@ -2,8 +2,14 @@ cimport cython
 
 
 @cython.final
+cdef class Allowance:
+    cdef public long long left
+
+
+@cython.final
 cdef class Rule:
-    cdef readonly object sampling, allowance
+    cdef readonly object sampling
+    cdef readonly Allowance allowance
     cdef readonly bint is_on
     cdef double _rate, _until_next
 

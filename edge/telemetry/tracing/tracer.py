@@ -1,9 +1,9 @@
 """What the exchange asks of tracing: whether to record a request, and what to do with its times. Compiled."""
 
 import math
-import random
 import re
 from collections.abc import Mapping, Sequence
+from random import getrandbits
 from typing import Any
 
 from edge._native.batcher import Job
@@ -12,6 +12,7 @@ from edge.core.inference import Headers
 from edge.host.logs import log
 from edge.processes.supervisor import Supervisor
 from edge.telemetry.slow_requests import SlowRequests
+from edge.telemetry.tracing.buffer import TraceBuffer
 from edge.telemetry.tracing.config import TraceConfig
 from edge.telemetry.tracing.recording import Recording
 from edge.telemetry.tracing.rules import Rule, Rules
@@ -32,6 +33,7 @@ class Tracer:
         self.slow_s = slow_request_ms / 1000 or math.inf
         #: A TraceFeed, from when any rule is first on. Until then it is None, and its module is not imported.
         self.feed: Any = None
+        self._buffer: TraceBuffer
         self._config, self._supervisor = config, supervisor
         self._has_contexts, self._follows_parent = config.mode == "opentelemetry", config.follows_parent
         for warning in config.warnings:
@@ -56,7 +58,7 @@ class Tracer:
         """For a request that was recorded, or took over `slow_s`. `error` is what its caller got."""
         try:
             if recording is not None:
-                self.feed.add(recording.finish(job, error, began, ended), recording.tensor_bytes)
+                self._buffer.add(recording.finish(job, error, began, ended), recording.tensor_bytes)
             if ended - began > self.slow_s:
                 self.slow.add(job, error, began, ended, "" if recording is None else recording.trace_id)
         except Exception:
@@ -78,7 +80,7 @@ class Tracer:
             # The SDK's rule, so that services with one ratio keep the same traces.
             rate = rule.sampling.trace_rate
             is_sampled = bool(rate) and int(parent[1][16:], 16) < round((1 << 64) / rate)
-        if not is_sampled or not self.feed.admits():
+        if not is_sampled or not self._buffer.admits():
             return None
         state = headers.get(b"tracestate", b"")
         state = state if len(state) <= _MAX_STATE_BYTES else state[: _MAX_STATE_BYTES + 1].rpartition(b",")[0]
@@ -86,10 +88,10 @@ class Tracer:
 
     def _take(self, rule: Rule) -> Recording | None:
         allowance = rule.allowance
-        if allowance.left == 0 or not self.feed.admits():
+        if allowance.left == 0 or not self._buffer.admits():
             return None
         allowance.left -= allowance.left > 0
-        trace_id = random.randbytes(16).hex() if self._has_contexts else ""
+        trace_id = getrandbits(128).to_bytes(16).hex() if self._has_contexts else ""
         return Recording(trace_id, "", "", rule.sampling, allowance.left == 0)
 
     def _feed_if_on(self) -> None:
@@ -97,3 +99,4 @@ class Tracer:
             from edge.telemetry.tracing import feed
 
             self.feed = feed.TraceFeed(self._supervisor, self._config)
+            self._buffer = self.feed.buffer
