@@ -52,6 +52,16 @@ def median_interval(values: list[float]) -> tuple[float, float] | None:
     return interval
 
 
+def loss_verdict(target: str, losses: list[float], most: float | None = None) -> Verdict:
+    """Of a loss in each round, against a goal if there is one. Nothing is judged while the interval holds the goal."""
+    interval, middle = median_interval(losses), statistics.median(losses)
+    measured = f"loses {middle:.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
+    if most is None:
+        return Verdict(target, "", measured, None)
+    is_clear = interval is not None and not interval[0] <= most <= interval[1]
+    return Verdict(target, f"under {most:.0%}", measured, middle < most if is_clear else None)
+
+
 def median_rate(runs: Iterable[Run]) -> float:
     return statistics.median(run.rate for run in runs)
 

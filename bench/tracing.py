@@ -8,7 +8,17 @@ from statistics import median
 import msgspec
 
 from bench.collector import Collector
-from bench.figures import RUN_COLUMNS, Run, Verdict, median_interval, run_cells, table, verdict_table, write_results
+from bench.figures import (
+    RUN_COLUMNS,
+    Run,
+    Verdict,
+    loss_verdict,
+    median_interval,
+    run_cells,
+    table,
+    verdict_table,
+    write_results,
+)
 from bench.host import describe_run, say
 from bench.options import add_filter, in_turn, new_parser, noting_failure, run_command
 from bench.process import Running, serving
@@ -19,6 +29,9 @@ from bench.workloads import WORKLOADS
 from bench.wrk import Load
 
 MOST_LOSS = 0.10
+WORKLOAD = WORKLOADS["small-64"]
+#: Runs of each server in a round. Two like processes can differ for as long as they live, so each round has new ones.
+TURNS = 5
 
 
 def traced(name: str, label: str, collector: Collector, rate: int) -> Edge:
@@ -33,27 +46,38 @@ def fate_of_traces(running: Running) -> str:
 
 
 def judge(side: Edge, runs: list[Run], off: list[Run]) -> Verdict:
-    """By the loss within each round. Nothing is judged while its interval holds the goal."""
     ours, mark = (off, runs) if side.name == "other" else (runs, off)
-    losses = [1 - one.rate / other.rate for one, other in zip(ours, mark, strict=True)]
-    interval = median_interval(losses)
-    measured = f"loses {median(losses):.1%}" + (f" ({interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
-    if side.name == "other":
-        return Verdict("Off, against the other checkout", "within the noise", measured, interval and interval[0] <= 0)
-    if side.name in ("again", "all"):
-        return Verdict(side.label, "", measured, None)
-    is_clear = interval is not None and not interval[0] <= MOST_LOSS <= interval[1]
-    return Verdict(side.label, f"under {MOST_LOSS:.0%}", measured, median(losses) < MOST_LOSS if is_clear else None)
+    by_turn = [1 - one.rate / other.rate for one, other in zip(ours, mark, strict=True)]
+    losses = [median(by_turn[start : start + TURNS]) for start in range(0, len(by_turn), TURNS)]
+    if side.name != "other":
+        return loss_verdict(side.label, losses, None if side.name in ("again", "all") else MOST_LOSS)
+    interval, verdict = median_interval(losses), loss_verdict("Off, against the other checkout", losses)
+    return msgspec.structs.replace(verdict, goal="within the noise", met=interval and interval[0] <= 0)
+
+
+def run_round(sides: list[Edge], seconds: int, runs: dict[str, list[Run]]) -> dict[str, str]:
+    """Adds the runs of a fresh server for each side, and returns what became of its traces."""
+    # With a sampled `traceparent`, the caller would decide what is traced.
+    workload = msgspec.structs.replace(WORKLOAD, traced=False)
+    deployment = Deployment("small", load_model(workload.model))
+    with ExitStack() as stack:
+        servers = {side.name: stack.enter_context(serving(side, [deployment])) for side in sides}
+        loads = {name: Load(running, deployment, workload) for name, running in servers.items()}
+        for load in loads.values():
+            load.warm_up()
+        for _ in range(TURNS):
+            for side in in_turn(sides, len(runs["off"])):
+                runs[side.name].append(loads[side.name].measure(seconds))
+                # An exporter's backlog must not slow the next server.
+                servers[side.name].settle()
+        return {name: fate_of_traces(running) for name, running in servers.items()}
 
 
 def main() -> list[str]:
-    parser = new_parser("bench.tracing", __doc__, rounds=15, seconds=1)
+    parser = new_parser("bench.tracing", __doc__, rounds=7, seconds=1)
     add_filter(parser, "--cases", ("again", "slow", "sampled", "stuck", "all"))
     parser.add_argument("--against", type=Path, metavar="DIR", help="a built checkout from before tracing")
     options, setup, failures = parser.parse_args(), describe_run("bench.tracing"), list[str]()
-    # With a sampled `traceparent`, the caller would decide what is traced.
-    workload = msgspec.structs.replace(WORKLOADS["small-64"], traced=False)
-    deployment = Deployment("small", load_model(workload.model))
     with ExitStack() as stack:
         working, stuck = (stack.enter_context(Collector(keeps_bodies=False)) for _ in range(2))
         stuck.is_answering.clear()
@@ -68,22 +92,16 @@ def main() -> list[str]:
         sides = [side for side in sides if side.name in ("off", *options.cases)]
         if options.against:
             sides.append(Edge("other", "The other checkout", checkout=options.against.resolve()))
-        servers = {side.name: stack.enter_context(serving(side, [deployment])) for side in sides}
-        loads = {name: Load(running, deployment, workload) for name, running in servers.items()}
-        runs: dict[str, list[Run]] = {name: [] for name in loads}
-        for load in loads.values():
-            load.warm_up()
+        runs: dict[str, list[Run]] = {side.name: [] for side in sides}
+        fates: dict[str, str] = {}
         for round_index in range(options.rounds):
-            for side in in_turn(sides, round_index):
-                with noting_failure(failures, side.label):
-                    runs[side.name].append(loads[side.name].measure(options.seconds))
-                    say(f"{side.label}, round {round_index + 1}: {runs[side.name][-1].rate:,.0f} a second")
-                # An exporter's backlog must not slow the next server.
-                servers[side.name].settle()
-        rows = [[side.label, *run_cells(runs[side.name]), fate_of_traces(servers[side.name])] for side in sides]
+            say(f"Round {round_index + 1} of {options.rounds}")
+            with noting_failure(failures, f"round {round_index + 1}"):
+                fates = run_round(sides, options.seconds, runs)
     verdicts = (judge(side, runs[side.name], runs["off"]) for side in sides[1:])
     sections = {} if failures else {"Targets": verdict_table(verdicts)}
-    sections[workload.title] = table(("", *RUN_COLUMNS, "Traces"), rows)
+    rows = [[side.label, *run_cells(runs[side.name]), fates[side.name]] for side in sides if fates]
+    sections[WORKLOAD.title] = table(("", *RUN_COLUMNS, "Traces of the last round"), rows)
     write_results(options.output / "tracing", sections, setup, failures, runs)
     return failures
 

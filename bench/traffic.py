@@ -5,7 +5,7 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-from bench.figures import RUN_COLUMNS, Run, Verdict, median_rate, run_cells, table, verdict_table, write_results
+from bench.figures import RUN_COLUMNS, Run, loss_verdict, run_cells, table, verdict_table, write_results
 from bench.host import BenchError, describe_run, say
 from bench.options import in_turn, new_parser, noting_failure, run_command
 from bench.process import HOST, Running, serving
@@ -47,7 +47,7 @@ def check_shadow(running: Running, label: str) -> None:
 
 
 def main() -> list[str]:
-    options = new_parser("bench.traffic", __doc__, rounds=7, seconds=2).parse_args()
+    options = new_parser("bench.traffic", __doc__, rounds=21, seconds=2).parse_args()
     setup, failures, workload = describe_run("bench.traffic"), list[str](), WORKLOADS["small-64"]
     deployment = Deployment("small", load_model(workload.model), {"defaultVersion": "1"})
     runs: dict[str, list[Run]] = {label: [] for label in _TRAFFIC}
@@ -63,8 +63,15 @@ def main() -> list[str]:
                     check_shadow(running, label)
                     runs[label].append(run)
                     say(f"{label}, round {round_index + 1}: {run.rate:,.0f} a second")
-    costs = [] if failures else [1 - median_rate(runs[STUCK]) / median_rate(runs[PLAIN])]
-    verdicts = [Verdict("The cost of a stuck shadow", "under 10%", f"{cost:.1%}", cost < 0.1) for cost in costs]
+    verdicts = [
+        loss_verdict(
+            label,
+            [1 - run.rate / plain.rate for run, plain in zip(runs[label], runs[PLAIN], strict=True)],
+            0.1 if label == STUCK else None,
+        )
+        for label in runs
+        if label != PLAIN and not failures
+    ]
     rows = [[label, *run_cells(each)] for label, each in runs.items() if each]
     sections = {"Targets": verdict_table(verdicts), workload.title: table(("", *RUN_COLUMNS), rows)}
     write_results(options.output / "traffic", sections, setup, failures, runs)
