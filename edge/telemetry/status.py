@@ -16,8 +16,8 @@ from edge.serving.engine import Engine
 from edge.serving.health import why_not_ready
 from edge.serving.outcomes import LATENCY_BOUNDS_S, Counters
 from edge.serving.servable import ModelSnapshot, ModelState, WorkerSnapshot
-from edge.telemetry.slow_requests import SlowRequest, SlowRequests
 from edge.telemetry.stages import Stages, stages_of
+from edge.telemetry.tracing.slow_requests import SlowRequest, SlowRequests
 from edge.telemetry.traffic import TrafficStatus, read_traffic
 
 

@@ -11,11 +11,11 @@ from edge.core.errors import EdgeError
 from edge.core.inference import Headers
 from edge.host.logs import log
 from edge.processes.supervisor import Supervisor
-from edge.telemetry.slow_requests import SlowRequests
 from edge.telemetry.tracing.buffer import TraceBuffer
 from edge.telemetry.tracing.config import TraceConfig
 from edge.telemetry.tracing.recording import Recording
 from edge.telemetry.tracing.rules import Rule, Rules
+from edge.telemetry.tracing.slow_requests import SlowRequests
 
 # W3C Trace Context. A later version may have more fields.
 _TRACEPARENT = re.compile(
