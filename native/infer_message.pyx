@@ -5,9 +5,10 @@ which have the rules and the error messages.
 """
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
-from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libcpp.string cimport string
+
+from edge._native.protobuf_fields cimport add_field, add_text, add_varint
 
 import edge.core.inference
 import edge.core.tensors
@@ -257,25 +258,3 @@ def write_response(str model not None, str version not None, str request_id not 
         add_varint(text, sum(map(len, chunks)))
         chunks.insert(0, <bytes>text)
     return chunks
-
-
-cdef int add_varint(string &text, uint64_t value) except -1:
-    while value >= 128:
-        text.push_back(<char>(value | 128))
-        value >>= 7
-    text.push_back(<char>value)
-    return 0
-
-
-cdef int add_field(string &text, char tag, const char *data, size_t size) except -1:
-    if size:
-        text.push_back(tag)
-        add_varint(text, size)
-        text.append(data, size)
-    return 0
-
-
-cdef int add_text(string &text, char tag, str value) except -1:
-    cdef Py_ssize_t size
-    cdef const char *data = PyUnicode_AsUTF8AndSize(value, &size)
-    return add_field(text, tag, data, size)

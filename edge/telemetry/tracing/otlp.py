@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from edge import __version__
 from edge.telemetry.tracing.config import TraceConfig
 from edge.telemetry.tracing.messages import Trace
-from edge.telemetry.tracing.spans import Encoder, spans_of
+from edge.telemetry.tracing.spans import Encoder, RootSpan, spans_of
 
 _TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
 # The SDK's own default holds a third of a second of a busy server's spans at 1%.
@@ -35,7 +35,7 @@ class _CountingExporter(SpanExporter, logging.Handler):
         self._inner, self._complaint = inner, ""
 
     def export(self, spans: Sequence[Any]) -> SpanExportResult:
-        traces, result, self._complaint = sum(span.is_root() for span in spans), None, ""
+        traces, result, self._complaint = sum(type(span) is RootSpan for span in spans), None, ""
         with self.guard:
             self.queued_spans -= len(spans)
         try:

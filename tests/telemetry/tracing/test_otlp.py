@@ -11,6 +11,7 @@ import pytest
 from msgspec import structs
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.proto.trace.v1 import trace_pb2
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceState
 
@@ -133,6 +134,8 @@ def test_the_spans_are_those_that_the_sdk_would_send(receive):
     assert sent == as_the_sdk_has_them(sent[:5]) + as_the_sdk_has_them(sent[5:])
 
 
-def test_a_malformed_tracestate_is_left_out():
-    trace = structs.replace(TRACE, trace_state="no pair")
-    assert [span.get("trace_state") for span in spans_of(trace, 0)] == [None] * 5
+def test_a_malformed_tracestate_is_left_out_and_a_root_may_have_no_parent():
+    trace = structs.replace(TRACE, trace_state="no pair", parent_id="")
+    spans = trace_pb2.ScopeSpans.FromString(b"".join(spans_of(trace, 0))).spans
+    assert [(span.trace_state, span.flags) for span in spans] == [("", 0x100)] * 5
+    assert [len(span.parent_span_id) for span in spans] == [8, 8, 8, 8, 0]
