@@ -22,4 +22,4 @@ cdef extern from *:
         cdef object timeout_s "at[10]", version "at[11]"
 
     ctypedef class edge.core.inference.ModelFacts [object Slots8, check_size error]:
-        cdef object signature "at[5]"
+        cdef object signature "at[5]", task "at[6]"

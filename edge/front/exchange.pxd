@@ -1,21 +1,24 @@
 cimport cython
 
 from edge._native.batcher cimport Job
+from edge._native.clock cimport monotonic
 from edge.core.call cimport Call, Endpoint, Reply
 from edge.core.slots cimport InferRequest
+from edge.front.context_slots cimport Context
 from edge.front.encoding cimport classifies, encode, output_bytes
 from edge.serving.router cimport Router
 from edge.telemetry.tracing.recording cimport Recording
 from edge.telemetry.tracing.tracer cimport Tracer
 
-cdef object monotonic, SharedInput, SharedOutput
+cdef object SharedInput, SharedOutput
 cdef Py_ssize_t LARGE_BYTES
 
 
 @cython.final
 @cython.freelist(128)
 cdef class Exchange:
-    cdef object _context, _respond, _on_answer, _pending, _postponed, _large_body, _outputs, _transfer
+    cdef Context _context
+    cdef object _respond, _on_answer, _pending, _postponed, _large_body, _outputs, _transfer
     cdef public object on_partial
     cdef bint _is_parked
     cdef double _began, _decoded, _encoding_since

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from edge._native.account import Charge
 from edge._native.batcher import Job
+from edge._native.clock import monotonic
 from edge.core.call import Call, Endpoint, Reply
 from edge.core.errors import AccessDenied, Cancelled, EdgeError, InternalError
 from edge.core.inference import InferRequest, ModelFacts, Partial
@@ -35,8 +35,8 @@ class Exchange:
 
     def __init__(self, context: Context, endpoint: Endpoint, call: Call, respond: Callable[[Call, Reply], None]):
         self._context = context
-        self._engine = context.engine
-        self._tracer = context.tracer
+        self._engine = self._context.engine
+        self._tracer = self._context.tracer
         self._endpoint = endpoint
         self._call = call
         self._respond = respond

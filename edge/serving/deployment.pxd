@@ -1,11 +1,12 @@
 cimport cython
 
 from edge._native.batcher cimport Batcher, Job
+from edge._native.clock cimport monotonic
 from edge.core.slots cimport InferRequest, ModelFacts
 from edge.serving.dispatch cimport Dispatcher
 from edge.serving.outcomes cimport Counters, Outcomes
 
-cdef object monotonic, check_request
+cdef object check_request
 
 
 @cython.final

@@ -3,12 +3,12 @@
 import asyncio
 import math
 from collections.abc import Awaitable
-from time import monotonic
 
 from msgspec import structs
 
 from edge._native.account import Charge
 from edge._native.batcher import BACKGROUND_LEVEL, Batcher, Budget, Job
+from edge._native.clock import monotonic
 from edge._native.rows import complete
 from edge.core import padding
 from edge.core.errors import EdgeError, ModelCrashed, Rejected, Unavailable

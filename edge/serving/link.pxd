@@ -2,6 +2,7 @@ cimport cython
 
 from edge._native.account cimport Account
 from edge._native.batcher cimport Job
+from edge._native.clock cimport monotonic
 
 cdef long long _NOT_SENT, _SLOT_STEP_BYTES, _STEPPED_BYTES
 

@@ -6,11 +6,11 @@ import errno
 import os
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
 from edge._native.account import Account, Charge
 from edge._native.batcher import Job
 from edge._native.channel import CHANNEL_BYTES, Channel, create_bell
+from edge._native.clock import monotonic
 from edge._native.rows import gather, scatter
 from edge.core.tensors import TensorSpec
 from edge.ipc.messages import Done, Failed, Placement, Run, decode_answer, encode

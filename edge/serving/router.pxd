@@ -1,10 +1,9 @@
 cimport cython
 
 from edge._native.batcher cimport Job
+from edge._native.clock cimport monotonic
 from edge.core.slots cimport InferRequest
 from edge.serving.outcomes cimport Outcomes
-
-cdef object monotonic
 
 
 cdef class Router:

@@ -1,9 +1,9 @@
 """The way in for every request: finds the Servable of a name and version, and hands it the job. Compiled."""
 
 from collections.abc import Callable, Mapping
-from time import monotonic
 
 from edge._native.batcher import Job
+from edge._native.clock import monotonic
 from edge.core.errors import Cancelled, EdgeError, ModelNotFound, Unavailable, VersionNotFound, quoted
 from edge.core.inference import InferRequest
 from edge.serving.outcomes import Outcomes

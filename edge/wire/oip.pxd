@@ -2,7 +2,7 @@ cimport cython
 
 from edge._native.batcher cimport Job
 from edge.core.call cimport Call, Endpoint, Reply
-from edge.core.slots cimport InferRequest, ModelFacts
+from edge.core.slots cimport InferRequest, ModelFacts, Tensor
 from edge.wire.schema_slots cimport InferenceRequest
 
 cdef object read_envelope, read_tensors, write_response, _USUAL_REQUEST, _LENGTH_HEADER, _JSON_TYPE
@@ -21,7 +21,7 @@ cpdef decode_request(body, header_length, model, version)
 
 cdef tuple _chosen_outputs(InferRequest request, list outputs, signature)
 
-@cython.locals(size_bytes=Py_ssize_t, index=Py_ssize_t)
+@cython.locals(size_bytes=Py_ssize_t, index=Py_ssize_t, tensor=Tensor)
 cdef Py_ssize_t _text_bytes(list outputs, are_binary) except -1
 
 @cython.locals(chunks=list, index=Py_ssize_t)
