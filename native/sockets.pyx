@@ -32,12 +32,12 @@ cdef extern from "<sys/epoll.h>":
     int epoll_wait(int epoll_fd, epoll_event *events, int most, int timeout_ms)
 
 
-def send_now(int fd, bytes text not None, /):
+cpdef Py_ssize_t send_now(int fd, bytes text) except -1:
     """How many bytes a socket takes at once. An error counts as none."""
     return max(0, send(fd, <const char *>text, len(text), MSG_DONTWAIT | MSG_NOSIGNAL))
 
 
-def receive_now(int fd, buffer, /):
+cpdef Py_ssize_t receive_now(int fd, buffer) except -2:
     """How many bytes were read into the buffer: -1 if none has come, and 0 at the end of the input or an error."""
     cdef Py_buffer view
     PyObject_GetBuffer(buffer, &view, PyBUF_WRITABLE)

@@ -1,1 +1,5 @@
+from typing import Any
+
+__pyx_capi__: dict[str, Any]
+
 def monotonic() -> float: ...

@@ -1,8 +1,10 @@
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
 
-def send_now(fd: int, text: bytes, /) -> int: ...
-def receive_now(fd: int, buffer: bytearray | memoryview, /) -> int: ...
+__pyx_capi__: dict[str, Any]
+
+def send_now(fd: int, text: bytes) -> int: ...
+def receive_now(fd: int, buffer: bytearray | memoryview) -> int: ...
 
 @final
 class ReadySet:

@@ -11,6 +11,7 @@ cdef class Call:
     cdef public double started
 
     cpdef header(self, bytes name)
+    @cython.locals(chunks=list)
     cpdef take_body(self)
 
 

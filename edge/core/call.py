@@ -36,10 +36,8 @@ class Call:
         return self.headers.get(name)
 
     def take_body(self) -> bytes:
-        if len(self.chunks) == 1:
-            return self.chunks.pop()
-        body, self.chunks = b"".join(self.chunks), []
-        return body
+        chunks, self.chunks = self.chunks, []
+        return chunks[0] if len(chunks) == 1 else b"".join(chunks)
 
 
 class Reply:

@@ -26,7 +26,8 @@ cdef class Deployment:
     cdef double _timeout_s, _timer_at
     cdef Py_ssize_t _required_inputs
 
-    @cython.locals(request=InferRequest, tensors=list, alone=cython.bint, timeout_s=double, level_size=Py_ssize_t)
+    @cython.locals(request=InferRequest, facts=ModelFacts, tensors=list, alone=cython.bint)
+    @cython.locals(timeout_s=double, level_size=Py_ssize_t)
     cpdef admit(self, Job job)
     @cython.locals(timeout_s=double, limit_s=double)
     cdef Py_ssize_t _give_level(self, Job job, InferRequest request) except -1

@@ -1,12 +1,13 @@
 cimport cython
 
+from edge._native.sockets cimport receive_now
 from edge.core.call cimport Call, Reply
 from edge.front.exchange cimport Exchange
 from edge.front.http1.reader cimport HttpCall, Reader
 from edge.front.http1.sender cimport Sender
 
 cdef Py_ssize_t LARGE_BYTES, FIRST_READ_BYTES, _CALLS_PER_TURN
-cdef object receive_now, write_reply
+cdef object write_reply
 
 
 @cython.final

@@ -1,8 +1,7 @@
 cimport cython
 
+from edge._native.sockets cimport send_now
 from edge.core.call cimport Reply
-
-cdef object send_now
 
 
 @cython.final
