@@ -1,4 +1,4 @@
-"""Turns traces into OTLP's spans, and those into exports."""
+"""Turns traces into OTLP's spans, and those into exports. Compiled."""
 
 from collections.abc import Sequence
 from random import getrandbits
