@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from edge.catalog.reconciler import Reconciler
-from edge.catalog.records import ModelRecord, VersionRecord, adjusted, default_version, stamp_of
+from edge.catalog.records import ModelRecord, VersionRecord, adjusted, default_version, is_default_unread, stamp_of
 from edge.catalog.saved_state import Choices, Registered
 from edge.core.errors import (
     BadRequest,
@@ -136,7 +136,8 @@ class Management:
             if is_pending and (held is None or version not in ("", *held.versions)):
                 return
             record, choices, found = self._find(name, version)
-            rest = {key: each for key, each in record.versions.items() if key and key != found}
+            gone = {found} if is_default_unread(record, choices) else {found, ""}
+            rest = {key: each for key, each in record.versions.items() if key not in gone}
             if rest and found == default_version(record, choices):
                 raise DefaultVersionInUse(
                     f"Cannot remove default version for model {name}; make another the default first"
@@ -249,11 +250,12 @@ def _with_source(
         overrides |= {version: values} if values else {}
     # What it replaces is a source that had gone missing.
     kept = (each for each in choices.registered if not added.keys() >= set(each.versions))
+    default = choices.default_version if is_default_unread(old, choices) else default_version(old, choices)
     return structs.replace(
         choices,
         registered=(*kept, Registered(source.name, source.path, source.origin, tuple(added))),
         unregistered_versions=choices.unregistered_versions.difference(added),
-        default_version=default_version(old, choices) or max(added, key=version_order),
+        default_version=default or max(added, key=version_order),
         overrides=overrides,
     )
 

@@ -98,7 +98,7 @@ class RecordReader:
         new_stamp = stamp_of(record.listed, choices.registered)
         versions: dict[str, VersionRecord] = {}
         sources = _sources(record.listed, choices.registered)
-        for source, expected in sources + _default_beside(sources, choices.default_version):
+        for source, expected in sources + _chosen_beside(sources, choices):
             if source.is_version and versions.keys() >= set(expected):
                 continue
             try:
@@ -125,13 +125,17 @@ def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> _S
     return sources
 
 
-def _default_beside(sources: _Sources, default: str) -> _Sources:
-    """The default's own folder, if another was registered beside it. A policy of `latest` would leave it out."""
+def _chosen_beside(sources: _Sources, choices: Choices) -> _Sources:
+    """The folders of versions that a call has given traffic, beside a registered one. `latest` would leave them out."""
     roots = {Path(source.path).parent for source, _ in sources if source.is_version}
+    traffic = choices.traffic or Traffic()
+    weighted = (version for version, weight in traffic.weights.items() if weight)
+    chosen = dict.fromkeys(filter(None, (choices.default_version, *weighted, traffic.shadow)))
     return [
-        (structs.replace(source, path=str(folder), namesakes=(), is_version=True), (default,))
+        (structs.replace(source, path=str(folder), namesakes=(), is_version=True), (version,))
         for source, _ in sources
-        if default and Path(source.path) in roots and (folder := Path(source.path, default)).is_dir()
+        for version in chosen
+        if Path(source.path) in roots and (folder := Path(source.path, version)).is_dir()
     ]
 
 
@@ -141,9 +145,13 @@ def _source_of(registered: Registered) -> ModelSource:
     return ModelSource(registered.name, registered.path, registered.origin, is_version=is_version)
 
 
+def is_default_unread(record: ModelRecord, choices: Choices) -> bool:
+    """Whether the saved default may be in a folder that cannot be read, so that its versions are not known."""
+    return "" in record.versions and choices.default_version not in record.versions
+
+
 def default_version(record: ModelRecord, choices: Choices) -> str:
-    if choices.default_version and choices.default_version not in record.versions and "" in record.versions:
-        # It may be among those that cannot be read.
+    if is_default_unread(record, choices):
         return ""
     for version in (choices.default_version, *(settings.default_version for settings in _settings(record))):
         if version and version in record.versions:

@@ -101,3 +101,40 @@ def test_a_version_that_was_registered_does_not_displace_those_in_the_store(tmp_
         assert [scale_of(server, name) for name in names] == [2, 2, 2, 2, 3]
         assert [scale_of(server, name) for name in ("python/versions/1", "whole", "whole/versions/2")] == [2, 4, 4]
         assert server.client.get("/status").json()["updates"] == []
+
+
+def test_saved_choices_outlast_a_policy_and_a_damaged_folder(tmp_path):
+    store, flags = tmp_path / "store", (*EXPLICIT, "--load-model", "*", "--state-dir", tmp_path / "state")
+    edited = ("grown", "shrunk")
+    for name in (*edited, "split", "undone"):
+        put_model(store / name, 2, version="1")
+    write(store / "split/config.pbtxt", "max_batch_size: 0")
+    put_model(store / "undone", 3, version="2")
+    write(store / "undone/2/model-config.yaml", "defaultVersion: 2")
+    put_model(store / "second", 3, version="2")
+    put_model(store / "third", 4, version="3")
+    with Server(store, *flags, wait="loaded") as server:
+        for name in edited:
+            assert server.client.post("/models", params={"url": "second", "model_name": name}).status_code == 200
+        put_model(store / "split", 3, version="2")
+        register(server, "split/2")
+        traffic = {"defaultVersion": "2", "weights": {"1": 50, "2": 50}}
+        assert server.client.put("/models/split/traffic", json=traffic).status_code == 200
+        assert server.client.put("/models/undone/1/set-default").status_code == 200
+    for spoilt in ("grown/1", "shrunk/1", "undone/2"):
+        write(store / spoilt / "model.onnx", "")
+
+    with Server(store, *flags, wait="loaded") as server:
+        assert {scale_of(server, "split") for _ in range(40)} == {2, 3}
+        assert scale_of(server, "undone") == 2
+        assert server.client.post("/models", params={"url": "third", "model_name": "grown"}).status_code == 200
+        assert server.client.delete("/models/shrunk/2").status_code == 200
+        assert [ask(server, name).status_code for name in edited] == [503, 503]
+        for name in edited:
+            put_model(store / name, 2, version="1")
+        server.wait_until(lambda: all(ask(server, name).is_success for name in edited), "the mended versions")
+        assert [scale_of(server, name) for name in edited] == [2, 2]
+
+    with Server(store, *flags, wait="loaded") as server:
+        assert [scale_of(server, name) for name in (*edited, "grown/versions/3")] == [2, 2, 4]
+        assert ask(server, "shrunk/versions/2").status_code in (400, 404)

@@ -75,18 +75,19 @@ def read_folder(
     if not problems:
         return specs
     has_default = saved_default in selected or any(spec.settings.default_version for spec in specs)
-    if not specs or any(_may_steer_traffic(versions[version], root, has_default) for version in problems):
+    keys = ("traffic", "shadow") if saved_default in selected else ("defaultVersion", "traffic", "shadow")
+    if not specs or any(_may_steer_traffic(versions[version], root, has_default, keys) for version in problems):
         raise LoadError(next(iter(problems.values())))
     raise SomeVersionsUnreadable(specs, problems)
 
 
-def _may_steer_traffic(folder: Path, root: Path, has_default: bool) -> bool:
+def _may_steer_traffic(folder: Path, root: Path, has_default: bool, keys: Collection[str]) -> bool:
     """Whether a version's own config may decide which version answers, so that none can without it."""
     try:
         layers = [] if folder == root else _yaml_layers([folder], root)
     except (LoadError, OSError):
         return not has_default
-    return any(key in layer.values for layer in layers for key in ("defaultVersion", "traffic", "shadow"))
+    return any(key in layer.values for layer in layers for key in keys)
 
 
 def cannot_read(error: OSError, place: str | Path) -> str:
