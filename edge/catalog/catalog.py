@@ -180,7 +180,8 @@ class Catalog:
 
 def _lacks_a_chosen_version(record: ModelRecord, choices: Choices) -> bool:
     weighted = [version for version, weight in traffic_of(record, choices).weights.items() if weight]
-    return any(version and version not in record.versions for version in (choices.default_version, *weighted))
+    chosen = filter(None, (choices.default_version, *weighted))
+    return record.lacks_default or any(version not in record.versions for version in chosen)
 
 
 def _entries(reconciler: Reconciler, name: str) -> Iterator[IndexEntry]:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from edge.catalog.differences import Routed, log_update
 from edge.catalog.interruptions import Interruptions
 from edge.catalog.last_served import LastServed
-from edge.catalog.records import ModelRecord, RecordReader, plan, traffic_of
+from edge.catalog.records import ModelRecord, RecordReader, plan, traffic_of, without_stale_default
 from edge.catalog.saved_state import Choices, SavedState
 from edge.catalog.state_folder import StateFolder
 from edge.core.errors import EdgeError, Unavailable
@@ -128,7 +128,7 @@ class Reconciler:
         ends_lease: bool = False,
     ) -> None:
         """Loads what is new, saves, switches, and waits for what is old to exit. On EdgeError nothing has changed."""
-        name = record.name
+        name, record = record.name, without_stale_default(record, choices)
         specs, default = plan(record, choices)
         before = Routed.of(self.engine, name)
         if specs:

@@ -28,6 +28,8 @@ class VersionRecord(Struct, frozen=True):
     problem: str = ""
     #: The problem is that the disk would not take its unpacked files, so it may pass with no change to the source.
     lacks_room: bool = False
+    #: No source holds it. It keeps the place of the saved default.
+    is_missing: bool = False
 
 
 class ModelRecord(Struct, frozen=True, kw_only=True):
@@ -63,6 +65,10 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     @property
     def lacks_room(self) -> bool:
         return any(each.lacks_room for each in self.versions.values())
+
+    @property
+    def lacks_default(self) -> bool:
+        return any(each.is_missing for each in self.versions.values())
 
 
 def stamp_of(listed: ModelSource | None, registered: Sequence[Registered]) -> str:
@@ -112,7 +118,30 @@ class RecordReader:
                 unread = VersionRecord(source, None, str(error), isinstance(error, NoRoom))
                 versions = dict.fromkeys(expected or ("",), unread) | versions
         kept = {name: version for name, version in versions.items() if name not in choices.unregistered_versions}
-        return structs.replace(record, versions=kept, stamp=new_stamp, is_held_back=False)
+        return _with_missing_default(
+            structs.replace(record, versions=kept, stamp=new_stamp, is_held_back=False), choices
+        )
+
+
+def _with_missing_default(record: ModelRecord, choices: Choices) -> ModelRecord:
+    """A registered version waits to be made the default, so it must not take over from one whose files have gone."""
+    saved = choices.default_version
+    named = {saved, "", *(settings.default_version for settings in _settings(record))}
+    if not saved or not named.isdisjoint(record.versions):
+        return record
+    highest = max(record.versions, key=version_order, default="")
+    if not any(highest in each.versions for each in choices.registered):
+        return record
+    problem = f"its default version, {saved}, is not in the repository; put it back, or make another the default"
+    missing = VersionRecord(ModelSource(record.name, "", record.name), None, problem, is_missing=True)
+    return structs.replace(record, versions=record.versions | {saved: missing})
+
+
+def without_stale_default(record: ModelRecord, choices: Choices) -> ModelRecord:
+    """A missing version is forgotten once another is the default, or nothing is registered any more."""
+    awaited = choices.default_version if choices.registered else ""
+    kept = {version: each for version, each in record.versions.items() if not each.is_missing or version == awaited}
+    return structs.replace(record, versions=kept) if record.lacks_default else record
 
 
 def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> _Sources:

@@ -132,7 +132,7 @@ class Watcher:
         for name, record in held.items():
             if not self._needs_mending(record):
                 continue
-            source = record.listed and listed.get(name, record.listed)
+            source = listed.get(name, record.listed) if record.listed or record.lacks_default else None
             if source and name not in listed and (renamed := by_path.get(source.path)):
                 # A damaged archive was named after its file, and its manifest now tells its real name.
                 rightful = held.get(renamed.name, ModelRecord(name=renamed.name, at_start=record.at_start))

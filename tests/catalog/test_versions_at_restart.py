@@ -138,3 +138,35 @@ def test_saved_choices_outlast_a_policy_and_a_damaged_folder(tmp_path):
     with Server(store, *flags, wait="loaded") as server:
         assert [scale_of(server, name) for name in (*edited, "grown/versions/3")] == [2, 2, 4]
         assert ask(server, "shrunk/versions/2").status_code in (400, 404)
+
+
+def test_a_registered_version_does_not_take_over_from_a_default_that_has_gone(tmp_path):
+    store, flags = tmp_path / "store", (*EXPLICIT, "--load-model", "*", "--state-dir", tmp_path / "state")
+    waiting = ("returns", "promoted", "dropped")
+    for name in (*waiting, "replaced"):
+        put_model(store / name, 2, version="1")
+    put_model(store / "second", 3, version="2")
+    with Server(store, *flags, wait="loaded") as server:
+        for name in (*waiting, "replaced"):
+            assert server.client.post("/models", params={"url": "second", "model_name": name}).status_code == 200
+    for folder in ("returns", "promoted/1", "dropped", "replaced/1"):
+        shutil.rmtree(store / folder)
+    put_model(store / "replaced", 4, version="3")
+
+    with Server(store, *flags, wait="loaded") as server:
+        assert [ask(server, name).status_code for name in waiting] == [503] * 3
+        assert "its default version, 1, is not in the repository" in ask(server, "returns").text
+        assert not server.client.get("/v2/health/ready").is_success
+        assert scale_of(server, "replaced") == 4
+
+        assert server.client.put("/models/promoted/2/set-default").status_code == 200
+        assert [each["modelVersion"] for each in server.client.get("/models/promoted/all").json()] == ["2"]
+        assert server.client.delete("/models/dropped/2").status_code == 200
+        assert server.client.get("/models/dropped").status_code == 404
+        put_model(store / "returns", 2, version="1")
+        server.wait_until(lambda: server.client.get("/v2/health/ready").is_success, "the default that came back")
+        assert [scale_of(server, name) for name in ("returns", "returns/versions/2", "promoted")] == [2, 3, 3]
+        assert server.client.get("/status").json()["updates"] == []
+
+    with Server(store, *flags) as server:
+        assert [scale_of(server, name) for name in ("returns", "promoted", "replaced")] == [2, 3, 4]
