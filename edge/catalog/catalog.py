@@ -179,8 +179,9 @@ class Catalog:
 
 
 def _lacks_a_chosen_version(record: ModelRecord, choices: Choices) -> bool:
-    weighted = [version for version, weight in traffic_of(record, choices).weights.items() if weight]
-    chosen = filter(None, (choices.default_version, *weighted))
+    traffic = traffic_of(record, choices)
+    weighted = [version for version, weight in traffic.weights.items() if weight]
+    chosen = filter(None, (choices.default_version, *weighted, traffic.shadow))
     return record.lacks_default or any(version not in record.versions for version in chosen)
 
 

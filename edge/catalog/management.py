@@ -138,6 +138,8 @@ class Management:
             record, choices, found = self._find(name, version)
             gone = {found} if is_default_unread(record, choices) else {found, ""}
             rest = {key: each for key, each in record.versions.items() if key not in gone}
+            if all(each.is_missing for each in rest.values()):
+                rest = {}
             if rest and found == default_version(record, choices):
                 raise DefaultVersionInUse(
                     f"Cannot remove default version for model {name}; make another the default first"

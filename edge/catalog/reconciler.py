@@ -128,7 +128,8 @@ class Reconciler:
         ends_lease: bool = False,
     ) -> None:
         """Loads what is new, saves, switches, and waits for what is old to exit. On EdgeError nothing has changed."""
-        name, record = record.name, without_stale_default(record, choices)
+        name, lacked_default = record.name, record.lacks_default
+        record = without_stale_default(record, choices)
         specs, default = plan(record, choices)
         before = Routed.of(self.engine, name)
         if specs:
@@ -149,6 +150,8 @@ class Reconciler:
         finally:
             self.loading.pop(name, None)
         self._record(record)
+        if lacked_default and not record.problem:
+            self.forget_failures([name])
         after = Routed.of(self.engine, name)
         log_update(name, before, after)
         if not record.versions:

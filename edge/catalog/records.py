@@ -101,10 +101,19 @@ class RecordReader:
 
     def read(self, record: ModelRecord, choices: Choices, among: Collection[str] = ()) -> ModelRecord:
         """The record with its versions read anew, or only those `among` these. A bad one spoils no other."""
+        sources = _sources(record.listed, choices.registered)
+        roots = {Path(source.path).parent for source, _ in sources if source.is_version}
+        found = self._read(record, choices, among, sources + _chosen_beside(sources, choices, roots))
+        if record.listed and choices.default_version and (found.lacks_default or not found.versions):
+            # The default's folder may be there after all, and left out by the policy.
+            roots.add(Path(record.listed.path))
+            return self._read(record, choices, among, sources + _chosen_beside(sources, choices, roots))
+        return found
+
+    def _read(self, record: ModelRecord, choices: Choices, among: Collection[str], sources: _Sources) -> ModelRecord:
         new_stamp = stamp_of(record.listed, choices.registered)
         versions: dict[str, VersionRecord] = {}
-        sources = _sources(record.listed, choices.registered)
-        for source, expected in sources + _chosen_beside(sources, choices):
+        for source, expected in sources:
             if source.is_version and versions.keys() >= set(expected):
                 continue
             try:
@@ -129,8 +138,10 @@ def _with_missing_default(record: ModelRecord, choices: Choices) -> ModelRecord:
     named = {saved, "", *(settings.default_version for settings in _settings(record))}
     if not saved or not named.isdisjoint(record.versions):
         return record
-    highest = max(record.versions, key=version_order, default="")
-    if not any(highest in each.versions for each in choices.registered):
+    # The store, and the source that held the default, say for themselves which version follows it.
+    waiting = {each.path for each in choices.registered if saved not in each.versions}
+    waiting -= set(record.listed.paths if record.listed else ())
+    if not record.versions or record.versions[default_version(record, choices)].source.path not in waiting:
         return record
     problem = f"its default version, {saved}, is not in the repository; put it back, or make another the default"
     missing = VersionRecord(ModelSource(record.name, "", record.name), None, problem, is_missing=True)
@@ -138,9 +149,9 @@ def _with_missing_default(record: ModelRecord, choices: Choices) -> ModelRecord:
 
 
 def without_stale_default(record: ModelRecord, choices: Choices) -> ModelRecord:
-    """A missing version is forgotten once another is the default, or nothing is registered any more."""
-    awaited = choices.default_version if choices.registered else ""
-    kept = {version: each for version, each in record.versions.items() if not each.is_missing or version == awaited}
+    """A missing version is forgotten once another is the default."""
+    saved = choices.default_version
+    kept = {version: each for version, each in record.versions.items() if not each.is_missing or version == saved}
     return structs.replace(record, versions=kept) if record.lacks_default else record
 
 
@@ -154,9 +165,8 @@ def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> _S
     return sources
 
 
-def _chosen_beside(sources: _Sources, choices: Choices) -> _Sources:
-    """The folders of versions that a call has given traffic, beside a registered one. `latest` would leave them out."""
-    roots = {Path(source.path).parent for source, _ in sources if source.is_version}
+def _chosen_beside(sources: _Sources, choices: Choices, roots: Collection[Path]) -> _Sources:
+    """The folders in `roots` of versions that a call has given traffic. `latest` would leave them out."""
     traffic = choices.traffic or Traffic()
     weighted = (version for version, weight in traffic.weights.items() if weight)
     chosen = dict.fromkeys(filter(None, (choices.default_version, *weighted, traffic.shadow)))

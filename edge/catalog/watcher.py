@@ -132,7 +132,8 @@ class Watcher:
         for name, record in held.items():
             if not self._needs_mending(record):
                 continue
-            source = listed.get(name, record.listed) if record.listed or record.lacks_default else None
+            may_return = record.lacks_default and not self._reconciler.state.choices(name).withdrawn
+            source = listed.get(name, record.listed) if record.listed or may_return else None
             if source and name not in listed and (renamed := by_path.get(source.path)):
                 # A damaged archive was named after its file, and its manifest now tells its real name.
                 rightful = held.get(renamed.name, ModelRecord(name=renamed.name, at_start=record.at_start))

@@ -170,3 +170,55 @@ def test_a_registered_version_does_not_take_over_from_a_default_that_has_gone(tm
 
     with Server(store, *flags) as server:
         assert [scale_of(server, name) for name in ("returns", "promoted", "replaced")] == [2, 3, 4]
+
+
+def test_which_version_follows_a_default_that_has_gone(tmp_path):
+    store, state = tmp_path / "store", ("--state-dir", tmp_path / "state")
+    in_store = {
+        "shadowed": "13", "tried": "12", "weighted": "1", "dropped": "1", "latest": "1", "left": "1", "withdrawn": "5",
+    }  # fmt: skip
+    for name, versions in (in_store | {"second": "2", "third": "3", "whole": "12", "pair": "12", "copy": "1"}).items():
+        for version in versions:
+            put_model(store / name, int(version) + 1, version=version)
+    for name in ("latest", "left", "copy"):
+        write(store / name / "config.pbtxt", "max_batch_size: 0")
+    flags = (*EXPLICIT, *state, *(word for name in in_store for word in ("--load-model", name)))
+
+    def put_traffic(name, **body):
+        assert server.client.put(f"/models/{name}/traffic", json=body).status_code == 200
+
+    with Server(store, *flags, wait="loaded") as server:
+        put_traffic("shadowed", defaultVersion="1", shadow="3")
+        put_traffic("tried", defaultVersion="1")
+        assert server.client.delete("/models/withdrawn/5").status_code == 200
+        added = [("second", name) for name in ("shadowed", "weighted", "dropped")] + [("pair", "withdrawn")]
+        for url, name in (*added, ("third", "tried"), ("third", "latest"), ("third", "withdrawn"), ("whole", "whole")):
+            assert server.client.post("/models", params={"url": url, "model_name": name}).status_code == 200
+        put_traffic("tried", shadow="3")
+        put_traffic("weighted", weights={"2": 100})
+        assert control(server, "load", "copy").status_code == 200
+        for name in ("latest", "left", "copy"):
+            put_model(store / name, 3, version="2")
+        register(server, "left/2")
+        assert server.client.delete("/models/left/2").status_code == 200
+        register(server, "copy/2")
+        put_traffic("copy", defaultVersion="2", shadow="1")
+    for folder in ("shadowed/1", "tried/1", "weighted/1", "dropped/1", "whole/2", "pair/2"):
+        shutil.rmtree(store / folder)
+
+    with Server(store, *flags, wait="loaded") as server:
+        assert [ask(server, name).status_code for name in ("shadowed", "withdrawn")] == [503, 503]
+        served = ("tried", "weighted", "latest", "left", "whole", "copy/versions/1")
+        assert [scale_of(server, name) for name in served] == [3, 3, 2, 2, 2, 2]
+        put_traffic("tried")
+        assert scale_of(server, "tried") == 3
+        assert server.client.put("/models/weighted/2/set-default").status_code == 200
+        assert server.client.get("/status").json()["updates"] == []
+
+        assert server.client.delete("/models/dropped/2").status_code == 200
+        for version in (1, 2):
+            put_model(store / "dropped", version + 1, version=str(version))
+        assert control(server, "load", "dropped").status_code == 200 and scale_of(server, "dropped") == 3
+        put_model(store / "shadowed", 2, version="1")
+        server.wait_until(lambda: ask(server, "shadowed").is_success, "the default that came back")
+        assert (scale_of(server, "shadowed"), ask(server, "withdrawn").status_code) == (2, 503)
