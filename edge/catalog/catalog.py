@@ -11,7 +11,7 @@ from edge.catalog import fallback
 from edge.catalog.loads import Loads
 from edge.catalog.management import Management
 from edge.catalog.reconciler import Reconciler
-from edge.catalog.records import ModelRecord, traffic_of
+from edge.catalog.records import ModelRecord, chosen_versions, traffic_of
 from edge.catalog.saved_state import Choices
 from edge.catalog.traffic import TrafficChanges
 from edge.catalog.watcher import Watcher
@@ -179,9 +179,7 @@ class Catalog:
 
 
 def _lacks_a_chosen_version(record: ModelRecord, choices: Choices) -> bool:
-    traffic = traffic_of(record, choices)
-    weighted = [version for version, weight in traffic.weights.items() if weight]
-    chosen = filter(None, (choices.default_version, *weighted, traffic.shadow))
+    chosen = chosen_versions(choices.default_version, traffic_of(record, choices))
     return record.lacks_default or any(version not in record.versions for version in chosen)
 
 

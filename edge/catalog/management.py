@@ -10,7 +10,15 @@ from typing import Any
 from msgspec import Struct, structs
 
 from edge.catalog.reconciler import Reconciler
-from edge.catalog.records import ModelRecord, VersionRecord, adjusted, default_version, is_default_unread, stamp_of
+from edge.catalog.records import (
+    ModelRecord,
+    VersionRecord,
+    adjusted,
+    default_to_save,
+    default_version,
+    is_default_unread,
+    stamp_of,
+)
 from edge.catalog.saved_state import Choices, Registered
 from edge.core.errors import (
     BadRequest,
@@ -252,12 +260,11 @@ def _with_source(
         overrides |= {version: values} if values else {}
     # What it replaces is a source that had gone missing.
     kept = (each for each in choices.registered if not added.keys() >= set(each.versions))
-    default = choices.default_version if is_default_unread(old, choices) else default_version(old, choices)
     return structs.replace(
         choices,
         registered=(*kept, Registered(source.name, source.path, source.origin, tuple(added))),
         unregistered_versions=choices.unregistered_versions.difference(added),
-        default_version=default or max(added, key=version_order),
+        default_version=default_to_save(old, choices) or max(added, key=version_order),
         overrides=overrides,
     )
 

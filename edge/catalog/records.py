@@ -103,11 +103,13 @@ class RecordReader:
         """The record with its versions read anew, or only those `among` these. A bad one spoils no other."""
         sources = _sources(record.listed, choices.registered)
         roots = {Path(source.path).parent for source, _ in sources if source.is_version}
-        found = self._read(record, choices, among, sources + _chosen_beside(sources, choices, roots))
+        beside = _chosen_beside(sources, choices, roots)
+        found = self._read(record, choices, among, sources + beside)
         if record.listed and choices.default_version and (found.lacks_default or not found.versions):
             # The default's folder may be there after all, and left out by the policy.
-            roots.add(Path(record.listed.path))
-            return self._read(record, choices, among, sources + _chosen_beside(sources, choices, roots))
+            wider = _chosen_beside(sources, choices, roots | {Path(record.listed.path)})
+            if wider != beside:
+                return self._read(record, choices, among, sources + wider)
         return found
 
     def _read(self, record: ModelRecord, choices: Choices, among: Collection[str], sources: _Sources) -> ModelRecord:
@@ -167,9 +169,7 @@ def _sources(listed: ModelSource | None, registered: Sequence[Registered]) -> _S
 
 def _chosen_beside(sources: _Sources, choices: Choices, roots: Collection[Path]) -> _Sources:
     """The folders in `roots` of versions that a call has given traffic. `latest` would leave them out."""
-    traffic = choices.traffic or Traffic()
-    weighted = (version for version, weight in traffic.weights.items() if weight)
-    chosen = dict.fromkeys(filter(None, (choices.default_version, *weighted, traffic.shadow)))
+    chosen = chosen_versions(choices.default_version, choices.traffic or Traffic())
     return [
         (structs.replace(source, path=str(folder), namesakes=(), is_version=True), (version,))
         for source, _ in sources
@@ -200,6 +200,17 @@ def default_version(record: ModelRecord, choices: Choices) -> str:
     weighted = [version for version in record.versions if traffic.weights.get(version)]
     live = weighted or [version for version in record.versions if version != traffic.shadow]
     return max(live or record.versions, key=version_order, default="")
+
+
+def default_to_save(record: ModelRecord, choices: Choices) -> str:
+    """The default as it stands, for a change that must not move it."""
+    return choices.default_version if is_default_unread(record, choices) else default_version(record, choices)
+
+
+def chosen_versions(default: str, traffic: Traffic) -> list[str]:
+    """Those that get requests which name no version, or copies of them."""
+    weighted = (version for version, weight in traffic.weights.items() if weight)
+    return list(dict.fromkeys(filter(None, (default, *weighted, traffic.shadow))))
 
 
 def traffic_of(record: ModelRecord, choices: Choices) -> Traffic:

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from edge.catalog.reconciler import Reconciler
-from edge.catalog.records import default_version, plan, traffic_of
+from edge.catalog.records import default_to_save, plan, traffic_of
 from edge.core.errors import BadRequest, Conflict, ModelNotFound, VersionNotFound, quoted
 from edge.core.traffic import Traffic
 from edge.host.logs import log
@@ -24,7 +24,7 @@ class TrafficChanges:
             self._check(name, traffic or Traffic(), default)
             record, choices = reconciler.records[name], reconciler.state.choices(name)
             # Where the saved default has gone, new weights must not change which version stands for it.
-            saved = choices.default_version and (default_version(record, choices) or choices.default_version)
+            saved = choices.default_version and default_to_save(record, choices)
             choices = structs.replace(choices, traffic=None)
             # What only repeats the files is not kept, so that it does not hide a later change to them.
             kept = None if traffic == traffic_of(record, choices) else traffic
