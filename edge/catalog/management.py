@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from edge.catalog.reconciler import Reconciler
+from edge.catalog.record_reader import stamp_of
 from edge.catalog.records import (
     ModelRecord,
     VersionRecord,
@@ -17,7 +18,6 @@ from edge.catalog.records import (
     default_to_save,
     default_version,
     is_default_unread,
-    stamp_of,
 )
 from edge.catalog.saved_state import Choices, Registered
 from edge.core.errors import (

@@ -12,7 +12,8 @@ from msgspec import Struct
 from edge.catalog.differences import Routed, log_update
 from edge.catalog.interruptions import Interruptions
 from edge.catalog.last_served import LastServed
-from edge.catalog.records import ModelRecord, RecordReader, plan, traffic_of, without_stale_default
+from edge.catalog.record_reader import RecordReader
+from edge.catalog.records import ModelRecord, plan, traffic_of, without_stale_default
 from edge.catalog.saved_state import Choices, SavedState
 from edge.catalog.state_folder import StateFolder
 from edge.core.errors import EdgeError, Unavailable

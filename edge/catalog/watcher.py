@@ -10,7 +10,8 @@ from msgspec import Struct, structs
 
 from edge.catalog.interruptions import LoadCancelled
 from edge.catalog.reconciler import Reconciler
-from edge.catalog.records import ModelRecord, stamp_of
+from edge.catalog.record_reader import stamp_of
+from edge.catalog.records import ModelRecord
 from edge.catalog.saved_state import SavedState
 from edge.core.errors import EdgeError, LoadError
 from edge.host.logs import log
